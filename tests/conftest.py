@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Test processes run side by side, and torch's threads would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    "The folder of public corpora."
+    if not os.environ.get("NLPDL_DATA"):
+        pytest.skip("needs the public corpora: set NLPDL_DATA to their folder")
+    return Path(os.environ["NLPDL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def imdb_sample(data):
+    "1,000 reviews, with the columns label, text and is_valid. Shared: copy it to change it."
+    import pandas as pd
+
+    return pd.read_csv(data / "imdb_sample" / "texts.csv")
