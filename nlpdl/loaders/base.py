@@ -82,6 +82,7 @@ class Loader(TfmdDL):
     _settings: tuple[str, ...] = ("bs",)  # Keywords and attributes that shape the plan
     _served: tuple[type, ...] = ()  # fastai transforms whose work `_gather` already does
     _streams = False  # Rows run on through all batches, so ranks share out rows and not batches
+    _pads_results = False  # `get_preds` pads the inputs to one width too, and gives no list
 
     def __init__(
         self,
