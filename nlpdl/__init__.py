@@ -36,6 +36,7 @@ _MODULES = {
     "training.metrics": ["TokenPerplexity", "TokenAccuracy"],
     "training.callbacks": ["Throughput", "WindowLR"],
     "training.checkpoint": ["Checkpoint"],
+    "training.generation": ["generate"],
     "training.bilm": ["bilm_learner"],
     "training.tracker": ["dialog_learner", "JointGoalAccuracy"],
 }

@@ -9,6 +9,7 @@ __all__ = ['shorten', 'Table', 'histogram_html']
 import base64
 import html
 import io
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -41,6 +42,14 @@ class Table:
     rows: Sequence[Sequence[object]]
     columns: Sequence[str] = ()  # Headings, if any
     caption: str = ""
+
+    def show(self) -> None:
+        "Display it in a notebook, or print it."
+        ipython = sys.modules.get("IPython")
+        if ipython and ipython.get_ipython():
+            ipython.display.display(self)
+        else:
+            print(self)
 
     def _repr_html_(self) -> str:
         caption = f"<caption>{html.escape(self.caption)}</caption>" if self.caption else ""

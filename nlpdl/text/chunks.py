@@ -91,7 +91,7 @@ def expand(
     return Part(np.concatenate(pieces), np.diff(np.concatenate(ends)), table.tokens)
 
 # %% ../../nbs/text/13_chunks.ipynb #a6dbf582
-_PART = 1 << 23  # Most characters in a part, roughly
+_PART = 1 << 24  # Most characters in a part, roughly
 
 
 def in_parts(tokenize: Callable[[list[str]], Part], texts: list[str], n_threads: int) -> TokenBatch:

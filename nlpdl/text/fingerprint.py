@@ -66,7 +66,7 @@ class _Describer(pickle.Pickler):
 
 
 def fingerprint_of(value: object) -> str:
-    "A hash of functions and data. For what can't be examined it is new each time, so never a match."
+    "A hash of functions and data. What can't be examined gets a new one each time."
     description = io.BytesIO()
     try:
         _Describer(description).dump(value)

@@ -9,7 +9,7 @@ __all__ = ['language_class', 'splits_on_spaces', 'Links', 'Language', 'load_lang
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -36,6 +36,23 @@ def splits_on_spaces(lang: str) -> bool:
     return config["@tokenizers"] == "spacy.Tokenizer.v1"
 
 
+def _prefix_search(pieces: Sequence[str]) -> Callable:
+    "spaCy's pattern, tried at the start alone if that is the only place where it can match."
+    from spacy.util import compile_prefix_regex
+
+    pattern = compile_prefix_regex(pieces)
+    return pattern.search if any("|" in piece for piece in pieces) else pattern.match
+
+
+def _suffix_search(pieces: Sequence[str]) -> Callable:
+    "spaCy's pattern, with its dozens of one-character choices as one set. Their order is moot."
+    from spacy.util import compile_suffix_regex
+
+    singles = [piece for piece in pieces if re.fullmatch(r"\\\W|[^\s\\.^$|]", piece)]
+    merged = [f"[{''.join(re.escape(piece[-1]) for piece in singles)}]"] if singles else []
+    return compile_suffix_regex(merged + [piece for piece in pieces if piece not in singles]).search
+
+
 def _build_tokenizer(defaults: Any, special_cases: dict[str, list[str]]) -> Any:
     "spaCy's tokenizer on a bare vocab, which computes no attributes for new words."
     from spacy import util
@@ -47,8 +64,8 @@ def _build_tokenizer(defaults: Any, special_cases: dict[str, list[str]]) -> Any:
     return Tokenizer(
         Vocab(),
         {text: [{ORTH: token} for token in tokens] for text, tokens in special_cases.items()},
-        prefix_search=util.compile_prefix_regex(prefixes).search if prefixes else None,
-        suffix_search=util.compile_suffix_regex(suffixes).search if suffixes else None,
+        prefix_search=_prefix_search(prefixes) if prefixes else None,
+        suffix_search=_suffix_search(suffixes) if suffixes else None,
         infix_finditer=util.compile_infix_regex(infixes).finditer if infixes else None,
         token_match=defaults.token_match,
         url_match=defaults.url_match,

@@ -35,13 +35,14 @@ _MARKUP = [  # Guard, old, new
     ("@", " @-@ ", "-"),
     (".", "...", " …"),
 ]
+_REPLACEMENTS = [(guard, re.compile(re.escape(old)).sub, new) for guard, old, new in _MARKUP]
 
 
 def clean_markup(text: str) -> str:
     "Undo HTML entities, line-break tags and WikiText's escapes."
-    for guard, old, new in _MARKUP:
+    for guard, replace, new in _REPLACEMENTS:
         if guard in text:
-            text = text.replace(old, new)
+            text = replace(new, text)
     return html.unescape(text)
 
 # %% ../../nbs/text/10_rules.ipynb #a7d1d8c4

@@ -19,22 +19,23 @@ from .language import Language
 from .tokens import intern
 
 # %% ../../nbs/text/15_shapes.ipynb #038c5e82
-_PLAIN_LANGUAGES = """af am ar az bg bo cs dsb en es et eu fa fi fo ga gd gu he hi hr hsb hy is it
+_PLAIN_LANGUAGES = """af am ar az bg bo cs dsb en es et eu fa fi fo ga gd gu he hi hr hsb hy is
 kmr kn ky la lg lij lt lv mk ml mr ne nl pt ru sa si sk sq sr ta te ti tl tn tt uk ur xx yo"""
 _MARKS = {
     **dict.fromkeys(_PLAIN_LANGUAGES.split(), ""),
-    **dict.fromkeys(["da", "nb", "nn", "sv"], "'"),
+    **dict.fromkeys(["da", "it", "nb", "nn", "sv"], "'"),
     **dict.fromkeys(["pl", "ro"], "-"),
     **dict.fromkeys(["ca", "fr"], "'’-–—‐‑"),
     "de": ":",
 }
 _LONGEST_SHAPED = 60  # Bytes
-_STAND_INS = {1: b"qz", 2: b"QZ", 3: "ݭݭ".encode()}  # For each class, in no more bytes than a word
+_DIGITS = 4
+_STAND_INS = {1: b"qz", 2: b"QZ", 3: "ݭݭ".encode(), 4: b"77"}  # In no more bytes than a word
 
 # %% ../../nbs/text/15_shapes.ipynb #33c4b1f8
 @cache
 def _letter_classes() -> np.ndarray:
-    "For each code point up to U+D7FF: 1 if lower case to spaCy, 2 if upper, 3 if both, else 0."
+    "For each code point up to U+D7FF: 1 if lower case to spaCy, 2 if upper, 3 if both, 4 for 0 to 9."
     from spacy.lang.char_classes import ALPHA_LOWER, ALPHA_UPPER
 
     characters = np.arange(0xD800, dtype="<u4").tobytes().decode("utf-32-le")
@@ -44,6 +45,7 @@ def _letter_classes() -> np.ndarray:
             classes[run.start() : run.end()] |= bit
     for run in re.finditer(r"[\W\d]+", characters):
         classes[run.start() : run.end()] = 0
+    classes[ord("0") : ord("9") + 1] = _DIGITS
     return classes
 
 
@@ -122,6 +124,10 @@ def _shapes(chunks: pa.Array, language: Language) -> tuple[pa.Array, np.ndarray]
     classes = runs.classes * ~(
         names.before[numbers, runs.before] | names.after[numbers, runs.after]
     )
+    numerals = np.flatnonzero(classes == _DIGITS)
+    dotted = runs.after[numerals] == ord(".")
+    dotted[dotted] = ~np.isin(runs.bounds[numerals[dotted] + 1] + 1, bounds, kind="table")
+    classes[numerals[dotted | np.isin(runs.before[numerals], list(b".:"))]] = 0
     literal = np.diff(bounds) > _LONGEST_SHAPED
     for mark in f"${marks}":
         literal |= pc.match_substring(chunks, mark).to_numpy(zero_copy_only=False)

@@ -22,6 +22,7 @@ from ..parallel import parallel_chunks, worker_count
 from .engine import SpacySplitter
 from .files import read_text
 from .fingerprint import fingerprint_of
+from .huggingface import HuggingFaceSplitter, is_huggingface
 from .language import splits_on_spaces
 from .rules import SPECIAL_TOKENS, Rule, apply_default_rules, own_rules, show_spaces
 from .splitters import CharacterSplitter, ObjectSplitter, SegmenterSplitter, SpaceSplitter
@@ -35,6 +36,10 @@ def _choose_splitter(
         raise ValueError(f'delimiter={delimiter!r} must be a non-empty string, with tok="space"')
     if isinstance(tok, type):
         tok = tok()
+    if isinstance(tok, Splitter):
+        return tok
+    if is_huggingface(tok):
+        return HuggingFaceSplitter(tok)
     if tok == "spacy":
         if special_toks is None:
             special_toks = getattr(defaults, "text_spec_tok", SPECIAL_TOKENS)
@@ -44,7 +49,6 @@ def _choose_splitter(
         return SpaceSplitter(delimiter)
     if tok == "char":
         return CharacterSplitter()
-    # HF
     if not callable(tok):
         raise ValueError(f'tok={tok!r} is not "spacy", "space", "char" or a tokenizer object')
     return ObjectSplitter(tok)
@@ -193,7 +197,7 @@ class Tokenize(Transform):
         return self.splitter.batch(texts, n_workers)
 
     def settings(self) -> dict[str, Any]:
-        'Plain data for a store to keep. It only names your own code, and then has `"custom": true`.'
+        'Plain data for a store to keep. Your own code is only named, with `"custom": true`.'
         settings = self.splitter.settings() | {"sep": self.sep}
         for key, rules in (("rules", self.rules), ("post_rules", self.post_rules)):
             settings[key] = [_rule_name(rule) for rule in rules]
@@ -209,6 +213,8 @@ class Tokenize(Transform):
         options = {
             key: [_NAMED_RULES[name] for name in settings[key]] for key in ("rules", "post_rules")
         }
+        if settings["tok"] == "huggingface":
+            return cls(HuggingFaceSplitter.from_settings(settings), **options)
         return cls(**settings | options)
 
     def fingerprint(self) -> str:

@@ -135,8 +135,7 @@ def merge_parts(parts: Sequence[Part], n_threads: int = 0) -> TokenBatch:
 def map_tokens(batch: TokenBatch, rule: Callable[[str], str]) -> TokenBatch:
     "`batch` with `rule` applied to every token."
     tokens = list(map(rule, batch.tokens))
-    changed = [new for old, new in zip(batch.tokens, tokens, strict=True) if new is not old]
-    if not changed or len(set(tokens)) == len(tokens):
+    if len(set(tokens)) == len(tokens):
         return TokenBatch(batch.ids, batch.offsets, tokens, batch.counts)
     return merge_parts(
         [Part(batch.ids, np.diff(batch.offsets), pa.array(tokens, pa.large_string()))]
