@@ -14,7 +14,6 @@ from ..display import shorten
 from .columns import plain_name
 from .files import open_text
 from nlpdl.text.layout import (
-    ONE_COLUMN,
     Layout,
     extent,
     find_layout,
@@ -91,9 +90,12 @@ class DelimitedFile:
         except csv.Error as error:
             raise ValueError(f"{path} {_parse_fault(error)}") from None
         if layout is None:
-            raise ValueError(f"{path} has no header row" if header else f"{path} is empty")
+            raise ValueError(
+                f"{path} is empty"
+                if header in ("infer", None, 0)
+                else f"{path} has no row {header}"
+            )
         self.layout, first = layout, layout.rows[0]
-        self.is_tsv = "\t" in (layout.delimiter, layout.delimiter == ONE_COLUMN and usual)
         self.columns: list = [name.strip() for name in first]
         if header is None:
             self.columns = list(range(len(first)))
@@ -111,7 +113,8 @@ class DelimitedFile:
 
     def textual(self) -> list[int]:
         "The positions of the columns that hold text, judging by the first rows."
-        rows = [row for row in self.layout.rows[self.has_header :] if len(row) >= len(self.columns)]
+        header = self.layout.rows[0] if self.has_header else None
+        rows = [row for row in self.layout.rows if row != header and len(row) >= len(self.columns)]
         return [i for i in range(len(self.columns)) if any(is_text(row[i]) for row in rows)]
 
     def _parse(self, quoting: int) -> Iterator[list[str]]:
@@ -129,7 +132,7 @@ class DelimitedFile:
                 self.line = self.layout.skip + 1 + reader.line_num
 
     def _settle_quoting(self) -> int:
-        if not self.is_tsv or self.quoting != csv.QUOTE_MINIMAL:
+        if self.layout.delimiter != "\t" or self.quoting != csv.QUOTE_MINIMAL:
             return self.quoting
         if len(self.columns) > 1:
             with open_text(self.path, self.encoding) as file:

@@ -157,6 +157,7 @@ def match_paths(
     paths = glob.glob(pattern, recursive=True) if is_glob else []
     if "**" in pattern:  # Which lists a folder's files beside the folder itself
         paths = [path for path in paths if not os.path.isdir(path)]
+    paths = [path for path in paths if os.path.basename(path) not in _SYSTEM_FILES]
     if not paths:
         problem = "nothing matches" if is_glob else "there is no file or folder"
         hint = "; a str given as a source is a path, not a text" if " " in pattern else ""

@@ -111,17 +111,18 @@ def parse_flags(
 # %% ../../nbs/text/04c_frames.ipynb #62fc32fc
 def drop_missing(
     frame: pd.DataFrame,
-    cols: Any,  # The columns that must have a value
+    cols: Any,  # The columns that must have a value, by name or position
     missing: str = "error",  # Or "skip", which warns with the count
 ) -> pd.DataFrame:  # `frame` itself if nothing is missing; else its other rows, numbered anew
     "Refuse or drop the rows in which a text or a label is missing."
     check_missing(missing)
-    cols = [col if col in frame else find_column(frame.columns, col) for col in _as_list(cols)]
-    absent = frame[cols].isna().to_numpy()
+    positions = [column_position(frame.columns, col) for col in _as_list(cols)]
+    absent = frame.iloc[:, positions].isna().to_numpy()
     rows = np.flatnonzero(absent.any(axis=1))
     if not len(rows):
         return frame
-    where = f"row {rows[0]}, column {cols[absent[rows[0]].argmax()]!r}"
+    column = find_column(frame.columns, positions[absent[rows[0]].argmax()])
+    where = f"row {rows[0]}, column {column!r}"
     if missing == "error":
         others = f" (and in {len(rows) - 1:,} more)" if len(rows) > 1 else ""
         fix = 'fill it in, or pass missing="skip"'

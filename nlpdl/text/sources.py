@@ -158,7 +158,7 @@ def _slice(column: Any, start: int, stop: int) -> list:
 def is_column(values: object) -> bool:
     "Whether `values` is a list, an array or a table's column, which can be read in slices."
     library = type(values).__module__.partition(".")[0]
-    is_known = library in ("numpy", "pandas", "pyarrow", "datasets", "fastcore", "polars")
+    is_known = library in ("numpy", "pandas", "pyarrow", "datasets", "fastcore")
     can_slice = isinstance(values, Sized) and hasattr(values, "__getitem__")
     return isinstance(values, list | tuple) or (is_known and can_slice)
 
