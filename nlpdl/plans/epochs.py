@@ -14,8 +14,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from .batches import Batches
-from .budget import Integers, as_count, as_lengths, as_limit, batch_by_size
+from .batches import Batches, largest_first
+from .budget import Integers, as_lengths, as_limit, batch_by_size
+from .cursor import whole_number
 from .shapes import Shape, as_shapes, batch_fixed_shapes, fit_shapes
 
 # %% ../../nbs/plans/13_epochs.ipynb #6c14eb31
@@ -27,7 +28,7 @@ class Budget:
     bs: int | None = None  # Most items
     bsz_mult: int = 1  # A batch of more rows than this has a multiple of it
     shapes: list[Shape] | None = None  # The only shapes allowed, narrowest first
-    chunk: int | None = None  # Widths are a multiple of this, and rows go longest first
+    chunk: int | None = None  # Widths are a multiple of this
 
     @property
     def longest(self) -> int | None:
@@ -61,8 +62,8 @@ def make_budget(
     chunk: int | None = None,
 ) -> Budget:
     "A `Budget` from a user's arguments, which must agree with each other."
-    max_tokens, bs = as_limit(max_tokens, "max_tokens"), as_limit(bs, "bs")
-    bsz_mult = as_count(bsz_mult, "bsz_mult")
+    max_tokens, bs = as_limit("max_tokens", max_tokens), as_limit("bs", bs)
+    bsz_mult = whole_number("bsz_mult", bsz_mult)
     declared = None if shapes is None else as_shapes(shapes)
     if not (max_tokens or bs or declared):
         raise ValueError("nothing limits the size of a batch; pass max_tokens, bs or shapes")
@@ -123,6 +124,28 @@ def _join_single_rows(offsets: np.ndarray) -> np.ndarray:
             keep[min(batch + 1, last)] = False
     return offsets[keep]
 
+# %% ../../nbs/plans/13_epochs.ipynb #c2c055f0
+def _deal(pools: np.ndarray, offsets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    "For each place in the batches, a position among the sorted items."
+    positions = np.arange(pools[-1])
+    if n_dropped := pools[-1] - offsets[-1]:
+        positions = np.delete(positions, rng.choice(len(positions), n_dropped, replace=False))
+    batch_of = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    for start, end in pairwise(np.unique(np.searchsorted(positions, pools)).tolist()):
+        lots = rng.permutation(batch_of[end - 1] - batch_of[start:end])
+        positions[start:end] = positions[start:end][largest_first(lots)]
+    return positions
+
+
+def _costliest_first(batches: Batches, rng: np.random.Generator) -> Batches:
+    "The batch with the most cells, and then the others in random order."
+    turns = rng.permutation(len(batches))
+    cells = batches.rows * batches.widths
+    # Among equals the widest is the costliest, as it is for attention.
+    costliest = np.argmax(np.where(cells == cells.max(), batches.widths, 0)[turns])
+    turns[[0, costliest]] = turns[[costliest, 0]]
+    return batches[turns]
+
 # %% ../../nbs/plans/13_epochs.ipynb #f65e1a37
 class BudgetPlanner:
     "Plans epochs that all have the same number of batches. Holds a few integers for each item."
@@ -135,65 +158,58 @@ class BudgetPlanner:
         too_long: str = "error",  # Or "truncate", or "skip"
         shuffle: bool = False,  # Otherwise the longest items come first
         drop_last: bool = False,  # If `bs` is the only limit, leave out what fills no batch
+        single_rows: bool = True,  # If False, a batch of one item joins its neighbour
     ) -> None:
-        self.lengths, self.budget, self.shuffle = as_lengths(lengths), budget, shuffle
-        self.n_too_long = _count_too_long(self.lengths, budget, too_long)
-        self._n_skipped = self.n_too_long if too_long == "skip" else 0
-        self._training = shuffle or drop_last
-        self._n_items = len(self.lengths) - self._n_skipped
+        lengths = as_lengths(lengths)
+        self.n_too_long = _count_too_long(lengths, budget, too_long)
+        truncate = self.n_too_long and too_long == "truncate"
+        self.lengths = np.minimum(lengths, budget.longest or 0) if truncate else lengths
+        self.budget, self._shuffle, self._single_rows = budget, shuffle, single_rows
+        self._n_skipped = 0 if truncate else self.n_too_long
+        # An epoch has a multiple of this many items.
+        self._step = 1
         if drop_last and budget.bs and budget.longest is None:
-            self._n_items -= self._n_items % (budget.bs - budget.bs % budget.bsz_mult or budget.bs)
+            self._step = budget.bs - budget.bs % budget.bsz_mult or budget.bs
+
+    def _cut(self, widths: np.ndarray) -> np.ndarray:
+        offsets = self.budget.cut(widths[: len(widths) - len(widths) % self._step])
+        return offsets if self._single_rows else _join_single_rows(offsets)
+
+    def _batches(self, order: np.ndarray, offsets: np.ndarray, widths: np.ndarray) -> Batches:
+        batches = Batches(order, offsets, widths)
+        return fit_shapes(batches, self.budget.shapes) if self.budget.shapes else batches
 
     @cached_property
-    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
-        "The items, longest first, and their widths."
-        longest = int(self.lengths.max(initial=0))
-        # numpy sorts keys of 16 bits or fewer by radix, in linear time.
-        keys = (longest - self.lengths).astype(np.min_scalar_type(longest))
-        order = np.argsort(keys, kind="stable")[self._n_skipped :]
-        lengths = np.minimum(self.lengths[order], self.budget.longest or longest)
-        return order, self.budget.widths(lengths)
-
-    @cached_property
-    def _layout(self) -> tuple[np.ndarray, np.ndarray]:
-        "The offsets of the pools and of the batches, among the sorted items."
-        _, widths = self._sorted
+    def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        "The items, longest first, and the offsets of the pools and of the batches among them."
+        order = largest_first(self.lengths)[self._n_skipped :]
+        widths = self.budget.widths(self.lengths[order])
         pools = _pool_offsets(widths, self.budget)
-        if self.shuffle:
+        if self._shuffle:
             widths = np.repeat(widths[pools[:-1]], np.diff(pools))
-        offsets = self.budget.cut(widths[: self._n_items])
-        if self.budget.chunk and self._training:
-            offsets = _join_single_rows(offsets)
-        return pools, offsets
+        return order, pools, self._cut(widths)
 
     def __len__(self) -> int:
-        return len(self._layout[1]) - 1
+        return len(self._layout[2]) - 1
 
     def plan(self, rng: np.random.Generator) -> Batches:
-        "One epoch. If shuffled, its costliest batch comes first and the others in random order."
-        (order, widths), (_, offsets) = self._sorted, self._layout
-        ranks = self._shuffled_ranks(rng) if self.shuffle else np.arange(self._n_items)
-        batches = Batches(order[ranks], offsets, widths[np.minimum.reduceat(ranks, offsets[:-1])])
-        if self.budget.shapes:
-            batches = fit_shapes(batches, self.budget.shapes)
-        if not self.shuffle or not batches:
-            return batches
-        turns = rng.permutation(len(batches))
-        cells = batches.rows * batches.widths
-        # Among equal costs the widest counts as costliest, as it is for attention.
-        costliest = np.argmax(np.where(cells == cells.max(), batches.widths, 0)[turns])
-        turns[[0, costliest]] = turns[[costliest, 0]]
-        return batches[turns]
+        "One epoch, each batch with its longest item first."
+        order, pools, offsets = self._layout
+        order = order[_deal(pools, offsets, rng)] if self._shuffle else order[: offsets[-1]]
+        widths = self.budget.widths(self.lengths[order[offsets[:-1]]])
+        batches = self._batches(order, offsets, widths)
+        return _costliest_first(batches, rng) if self._shuffle and batches else batches
 
-    def _shuffled_ranks(self, rng: np.random.Generator) -> np.ndarray:
-        "Positions among the sorted items, shuffled within each pool."
-        pools, offsets = self._layout
-        ranks = np.arange(pools[-1])
-        for start, end in pairwise(pools.tolist()):
-            rng.shuffle(ranks[start:end])
-        if n_dropped := len(ranks) - self._n_items:
-            ranks = np.delete(ranks, rng.choice(len(ranks), n_dropped, replace=False))
-        if self.budget.chunk:
-            batch_keys = np.repeat(offsets[:-1] * pools[-1], np.diff(offsets))
-            ranks = np.sort(batch_keys + ranks) - batch_keys
-        return ranks
+    def plan_in_order(self, order: np.ndarray) -> Batches:
+        "Batches of the items of `order`. Only chunks for training change it, within a batch."
+        if self._n_skipped:
+            order = order[self.lengths[order] <= self.budget.longest]
+        widths = self.budget.widths(self.lengths[order])
+        offsets = self._cut(widths)
+        order, widths = order[: offsets[-1]], widths[: offsets[-1]]
+        # Chunks need the widest rows first: either cut where a wider row comes, or sort.
+        if self.budget.chunk and self._single_rows:
+            offsets = np.union1d(offsets, np.flatnonzero(np.diff(widths) > 0) + 1)
+        elif self.budget.chunk:
+            order = order[np.lexsort((-widths, np.repeat(offsets[:-1], np.diff(offsets))))]
+        return self._batches(order, offsets, np.maximum.reduceat(widths, offsets[:-1]))

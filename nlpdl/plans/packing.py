@@ -13,8 +13,9 @@ from typing import Any, overload
 
 import numpy as np
 
-from .batches import Batches, join_ranges, offsets_of
-from .budget import Integers, as_count, as_lengths
+from .batches import Batches, join_ranges, largest_first, offsets_of
+from .budget import Integers, as_lengths
+from .cursor import whole_number
 
 # %% ../../nbs/plans/14_packing.ipynb #937c2035
 class PackedRows(Sequence[np.ndarray]):
@@ -26,6 +27,11 @@ class PackedRows(Sequence[np.ndarray]):
         rows: Batches,  # The indices of each row's pieces
     ) -> None:
         self._pieces, self._rows = pieces, rows
+
+    @property
+    def n_tokens(self) -> int:
+        "The tokens in all rows."
+        return int(self._pieces[self._rows.order, 2].sum())
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -103,11 +109,9 @@ def pack_sequences(
     rng: np.random.Generator | None = None,  # To shuffle the rows, and documents of equal length
 ) -> PackedRows:  # Every token once; the number of rows doesn't depend on `rng`
     "Pack documents into rows by best fit, longest first."
-    seq_len = as_count(seq_len, "seq_len")
+    seq_len = whole_number("seq_len", seq_len)
     pieces = _split(as_lengths(lengths), seq_len)
-    # numpy sorts keys of 16 bits or fewer by radix, in linear time.
-    spare = (seq_len - pieces[:, 2]).astype(np.min_scalar_type(seq_len))
-    order = np.argsort(spare, kind="stable")
+    order = largest_first(pieces[:, 2])
     runs = np.append(np.flatnonzero(np.diff(pieces[order, 2], prepend=0)), len(order))
     assigned = _best_fit(pieces[order[runs[:-1]], 2], np.diff(runs), seq_len)
     if rng is not None:

@@ -14,12 +14,12 @@ from .batches import Batches, offsets_of
 from nlpdl.plans.budget import (
     Integers,
     NumTokens,
-    as_count,
     as_integers,
     as_lengths,
     lengths_in_order,
     run_kernel,
 )
+from .cursor import whole_number
 
 # %% ../../nbs/plans/12_shapes.ipynb #04f4c61d
 Shape = tuple[int, int]
@@ -31,7 +31,7 @@ def as_shapes(shapes: Iterable[Sequence[int]]) -> list[Shape]:
     if not pairs or any(np.shape(pair) != (2,) for pair in pairs):
         raise ValueError(f"shapes must be one or more (rows, width) pairs, not {shapes!r}")
     distinct = {
-        (as_count(rows, "a shape's rows"), as_count(width, "a shape's width"))
+        (whole_number("a shape's rows", rows), whole_number("a shape's width", width))
         for rows, width in pairs
     }
     return sorted(distinct, key=lambda shape: shape[::-1])
@@ -111,7 +111,10 @@ def best_shapes(
     n_shapes: int,  # Most shapes; there are never more than distinct lengths
 ) -> list[Shape]:  # `(rows, width)` pairs, narrowest first
     "The shapes whose widths pad `lengths` the least, each with as many rows as the budget allows."
-    max_tokens, n_shapes = as_count(max_tokens, "max_tokens"), as_count(n_shapes, "n_shapes")
+    max_tokens, n_shapes = (
+        whole_number("max_tokens", max_tokens),
+        whole_number("n_shapes", n_shapes),
+    )
     lengths = as_lengths(lengths)
     if lengths.max(initial=0) > max_tokens:
         raise ValueError(
