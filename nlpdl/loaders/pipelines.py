@@ -55,6 +55,12 @@ def _class_ids(categorize: Categorize, labels: Iterable) -> TensorCategory:
     return TensorCategory(np.array([ids[label] for label in labels], np.int64))
 
 
+def _folder_names(paths: Iterable[str | Path]) -> list[str]:
+    folders = list(map(os.path.dirname, paths))
+    names = {folder: Path(folder).name for folder in set(folders)}
+    return [names[folder] for folder in folders]
+
+
 def _reverse_documents(corpus: TokenCorpus) -> TokenCorpus:
     return TokenCorpus.from_ids([document[::-1] for document in corpus], corpus.vocab)
 
@@ -92,7 +98,7 @@ def _apply(transform: Transform, column: Any, split_idx: int | None) -> Any:
     if kind is RegressionSetup:
         return torch.from_numpy(np.array(list(column), np.float32))
     if _wraps(transform, parent_label):
-        return [os.path.basename(os.path.dirname(Path(path))) for path in column]
+        return _folder_names(column)
     if _wraps(transform, reverse_text) and isinstance(column, TokenCorpus):
         return _reverse_documents(column)
     return [transform(entry, split_idx=split_idx) for entry in entries(column)]
