@@ -9,13 +9,15 @@ __all__ = ['PathLike', 'is_compressed', 'extension', 'codec_name', 'naming_fault
 # %% ../../nbs/text/01_files.ipynb #c2256631
 import codecs
 import glob
+import io
 import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
-from typing import IO, TextIO
+from typing import Any, TextIO
 
 # %% ../../nbs/text/01_files.ipynb #0d390e36
 PathLike = str | os.PathLike[str]
@@ -40,6 +42,7 @@ def extension(path: str) -> str:
 _WIDE_LETTERS = re.compile(r"\0{0,3}(?:[^\0]\0{1,3}){4}")
 
 
+@cache
 def codec_name(encoding: str) -> str:
     "Python's name for `encoding`. UTF-8 always allows a byte-order mark."
     try:
@@ -78,9 +81,9 @@ def naming_faults(path: str, encoding: str) -> Iterator[None]:
         raise
 
 # %% ../../nbs/text/01_files.ipynb #e355c1ec
-def _open(path: str, mode: str, **options: str | None) -> IO:
+def _open(path: str) -> Any:
     library = _COMPRESSIONS[path[path.rindex(".") :].lower()] if is_compressed(path) else "io"
-    return import_module(library).open(path, mode, **options)
+    return import_module(library).open(path, "rb")
 
 
 @contextmanager
@@ -91,20 +94,22 @@ def open_text(
 ) -> Iterator[TextIO]:
     "Open a file, which may be compressed, to read text."
     path, encoding = os.fspath(path), codec_name(encoding)
-    opening = {"encoding": encoding, "newline": newline}
-    with naming_faults(path, encoding), _open(path, "rt", **opening) as file:
-        _check_start(file.buffer.peek(32)[:32].decode(encoding, "ignore"), path, encoding)  # type: ignore[attr-defined]
-        yield file  # type: ignore[misc]
+    with naming_faults(path, encoding), _open(path) as raw:
+        _check_start(raw.peek(32)[:32].decode(encoding, "ignore"), path, encoding)
+        with io.TextIOWrapper(raw, encoding, newline=newline) as file:
+            yield file
 
 
 def read_text(path: PathLike, encoding: str = "utf-8-sig") -> str:
     "All of a file, with LF for every line end."
     path, encoding = os.fspath(path), codec_name(encoding)
-    # For a small file, Python's layers of buffering cost more than the reading does.
-    with naming_faults(path, encoding):
-        with _open(path, "rb") if is_compressed(path) else open(path, "rb", buffering=0) as file:
-            data = file.read()
-        text = data.decode(encoding)
+    # For a small file, buffers and context managers would cost more than the reading does.
+    try:
+        with _open(path) if is_compressed(path) else io.FileIO(path) as file:
+            text = file.read().decode(encoding.removesuffix("-sig")).removeprefix("\ufeff")
+    except Exception:
+        with naming_faults(path, encoding):
+            raise
     _check_start(text, path, encoding)
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
