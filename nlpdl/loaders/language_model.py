@@ -96,7 +96,7 @@ def _row_length(corpus: TokenCorpus, bs: int, world_size: int) -> int:
 
 # %% ../../nbs/loaders/04_language_model.ipynb #b37b15ed
 def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    parts = [part.view_as(batch[0]) if part.ndim < batch[0].ndim else part for part in batch]
+    parts = [part.view(batch[0].shape) if part.ndim < batch[0].ndim else part for part in batch]
     return tuple(part.transpose(1, 2).flatten(0, 1) if part.ndim == 3 else part for part in parts)
 
 
@@ -196,7 +196,7 @@ class LanguageModelLoader(Loader):
 
     def _samples(self, plan: WindowPlan, index: int) -> list[tuple]:
         x, y = next(self._gather_many(plan, [index]))
-        return list(zip(x, y.view_as(x), strict=True))
+        return list(zip(x, y.view(x.shape), strict=True))
 
     def _collate(self, samples: list[tuple], plan: WindowPlan, index: int) -> tuple:
         x, y, *rest = super()._collate(samples, plan, index)

@@ -122,6 +122,7 @@ class NlpdlCallback(Callback):
     _unit = 1.0  # Targets for each row of the latest batch: the unit of the metrics' sums
     _skipped = 0  # Steps of this epoch taken before a resume
     _began: int | None = None  # The loader's epoch, if this epoch's training has begun
+    _validated = 0  # The epoch of the loader in validation
     _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
 
     def before_fit(self) -> None:
@@ -147,7 +148,7 @@ class NlpdlCallback(Callback):
     def before_validate(self) -> None:
         if isinstance(self.learn.dl, Loader):
             self.learn.dl = _validation_loader(self.learn.dl)
-            self._skipped, self._unit = 0, 1.0
+            self._skipped, self._unit, self._validated = 0, 1.0, self.learn.dl.epoch
             _share_buffers(self.learn.model)
 
     def before_batch(self) -> None:
@@ -184,6 +185,7 @@ class NlpdlCallback(Callback):
     def after_validate(self) -> None:
         self._finish_metrics()
         if isinstance(self.learn.dl, Loader):
+            self.learn.dl.set_epoch(self._validated)  # Back to the plan that gave the results
             for gatherer in find_callbacks(self.learn, GatherPredsCallback):
                 _finish_predictions(gatherer, self.learn.dl)
 

@@ -1,0 +1,229 @@
+import os
+import shutil
+import signal
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import fastai.callback.hook  # noqa: F401 (it adds `summary`)
+import numpy as np
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
+from fastai.callback.training import GradientAccumulation
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
+from fastai.optimizer import OptimWrapper, ranger
+from fastai.torch_core import set_seed
+from training_cases import as_lists, fresh_processes, make_learner
+
+from nlpdl import Checkpoint, LanguageModelLoader, WindowLR
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+class Interrupt(Exception):
+    pass
+
+
+class StopAt(Callback):
+    "Ends the run after so many training batches, counted over all fits."
+
+    order, run_valid = 100, False
+
+    def __init__(self, n_batches, kill=False):
+        self.left, self.kill = n_batches, kill
+
+    def after_batch(self):
+        self.left -= 1
+        if not self.left and self.kill:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if not self.left:
+            raise Interrupt("stopped")
+
+
+def weights(learn):
+    return {name: tensor.tolist() for name, tensor in learn.model.state_dict().items()}
+
+
+def die_in_second_save():
+    real_save, calls = torch.save, []
+
+    def save(content, file):
+        real_save(content, file)
+        calls.append(file)
+        if len(calls) == 2:
+            file.truncate(file.tell() // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = save
+
+
+def training_script(kind, folder, death):
+    set_seed(0)
+    learn = make_learner(kind)
+    callbacks = [Checkpoint(folder / "run.pth", every=3)]
+    if death == "in a batch":
+        callbacks.append(StopAt(5, kill=True))
+    elif death == "in a save":
+        die_in_second_save()
+    learn.fit_one_cycle(3, 0.01, cbs=callbacks if death != "no checkpoint" else None)
+    torch.save([weights(learn), as_lists(learn.recorder.losses)], folder / f"{death}.result")
+
+
+@pytest.mark.parametrize("kind", ["language_model", "classifier", "dialog"])
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(kind, tmp_path):
+    def run(death):
+        process = fresh_processes().Process(target=training_script, args=(kind, tmp_path, death))
+        process.start()
+        process.join(200)
+        process.kill()
+        return process.exitcode
+
+    assert run("no checkpoint") == 0
+    steps = []
+    for death in ("in a batch", "in a save", "in a batch", "in a batch", "in a save"):
+        assert run(death) == -signal.SIGKILL
+        steps.append(torch.load(tmp_path / "run.pth")["shared"]["steps"])
+    assert steps == [3, 6, 9, 12, 15]
+    assert (tmp_path / "run.pth.partial").exists()
+    assert run("never") == 0
+    assert torch.load(tmp_path / "never.result") == torch.load(tmp_path / "no checkpoint.result")
+    assert not (tmp_path / "run.pth.partial").exists()
+
+
+def run_script(script, kind, *callbacks):
+    set_seed(0)
+    learn = make_learner(kind).add_cbs(callbacks)
+    with suppress(Interrupt):
+        script(learn)
+    return learn
+
+
+def test_resuming_after_any_batch(tmp_path):
+    def script(learn):
+        learn.fit_one_cycle(2, 0.01, cbs=[WindowLR(), GradientAccumulation(12)])
+
+    unbroken = run_script(script, "language_model")
+    for _ in range(unbroken.train_iter):
+        run_script(script, "language_model", Checkpoint(tmp_path, every=1), StopAt(1))
+    resumed = run_script(script, "language_model", Checkpoint(tmp_path, every=1), StopAt(1))
+    assert weights(resumed) == weights(unbroken)
+    assert resumed.recorder.values == unbroken.recorder.values
+    assert resumed.recorder.lrs == unbroken.recorder.lrs
+    assert resumed.recorder.hps == unbroken.recorder.hps
+
+
+@pytest.mark.parametrize("opt_func", [ranger, partial(OptimWrapper, opt=torch.optim.AdamW)])
+def test_other_optimizers_and_trackers_resume(opt_func, tmp_path):
+    def script(learn):
+        learn.opt_func = opt_func
+        slow_down = ReduceLROnPlateau(min_delta=9, patience=2)
+        learn.fit(9, 0.01, cbs=[slow_down, EarlyStoppingCallback(min_delta=9, patience=4)])
+
+    unbroken = run_script(script, "translation")
+    run_script(script, "translation", Checkpoint(tmp_path, 4), StopAt(unbroken.train_iter * 3 // 4))
+    resumed = run_script(script, "translation", Checkpoint(tmp_path, 4))
+    assert resumed.epoch == unbroken.epoch == 4 and weights(resumed) == weights(unbroken)
+
+
+def test_a_script_with_several_fits_resumes_in_any_of_them(tmp_path, capsys):
+    between = []
+
+    def script(learn):
+        learn.path = tmp_path
+        learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
+        learn.fit(1)
+        between.append(learn.validate())
+        learn.fine_tune(1)
+
+    unbroken = run_script(script, "classifier")
+    for stop in (6 + 14, 6 + 9, 999, 999):
+        resumed = run_script(script, "classifier", Checkpoint(tmp_path / "a.pth", 2), StopAt(stop))
+    assert weights(resumed) == weights(unbroken) and between == between[:1] * 5
+    assert sorted(path.name for path in tmp_path.glob("*.pth")) == ["a-2.pth", "a-3.pth", "a.pth"]
+    assert "a-3.pth: this fit has finished" in capsys.readouterr().out
+
+    (tmp_path / "a.pth").unlink()
+    run_script(script, "classifier", Checkpoint(tmp_path / "a.pth", 2))
+    assert "finished" not in capsys.readouterr().out
+
+
+def test_an_interrupted_learner_goes_on_in_the_same_process(tmp_path):
+    unbroken = run_script(lambda learn: learn.fit_one_cycle(2), "language_model")
+
+    def script(learn):
+        with suppress(Interrupt):
+            learn.fit_one_cycle(2, cbs=[Checkpoint(tmp_path, 4), StopAt(18)])
+        learn.summary()
+        learn.fit_one_cycle(2, cbs=Checkpoint(tmp_path, 4))
+
+    assert weights(run_script(script, "language_model")) == weights(unbroken)
+
+
+def sample_fit(path, *callbacks, n_epoch=2, lr=0.1, width=8, bs=2):
+    set_seed(0)
+    train = LanguageModelLoader([np.arange(41) % 8], bs=bs, seq_len=4)
+    learn = Learner(
+        DataLoaders(train, train.new()), torch.nn.Embedding(8, width), CrossEntropyLossFlat()
+    )
+    with learn.no_bar(), learn.no_logging(), suppress(Interrupt):
+        learn.fit(n_epoch, lr, cbs=[Checkpoint(path, every=7), *callbacks])
+    return learn
+
+
+@pytest.fixture
+def sample(tmp_path):
+    "Written by `sample_fit`, stopped after its seventh batch."
+    return Path(shutil.copy(FORMATS / "checkpoint_v1.pth", tmp_path))
+
+
+def test_a_version_1_checkpoint_resumes(sample, tmp_path, capsys):
+    resumed = sample_fit(sample)
+    assert "continuing in epoch 1, after 7 steps" in capsys.readouterr().out
+    unbroken = sample_fit(tmp_path / "new.pth")
+    assert torch.allclose(resumed.model.weight, unbroken.model.weight, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n_epoch": 3}, "n_epoch was 2 and is now 3"),
+        ({"lr": 0.2}, "lr was 0.1 and is now 0.2"),
+        ({"width": 9}, r"shape of weight was \[8, 8\] and is now \[8, 9\]"),
+        ({"bs": 4}, "world_size was 2 and is now 4"),
+    ],
+)
+def test_a_checkpoint_of_another_fit_is_refused(sample, change, message):
+    with pytest.raises(ValueError, match=message):
+        sample_fit(sample, **change)
+
+
+def test_a_damaged_foreign_or_newer_file_is_refused_and_kept(sample):
+    whole, content = sample.read_bytes(), torch.load(sample)
+    at = whole.index(content["shared"]["model"]["weight"].numpy().tobytes())
+    flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+    for damaged in (b"", whole[:100], whole[:-30], flipped):
+        sample.write_bytes(damaged)
+        with pytest.raises(ValueError, match="checkpoint_v1.pth is truncated, damaged"):
+            sample_fit(sample)
+        assert sample.read_bytes() == damaged
+    for other, message in [
+        (content | {"version": 2}, "format version 2.*upgrade nlpdl"),
+        ({key: value for key, value in content.items() if key != "loader"}, "lacks loader"),
+        (content["shared"]["model"], "not written by Checkpoint"),
+    ]:
+        torch.save(other, sample)
+        with pytest.raises(ValueError, match=message):
+            sample_fit(sample)
+
+
+def test_a_loader_that_cannot_resume_is_refused(tmp_path):
+    loader = TfmdDL([(torch.tensor(1), torch.tensor(1))] * 4, bs=2, num_workers=0)
+    learn = Learner(DataLoaders(loader, loader), torch.nn.Embedding(2, 2), CrossEntropyLossFlat())
+    with learn.no_bar(), pytest.raises(TypeError, match="a TfmdDL can't resume"):
+        learn.fit(1, cbs=Checkpoint(tmp_path))
+    with pytest.raises(ValueError, match="every must be at least 1"):
+        Checkpoint(tmp_path, every=0)

@@ -1,0 +1,145 @@
+"""What nlpdl's callback does inside a `Learner`, in one process."""
+
+import pickle
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.training import ShortEpochCallback
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import accuracy
+from torch import nn
+from torch.nn.functional import cross_entropy
+from training_cases import LOADERS, as_lists, make_corpus, make_learner, make_loader
+
+from nlpdl import TokenBudgetLoader
+from nlpdl.training.integration import NlpdlCallback
+
+
+class Seen(Callback):
+    run_valid, order = False, 70
+
+    def before_fit(self):
+        self.batches, self.places = [], []
+
+    def before_batch(self):
+        self.batches.append(as_lists([*self.xb, *self.yb]))
+        self.places.append((self.iter, self.pct_train))
+
+
+def fit(learn, n_epoch, *callbacks, **keywords):
+    learn.fit(n_epoch, cbs=[seen := Seen(), *callbacks], **keywords)
+    return seen
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_start_epoch_and_later_fits_get_their_epochs(kind):
+    loader = make_loader(kind, seed=0)
+    epochs = [as_lists(list(loader)) for _ in range(3)]
+    learn = make_learner(kind, seed=0)
+    assert fit(learn, 2, start_epoch=1).batches == epochs[1]
+    learn.validate(0)
+    learn.get_preds(dl=learn.dls.train)
+    assert fit(learn, 1).batches == epochs[2]
+
+
+def test_lr_find_leaves_the_loader_where_it_was(tmp_path):
+    learn = make_learner("translation", seed=0)
+    learn.path = tmp_path
+    learn.lr_find(num_it=25, stop_div=False, show_plot=False, suggest_funcs=None)
+    assert fit(learn, 1).batches == as_lists(list(make_loader("translation", seed=0)))
+
+
+def test_shortened_epochs_get_new_batches():
+    batches = fit(make_learner("translation", seed=0), 2, ShortEpochCallback(0.01, False)).batches
+    assert len(batches) == 4 and batches[:2] != batches[2:]
+
+
+def test_a_loaded_state_moves_the_schedule_on():
+    unbroken = fit(make_learner("translation", seed=0), 2)
+    loader = make_loader("translation", seed=0)
+    loader.set_epoch(1)
+    batches = iter(loader)
+    next(batches), next(batches), next(batches)
+    learn = make_learner("translation")
+    learn.dls.train.load_state_dict(loader.state_dict())
+    resumed = fit(learn, 2, start_epoch=1)
+    assert resumed.batches == unbroken.batches[len(loader) + 3 :]
+    assert resumed.places == unbroken.places[len(loader) + 3 :]
+
+
+def test_losses_of_padded_targets_count_real_tokens():
+    learn = make_learner("translation")
+    documents = [torch.tensor(ids) for ids in make_corpus(13, 1)]
+    each = [cross_entropy(learn.model(ids), ids).item() for ids in documents]
+    everything = cross_entropy(learn.model(torch.cat(documents)), torch.cat(documents)).item()
+    assert learn.validate()[0] == pytest.approx(everything, rel=1e-5)
+    for loader in (learn.dls.valid, learn.dls.valid.new(shuffle=True)):
+        preds, targets, losses = learn.get_preds(dl=loader, with_loss=True)
+        assert preds.shape[:2] == targets.shape and losses.tolist() == pytest.approx(each, rel=1e-5)
+        assert [row[row > 1].tolist() for row in targets] == as_lists(documents)
+
+
+def test_filler_rows_count_for_nothing():
+    learn = make_learner("shapes")
+    valid = learn.dls.valid
+    plain = valid.new(shapes=None, bs=1)
+    assert sum(len(x) for x, _ in valid) > 13
+    assert list(learn.validate()) == pytest.approx(list(learn.validate(dl=plain)), rel=1e-5)
+    expected = learn.get_preds(dl=plain, with_loss=True)
+    inputs, *found = learn.get_preds(with_input=True, with_loss=True)
+    assert all(torch.allclose(a, b, atol=1e-6) for a, b in zip(found, expected, strict=True))
+    assert [row[row != 1].tolist() for row in inputs] == [
+        ids.tolist() for ids in make_corpus(13, 1)
+    ]
+
+    unlabelled = TokenBudgetLoader(make_corpus(13, 1), shapes=valid.shapes)
+    assert torch.allclose(learn.get_preds(dl=unlabelled)[0], expected[0], atol=1e-6)
+    assert torch.allclose(
+        learn.predict("w1 w2")[2], learn.model(torch.tensor([[3, 4]]))[0].softmax(0)
+    )
+
+
+def test_training_on_filler_rows_equals_training_without():
+    weights = []
+    for keywords in ({"shapes": [(40, 16)]}, {"shapes": None, "bs": 40}):
+        torch.manual_seed(0)
+        learn = make_learner("shapes", **keywords)
+        learn.fit(2, 0.1)
+        weights.append(learn.model.embedding.weight)
+    assert torch.allclose(*weights, atol=1e-5)
+
+
+def test_training_metrics_are_weighted_by_tokens():
+    learn = make_learner("language_model")
+    learn.recorder.train_metrics = True
+    right = []
+
+    class Count(Callback):
+        def after_loss(self):
+            if self.training:
+                right.extend((self.pred.argmax(2) == self.y).flatten().tolist())
+
+    learn.fit(1, 0.1, cbs=Count())
+    record = dict(zip(learn.recorder.metric_names[1:], learn.final_record, strict=False))
+    assert record["train_accuracy"] == pytest.approx(sum(right) / len(right), abs=1e-6)
+
+
+def test_other_loaders_are_left_alone():
+    def trained(*, ours):
+        torch.manual_seed(0)
+        items = [(ids, ids.clamp(max=4).where(ids > 1, -100)) for ids in torch.randint(9, (7, 5))]
+        dls = DataLoaders(*[TfmdDL(items, bs=3, num_workers=0) for _ in range(2)])
+        learn = Learner(dls, nn.Embedding(9, 5), CrossEntropyLossFlat(), metrics=accuracy)
+        assert any(isinstance(callback, NlpdlCallback) for callback in learn.cbs)
+        learn.remove_cbs([learn.progress, *([] if ours else [NlpdlCallback])])
+        learn.fit(2)
+        return learn
+
+    learn = trained(ours=True)
+    assert learn.recorder.values == trained(ours=False).recorder.values
+    pickled = pickle.dumps(learn)
+    assert b"nlpdl.training" not in pickled
+    assert pickle.loads(pickled).validate() == learn.validate()

@@ -1,0 +1,125 @@
+"""One small loader and learner of each kind, for the tests of resuming and of several processes."""
+
+import json
+import multiprocessing
+
+import numpy as np
+import torch
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
+from fastai.metrics import F1Score, Perplexity, accuracy
+from fastai.text.learner import language_model_learner, text_classifier_learner
+from fastai.text.models import AWD_LSTM, awd_lstm_clas_config, awd_lstm_lm_config
+from torch import nn
+
+import nlpdl
+from nlpdl.dialog.synthetic import synthetic_dialogs
+
+VOCAB = ["xxunk", "xxpad", *(f"w{number}" for number in range(22))]
+LOADERS = ["language_model", "classifier", "shapes", "translation", "packed", "dialog"]
+TINY = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
+
+
+def make_corpus(n=37, data_seed=0):
+    rng = np.random.default_rng(data_seed)
+    documents = [rng.integers(2, len(VOCAB), rng.integers(3, 17)) for _ in range(n)]
+    return nlpdl.TokenCorpus.from_ids(documents, VOCAB)
+
+
+def make_loader(kind, *, n=37, data_seed=0, corpus=None, **keywords):
+    "A shuffled loader of 7 to 15 batches, unless `keywords` say otherwise."
+    corpus = make_corpus(n, data_seed) if corpus is None else corpus
+    labels = np.arange(len(corpus)) % 2
+    keywords = {"shuffle": True, **keywords}
+    match kind:
+        case "language_model":
+            return nlpdl.LanguageModelLoader(
+                corpus, **{"bs": 4, "bptt": 8, "max_len": 4} | keywords
+            )
+        case "classifier":
+            own = {"bs": 4, "padding": "chunks", "seq_len": 6}
+            return nlpdl.TokenBudgetLoader(corpus, labels, **own | keywords)
+        case "shapes":
+            return nlpdl.TokenBudgetLoader(
+                corpus, labels, **{"shapes": [(6, 8), (4, 16)]} | keywords
+            )
+        case "translation":
+            return nlpdl.TokenBudgetLoader(corpus, corpus, **{"max_tokens": 48} | keywords)
+        case "packed":
+            return nlpdl.PackedLoader(corpus, **{"bs": 2, "seq_len": 20} | keywords)
+        case "dialog":
+            return nlpdl.DialogLoader(synthetic_dialogs(n, data_seed), **{"bs": 5} | keywords)
+        case "sampler":
+            return nlpdl.TokenBudgetSampler(corpus.lengths, **{"max_tokens": 48} | keywords)
+    raise ValueError(kind)
+
+
+def make_turn_iter(folder, *, data_seed=0, bs=4, **keywords):
+    rng = np.random.default_rng(data_seed)
+
+    def turn(label):
+        heard = [{"asr-hyp": str(rng.choice(VOCAB)), "score": 0.5}]
+        return {"user_input": heard, "machine_output": [], "labelIdx": [label, 0, 0, 0, 0, [0] * 8]}
+
+    dialogs = [{"turns": [turn(label) for _ in range(rng.integers(1, 7))]} for label in range(37)]
+    path = folder / f"turns{data_seed}.json"
+    path.write_text(json.dumps(dialogs))
+    vocab = {word: index for index, word in enumerate(VOCAB)}
+    return nlpdl.DSTTurnIter(path, 0, vocab, [3, 6], bs, **keywords)
+
+
+class TokenModel(nn.Module):
+    "Scores each token by itself or, with `pool`, each text by its mean token."
+
+    def __init__(self, n_out, pool=False):
+        super().__init__()
+        self.embedding, self.pool = nn.Embedding(len(VOCAB), n_out, padding_idx=1), pool
+
+    def forward(self, ids, positions=None):
+        scores = self.embedding(ids)
+        return scores.sum(1) / (ids != 1).sum(1, keepdim=True).clamp(min=1) if self.pool else scores
+
+
+def make_learner(kind, *, n_valid=13, **keywords):
+    train = make_loader(kind, **keywords)
+    if kind == "dialog":
+        valid = train.new(synthetic_dialogs(n_valid, 1), shuffle=False)
+    else:
+        others = {name: value for name, value in keywords.items() if name != "corpus"}
+        valid = make_loader(kind, **others | {"n": n_valid, "data_seed": 1, "shuffle": False})
+    dls = DataLoaders(train, valid, device="cpu")
+    match kind:
+        case "language_model":
+            own = {"config": awd_lstm_lm_config | TINY, "metrics": [Perplexity(), accuracy]}
+            learn = language_model_learner(dls, AWD_LSTM, pretrained=False, **own)
+        case "classifier":
+            own = {"config": awd_lstm_clas_config | TINY, "metrics": [accuracy, F1Score()]}
+            learn = text_classifier_learner(dls, AWD_LSTM, seq_len=6, pretrained=False, **own)
+        case "shapes":  # This loss would not ignore filler rows by itself.
+            model, loss = TokenModel(2, pool=True), LabelSmoothingCrossEntropy()
+            learn = Learner(dls, model, loss, metrics=[accuracy, F1Score()])
+        case "translation" | "packed":
+            loss = CrossEntropyLossFlat(ignore_index=1 if kind == "translation" else -100)
+            metrics = [nlpdl.TokenPerplexity(), nlpdl.TokenAccuracy()]
+            learn = Learner(dls, TokenModel(len(VOCAB)), loss, metrics=metrics)
+        case "dialog":
+            learn = nlpdl.dialog_learner(dls)
+    learn.logger = lambda values: None
+    return learn.remove_cb(learn.progress)
+
+
+def as_lists(batch):
+    "A batch as nested lists, which compare exactly."
+    if isinstance(batch, torch.Tensor):
+        return batch.tolist()
+    if hasattr(batch, "bucket_key"):
+        return as_lists([*batch.data, *batch.label])
+    return [as_lists(part) for part in batch] if isinstance(batch, list | tuple) else batch
+
+
+def fresh_processes():
+    "Starts processes from one that has imported all this and never trained, which saves seconds."
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fastai.text.all", "torch._dynamo", "nlpdl.all"])
+    return context
