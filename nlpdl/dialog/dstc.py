@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['read_call', 'find_logs', 'statenet_input', 'statenet_turn']
 
-# %% ../../nbs/dialog/04_dstc.ipynb #88831710
+# %% ../../nbs/dialog/04_dstc.ipynb #85ca2524
+from os.path import abspath
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ def read_call(
 
 # %% ../../nbs/dialog/04_dstc.ipynb #8de23846
 def _data_folder(flist: Path, calls: list[str], root: Path | None) -> Path:
-    above = flist.absolute().parents[:3]
+    above = Path(abspath(flist)).parents[:3]
     folders = [root, root / "data"] if root else [above[0], *(path / "data" for path in above)]
     for folder in folders:
         if any((folder / call).is_dir() for call in calls):

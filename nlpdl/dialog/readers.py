@@ -9,6 +9,7 @@ __all__ = ['each_turn', 'parse_dialogs', 'read_dialogs']
 from collections.abc import Callable
 from functools import partial
 from os import PathLike
+from os.path import abspath
 from pathlib import Path
 from typing import Any
 
@@ -100,12 +101,12 @@ def _read_files(
 
 # %% ../../nbs/dialog/06_readers.ipynb #706ca553
 def _find_ontology(path: Path, root: Path | None, format: str | None) -> Path | None:
-    start = path.absolute() if path.is_dir() else path.absolute().parent
+    start = Path(abspath(path if path.is_dir() else path.parent))
     folders, pattern = [start], "ontology*.json"
     if format == "sgd":
         folders, pattern = [start, start.parent], "schema.json"
     elif format == "dstc":
-        above = [start, *start.parents[:3], *([root, root.absolute().parent] if root else [])]
+        above = [start, *start.parents[:3], *([root, root / ".."] if root else [])]
         folders += [folder / "scripts" / "config" for folder in above]
     for folder in folders:
         found = visible_files(folder, pattern)

@@ -172,7 +172,7 @@ def warn_of_unknown_values(
     if unknown := dialogs.unknown_values:
         common = [f"{slot}={value!r} ({count})" for (slot, value), count in unknown.most_common(3)]
         warnings.warn(
-            f"{source}: gold values outside the ontology count as wrong. Found {unknown.total():,}, "
-            f"most often {', '.join(common)}; .unknown_values lists them",
+            f"{source}: gold values outside the ontology count as wrong. Found {unknown.total():,},"
+            f" most often {', '.join(common)}; .unknown_values lists them",
             stacklevel=3,
         )

@@ -1,0 +1,169 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner, load_learner
+from fastai.losses import CrossEntropyLossFlat
+from fastai.torch_core import set_seed
+
+from nlpdl import (
+    Dialog,
+    DialogDataLoaders,
+    DialogLoader,
+    Dialogs,
+    JointGoalAccuracy,
+    Turn,
+    dialog_learner,
+    read_dialogs,
+)
+from nlpdl.dialog.synthetic import synthetic_dialogs
+
+DIALOGS = synthetic_dialogs(300)
+VALID = DIALOGS[260:]
+
+
+def fit(dls, n_epoch, **options):
+    set_seed(0)
+    learn = dialog_learner(dls, **options)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_default(n_epoch, 1e-2)
+    return learn
+
+
+def joint_goal(dialogs, tracked):
+    gold = [turn.state for dialog in dialogs for turn in dialog.turns]
+    return sum(a == b for a, b in zip(gold, sum(tracked, []), strict=True)) / len(gold)
+
+
+@pytest.fixture(scope="module")
+def learn():
+    "A tracker that has never heard or seen Korean food."
+    train = [dialog for dialog in DIALOGS[:260] if "korean" not in str(dialog.turns)]
+    dls = DialogDataLoaders.from_files(Dialogs(train, DIALOGS.ontology), VALID, bs=16, seed=0)
+    return fit(dls, 10, n_networks=2, size=32)
+
+
+def test_it_learns_and_its_metrics_score_what_track_gives(learn):
+    tracked = learn.track(VALID)
+    _, joint, *by_slot = learn.validate()
+    assert joint == pytest.approx(joint_goal(VALID, tracked)) and joint > 0.7
+    pairs = list(zip(sum(tracked, []), [t.state for d in VALID for t in d.turns], strict=True))
+    right = [sum(a.get(slot) == b.get(slot) for a, b in pairs) for slot in VALID.ontology]
+    assert by_slot == pytest.approx([count / len(pairs) for count in right])
+    assert learn.metrics.attrgot("name")[:2] == ["joint_goal_accuracy", "food_accuracy"]
+
+
+def test_it_tracks_an_unseen_value_and_leaves_out_none(learn):
+    turns = [
+        Turn(["Korean food!", "thai food"], [0.8, 0.1], "welcomemsg"),
+        Turn(["i don't care"], [0.9], "request slot area"),
+    ]
+    states = [{"food": "korean"}, {"food": "korean", "area": "dontcare"}]
+    assert learn.track([Dialog("a", turns), Dialog("empty", [])]) == [states, []]
+    assert learn.predict(Dialog("a", turns))[0] == states
+    assert learn.track([]) == []
+
+
+def test_tracking_uses_no_later_turn_no_label_and_no_other_dialog(learn):
+    tracked = learn.track(VALID)
+    unlabelled = copy.deepcopy(VALID)
+    for turn in (turn for dialog in unlabelled for turn in dialog.turns):
+        turn.state = None
+    for end in 1, 3:
+        cut = [Dialog(dialog.id, dialog.turns[:end]) for dialog in unlabelled]
+        assert learn.track(cut[::-1]) == [states[:end] for states in tracked[::-1]]
+
+
+def test_get_preds_is_in_input_order(learn):
+    beliefs, labels, decoded, losses = learn.get_preds(with_decoded=True, with_loss=True)
+    assert beliefs.shape == (40, max(map(len, VALID)), 3, 10) and losses.shape == (40,)
+    for index, dialog in enumerate(VALID):
+        user, system, gold = learn.dls.valid.new([dialog]).one_batch()
+        alone, end = learn.model.eval()(user, system)[0].detach(), len(dialog)
+        assert torch.allclose(beliefs[index, :end], alone.exp(), atol=1e-5)
+        assert torch.equal(labels[index, :end], gold[0]) and (labels[index, end:] == -100).all()
+        assert torch.equal(decoded[index, :end], alone.argmax(-1))
+        assert losses[index] == pytest.approx(float(learn.loss_func(alone, gold[0])), abs=1e-4)
+
+
+def test_an_exported_learner_tracks_alike_and_holds_no_dialogs(learn, tmp_path):
+    learn.export(tmp_path / "tracker.pkl")
+    assert b"synthetic-" not in (tmp_path / "tracker.pkl").read_bytes()
+    with warnings.catch_warnings(action="ignore"):
+        loaded = load_learner(tmp_path / "tracker.pkl")
+    assert loaded.track(VALID) == learn.track(VALID)
+    assert torch.equal(loaded.get_preds(dl=loaded.dls.test_dl(VALID))[0], learn.get_preds()[0])
+
+
+def test_show_results_puts_predictions_beside_states(learn, capsys):
+    learn.show_results(max_n=1, shuffle=False)
+    dialog = VALID[learn.dls.valid.get_idxs()[0]]
+    predicted = ", ".join(f"{slot}={value}" for slot, value in learn.track([dialog])[0][-1].items())
+    shown = capsys.readouterr().out
+    assert dialog.id in shown and shown.rstrip().endswith(predicted)
+
+
+class Constant(torch.nn.Module):
+    "Predicts one class for one slot."
+
+    def __init__(self, label):
+        super().__init__()
+        self.scores = torch.nn.Parameter(torch.eye(3)[label])
+
+    def forward(self, user, system):
+        return self.scores.expand(*user.shape[:2], 1, 3).clone()
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the ontology")
+@pytest.mark.parametrize(
+    ("gold", "right"),
+    [
+        ({"hotel-area": "north"}, [1, 0, 0]),
+        ({"hotel-area": "dontcare"}, [0, 1, 0]),
+        ({}, [0, 0, 1]),
+        ({"hotel-area": "mars"}, [0, 0, 0]),
+        ({"taxi-time": "noon"}, [0, 0, 0]),
+    ],
+)
+def test_only_the_gold_class_is_scored_as_right(gold, right):
+    dialogs = [Dialog("a", [Turn(["hi"], [1], "", gold)] * length) for length in (1, 3)]
+    dl = DialogLoader(Dialogs(dialogs, {"hotel-area": ["north"]}), buckets=[4])
+    assert dl.slots == ["hotel-area"]
+    loss = dialog_learner(dls := DataLoaders(dl, dl), n_networks=1).loss_func
+    learners = (Learner(dls, Constant(i), loss, metrics=JointGoalAccuracy()) for i in range(3))
+    assert [learn.validate()[1] for learn in learners] == right
+
+
+def test_get_preds_with_a_model_and_loss_of_ones_own():
+    dl = DialogLoader([Dialog("", [Turn([], [], "", {"a": "b"})] * n) for n in (2, 9, 5)], bs=1)
+    _, labels = Learner(DataLoaders(dl, dl), Constant(0), CrossEntropyLossFlat()).get_preds()
+    assert (labels == 0).sum((1, 2)).tolist() == [2, 9, 5]
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the ontology")
+def test_odd_turns_leave_the_weights_finite():
+    turns = [
+        Turn([], [], "", {}),
+        Turn(["thai", "greek"], [1e-30, 0.0], "", {"food": "martian"}),
+        Turn(["thai", "greek"], [-2.0, 1e6], "", {"food": "thai"}),
+        Turn(["thai"], [-2.0], "", {"food": "thai"}),
+    ]
+    odd = [Dialog("a", turns), Dialog("b", []), Dialog("c", [Turn(["thai"], [1])])]
+    dialogs = Dialogs(odd, {"food": ["thai", "greek", "?"], "<b>": []})
+    learn = fit(DialogDataLoaders.from_files(dialogs, dialogs, bs=1), 2, n_networks=1)
+    assert all(weights.isfinite().all() for weights in learn.model.parameters())
+    assert learn.metrics[-1].name == "_b__accuracy"
+
+
+def test_loaders_with_different_vocabs_are_refused():
+    with pytest.raises(ValueError, match="differ in their vocab"):
+        dialog_learner(DataLoaders(DialogLoader(DIALOGS), DialogLoader(VALID)))
+
+
+def test_it_learns_woz(data):
+    valid = read_dialogs(data / "woz2/woz_validate_en.json")
+    with pytest.warns(UserWarning, match="outside the ontology"):
+        dls = DialogDataLoaders.from_files(data / "woz2/woz_train_en.json", valid, seed=0)
+    assert joint_goal(valid, fit(dls, 5, n_networks=1).track(valid)) > 0.7
