@@ -35,7 +35,7 @@ _STAND_INS = {1: b"qz", 2: b"QZ", 3: "ݭݭ".encode(), 4: b"77"}  # In no more by
 # %% ../../nbs/text/15_shapes.ipynb #33c4b1f8
 @cache
 def _letter_classes() -> np.ndarray:
-    "For each code point up to U+D7FF: 1 if lower case to spaCy, 2 if upper, 3 if both, 4 for 0 to 9."
+    "For code points up to U+D7FF: 1 if lower case to spaCy, 2 if upper, 3 if both, 4 if 0 to 9."
     from spacy.lang.char_classes import ALPHA_LOWER, ALPHA_UPPER
 
     characters = np.arange(0xD800, dtype="<u4").tobytes().decode("utf-32-le")
@@ -107,8 +107,35 @@ def _find_names(language: Language) -> _Names:
     after[numbers[~is_last], following[~is_last]] = True
     before[numbers[is_last], previous[is_last]] = True
     before[numbers[is_first & is_last]] = True
-    before[:, ord("0") : ord("9") + 1] = True
     return _Names(words, before, after)
+
+# %% ../../nbs/text/15_shapes.ipynb #1e995a2c
+def _literal_chunks(chunks: pa.Array, runs: _Runs, marks: str) -> np.ndarray:
+    "Which chunks keep all their words."
+    _, bounds = bytes_and_bounds(chunks)
+    literal = np.diff(bounds) > _LONGEST_SHAPED
+    after_digit = (runs.classes > 0) & (runs.before >= ord("0")) & (runs.before <= ord("9"))
+    literal[np.searchsorted(bounds, runs.bounds[:-1][after_digit], side="right") - 1] = True
+    for mark in f"${marks}":
+        literal |= pc.match_substring(chunks, mark).to_numpy(zero_copy_only=False)
+    return literal
+
+
+def _replaceable(chunks: pa.Array, runs: _Runs, names: _Names, marks: str) -> np.ndarray:
+    "The class of each run that a stand-in may replace, and 0 for the others."
+    data, bounds = bytes_and_bounds(chunks)
+    found = pc.index_in(strings_between(data, runs.bounds), names.words)
+    rows = found.fill_null(len(names.words)).to_numpy()
+    classes = runs.classes * ~(names.before[rows, runs.before] | names.after[rows, runs.after])
+
+    numbers = np.flatnonzero(classes == _DIGITS)
+    goes_on = ~np.isin(runs.bounds[numbers + 1] + 1, bounds, kind="table")
+    dotted = (runs.after[numbers] == ord(".")) & goes_on
+    classes[numbers[dotted | np.isin(runs.before[numbers], list(b".:"))]] = 0
+
+    literal = _literal_chunks(chunks, runs, marks)
+    classes[np.repeat(literal, np.diff(bounds))[runs.bounds[:-1]]] = 0
+    return classes
 
 # %% ../../nbs/text/15_shapes.ipynb #6ed1c7fd
 def _shapes(chunks: pa.Array, language: Language) -> tuple[pa.Array, np.ndarray]:
@@ -118,21 +145,8 @@ def _shapes(chunks: pa.Array, language: Language) -> tuple[pa.Array, np.ndarray]
     if marks is None or not language.spacy_class.__module__.startswith("spacy.lang."):
         return chunks, np.arange(len(data) + 1)
 
-    runs, names = _find_runs(data, bounds), _find_names(language)
-    found = pc.index_in(strings_between(data, runs.bounds), names.words)
-    numbers = found.fill_null(len(names.words)).to_numpy()
-    classes = runs.classes * ~(
-        names.before[numbers, runs.before] | names.after[numbers, runs.after]
-    )
-    numerals = np.flatnonzero(classes == _DIGITS)
-    dotted = runs.after[numerals] == ord(".")
-    dotted[dotted] = ~np.isin(runs.bounds[numerals[dotted] + 1] + 1, bounds, kind="table")
-    classes[numerals[dotted | np.isin(runs.before[numerals], list(b".:"))]] = 0
-    literal = np.diff(bounds) > _LONGEST_SHAPED
-    for mark in f"${marks}":
-        literal |= pc.match_substring(chunks, mark).to_numpy(zero_copy_only=False)
-    classes[np.repeat(literal, np.diff(bounds))[runs.bounds[:-1]]] = 0
-
+    runs = _find_runs(data, bounds)
+    classes = _replaceable(chunks, runs, _find_names(language), marks)
     shaped = data.copy()
     keep = np.append(np.repeat(classes == 0, np.diff(runs.bounds)), True)
     for letter_class, stand_in in _STAND_INS.items():
