@@ -247,8 +247,8 @@ def _parser() -> argparse.ArgumentParser:
 
 # %% ../nbs/81_cli.ipynb #26900773
 _KEYWORD = re.compile(
-    r"(?:read_texts\(\.\.\., )?\b(text_col|unit|missing|encoding|format|delimiter|header|quoting"
-    r'|min_freq|max_vocab|n_workers|unk|pad|lang)=(?:"([^"]*)"\)?|(?:csv\.QUOTE_)?(-?\w*))'
+    r"(?<!\S)(?:read_texts\(\.\.\., )?(text_col|unit|missing|encoding|format|delimiter|header"
+    r'|quoting|min_freq|max_vocab|n_workers|unk|pad|lang)=(?:"([^"]*)"\)?|(?:csv\.QUOTE_)?(-?\w*))'
 )
 
 
@@ -285,6 +285,7 @@ def main(
         parser.error("pass --reserved or --reserve, not both")
     faults = (ValueError, TypeError, KeyError, OSError, ImportError, MemoryError, BrokenExecutor)
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Meant for fastai's authors
         warnings.showwarning = lambda message, *where, **more: _report("warning", message)
         try:
             args.run(args)

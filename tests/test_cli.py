@@ -105,6 +105,7 @@ def test_info_describes_a_store_and_verify_finds_a_changed_byte(capsys):
         ("vocab a.txt out --min-freq few", 2, "--min-freq"),
         ("vocab a.txt out --reserve a --reserved a.txt", 2, "not both"),
         ("vocab absent.txt out", 1, "no file or folder 'absent.txt'"),
+        ("vocab data/lang=en out", 1, "'data/lang=en'"),
         ("vocab a.csv out --text-col body", 1, "the columns are 'stars', 'review'"),
         ("vocab two.csv out", 1, "pass --text-col"),
         ("vocab two.csv out --text-col b", 1, "skip such rows with --missing skip"),
