@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['final_ids', 'Build']
 
-# %% ../../nbs/corpus/03_build.ipynb #177ad749
+# %% ../../nbs/corpus/03_build.ipynb #1a34df01
 import json
+import os
 import uuid
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -17,10 +18,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .contents import Contents, Piece, data_fingerprint, offsets_from
 from .store import open_store, scratch_folder, write_store
-from ..text.counting import TokenTable, tokenize_parts
+from ..text.counting import Counts, TokenTable, counts_of, map_parts
 from ..text.sources import TextSource
 from ..text.tokenize import Tokenize
 from ..text.tokens import TokenBatch, slices
@@ -49,56 +52,66 @@ class _Parked:
     "Arrays that wait in memory or, given a folder, in a file."
 
     def __init__(self, folder: Path | None, *arrays: np.ndarray) -> None:
-        self._arrays, self._n_arrays = () if folder else arrays, len(arrays)
+        self._arrays = () if folder else arrays
+        self._layout = [(array.dtype, array.nbytes) for array in arrays]
         self._file = folder and folder / f"{uuid.uuid4().hex}.shard"
         if self._file:
             with self._file.open("wb") as stream:
-                for array in arrays:
-                    np.save(stream, array)
+                stream.writelines(array.data for array in arrays)  # `np.save` can miss a full disk
 
     def take(self) -> Sequence[np.ndarray]:
         "The arrays. Their file is removed, to make room for the store."
         if not self._file:
             return self._arrays
         with self._file.open("rb") as stream:
-            arrays = [np.load(stream) for _ in range(self._n_arrays)]
+            if os.fstat(stream.fileno()).st_size != sum(size for _, size in self._layout):
+                raise OSError(f"{self._file} was not written in full")
+            arrays = [np.frombuffer(stream.read(size), dtype) for dtype, size in self._layout]
         self._file.unlink()
         return arrays
 
 
-@dataclass
-class _Shard:
-    piece: _Parked  # Ids and lengths
-    tokens: Sequence[str]  # What provisional ids stand for; empty if the ids are final
-    counts: np.ndarray  # One for each of `tokens`
-
-
-def _make_shard(vocab: Vocab | None, folder: Path | None, batch: TokenBatch) -> _Shard:
+def _make_shard(
+    vocab: Vocab | None,
+    folder: Path | None,
+    tok: Tokenize,
+    texts: list[str],
+    n_workers: int | None,
+    first_row: int,
+) -> tuple[_Parked, Counts | None]:
+    "A part's ids and lengths. If the ids are provisional, also the tokens that they stand for."
     if folder and not folder.is_dir():
         raise FileNotFoundError(f"a worker can't see {folder.parent}; path= must be shared storage")
+    batch = tok.batch(texts, n_workers, first_row=first_row)
     lengths = np.diff(batch.offsets)
     if vocab is not None:
-        return _Shard(_Parked(folder, final_ids(batch, vocab), lengths), (), batch.counts[:0])
+        return _Parked(folder, final_ids(batch, vocab), lengths), None
     ids = batch.ids.astype(id_type(len(batch.tokens))) if folder else batch.ids
-    return _Shard(_Parked(folder, ids, lengths), batch.tokens, batch.counts)
+    return _Parked(folder, ids, lengths), counts_of(batch)
 
 # %% ../../nbs/corpus/03_build.ipynb #4eaa90fc
 def _count_and_translate(
-    shards: Iterator[_Shard], folder: Path | None, min_freq: int, max_vocab: int | None
+    shards: Iterator[tuple[_Parked, Counts]],
+    folder: Path | None,
+    min_freq: int,
+    max_vocab: int | None,
 ) -> tuple[Vocab, Iterator[Piece]]:
     "Count all shards now. Their final ids follow lazily."
-    table, waiting = TokenTable(), deque[tuple[_Parked, _Parked]]()
-    for shard in shards:
-        waiting.append((shard.piece, _Parked(folder, table.add(shard.tokens, shard.counts))))
-    tokens, counts = table.totals()
-    vocab = fastai_vocab(tokens, counts, min_freq, max_vocab)
-    final = look_up(vocab, tokens)
-    if FAKE in table.numbers:  # fastai treats this word in a text as unknown
-        final[table.numbers[FAKE]] = 0
+    table, park = TokenTable(), partial(_Parked, folder)
+    waiting, numberings = deque[_Parked](), deque[_Parked]()
+    for shard, counts in shards:
+        waiting.append(shard)
+        numberings.extend(map(park, table.add(counts)))
+    numberings.extend(map(park, table.merge()))
+
+    vocab = fastai_vocab(table.tokens, table.counts, min_freq, max_vocab)
+    found = pc.index_in(table.tokens, pa.array(vocab, table.tokens.type))
+    final = found.fill_null(0).to_numpy().astype(id_type(len(vocab)))  # xxunk is id 0
+    final[final == vocab.index(FAKE)] = 0  # fastai treats this word in a text as unknown
 
     def pieces() -> Iterator[Piece]:
         while waiting:
-            (ids, lengths), (numbers,) = (parked.take() for parked in waiting.popleft())
+            (ids, lengths), (numbers,) = waiting.popleft().take(), numberings.popleft().take()
             yield _translate(final[numbers], ids), lengths
 
     return vocab, pieces()
@@ -119,15 +132,15 @@ class Build:
 
     @contextmanager
     def _pieces(self, folder: Path | None) -> Generator[tuple[Vocab, Iterator[Piece]], None, None]:
-        keep = partial(_make_shard, self.vocab, folder)
-        shards = tokenize_parts(
-            self.source, self.tok, keep, self.n_workers, self.executor, self.progress
+        work = partial(_make_shard, self.vocab, folder)
+        shards = map_parts(
+            self.source, self.tok, work, self.n_workers, self.executor, self.progress
         )
         with closing(shards):
             if self.vocab is None:
                 yield _count_and_translate(shards, folder, self.min_freq, self.max_vocab)
             else:
-                arrays = (shard.piece.take() for shard in shards)
+                arrays = (shard.take() for shard, _ in shards)
                 yield self.vocab, ((ids, lengths) for ids, lengths in arrays)
 
     def in_memory(self) -> Contents:

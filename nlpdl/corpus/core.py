@@ -90,7 +90,7 @@ def _facts(corpus: "TokenCorpus") -> Iterator[tuple[str, str]]:
     lengths, vocab = corpus.lengths, corpus.vocab
     yield "documents", f"{len(corpus):,}"
     yield "tokens", f"{corpus.n_tokens:,}"
-    yield "ids", f"{corpus.ids.dtype}, {corpus.n_tokens * corpus.ids.itemsize / 1e6:,.2f} MB"
+    yield "ids", f"{corpus.ids.dtype}, {corpus.n_tokens * corpus.ids.itemsize:,} bytes"
     if len(corpus):
         yield "lengths", f"{lengths.min():,} to {lengths.max():,}, median {np.median(lengths):,.0f}"
     yield "vocab", "none" if vocab is None else f"{len(vocab):,} tokens"

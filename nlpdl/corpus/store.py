@@ -13,7 +13,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -107,17 +107,27 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-# %% ../../nbs/corpus/02_store.ipynb #4f64e9c8
-def _write_file(file: Path, blocks: Iterable[Any]) -> str:
-    "Write `blocks` of bytes through to the disk, and return their digest."
-    digest = hashlib.sha256()
-    with file.open("wb") as stream:
-        for block in blocks:
-            digest.update(block)
-            stream.write(block)
-        stream.flush()
-        os.fsync(stream.fileno())
-    return digest.hexdigest()
+# %% ../../nbs/corpus/02_store.ipynb #4e2e2494
+class _NewFile:
+    "A file that is hashed as it is written, and is safely on the disk once closed."
+
+    def __init__(self, file: Path) -> None:
+        self._stream, self.digest = file.open("wb"), hashlib.sha256()
+
+    def write(self, block: Any) -> None:
+        self.digest.update(block)
+        self._stream.write(block)
+
+    def close(self) -> None:
+        with self._stream:
+            self._stream.flush()
+            os.fsync(self._stream.fileno())
+
+
+def _write_file(file: Path, content: bytes) -> str:
+    with closing(_NewFile(file)) as new:
+        new.write(content)
+    return new.digest.hexdigest()
 
 
 def _sync_names(folder: Path) -> None:
@@ -132,7 +142,7 @@ def _sync_names(folder: Path) -> None:
 
 def _publish(scratch: Path, manifest: dict[str, Any]) -> None:
     folder = scratch.parent
-    _write_file(scratch / _MANIFEST, [_as_json(_sealed(manifest))])
+    _write_file(scratch / _MANIFEST, _as_json(_sealed(manifest)))
     names = {kind: _file_name(kind, digest) for kind, digest in manifest["sha256"].items()}
     for kind, name in names.items():
         (scratch / kind).replace(folder / name)
@@ -154,32 +164,25 @@ def write_store(
 ) -> None:
     "Write a store, and put it in the place of the one that was there."
     n_documents = n_tokens = 0
-
-    def id_blocks() -> Iterator[np.ndarray]:
-        nonlocal n_documents, n_tokens
-        with (scratch / "ends").open("wb") as ends:
-            ends.write(bytes(8))
-            for ids, lengths in pieces:
-                ends.write((n_tokens + lengths.cumsum()).astype("<i8").data)
-                n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(ids)
-                yield np.ascontiguousarray(ids, dtype.newbyteorder("<"))
-
-    digests = {"ids": _write_file(scratch / "ids", id_blocks())}
-    digests["offsets"] = _write_file(scratch / "offsets", _read_blocks(scratch / "ends"))
+    with (
+        closing(_NewFile(scratch / "ids")) as ids,
+        closing(_NewFile(scratch / "offsets")) as offsets,
+    ):
+        offsets.write(bytes(8))
+        for piece, lengths in pieces:
+            ids.write(np.ascontiguousarray(piece, dtype.newbyteorder("<")))
+            offsets.write((n_tokens + lengths.cumsum()).astype("<i8"))
+            n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(piece)
+    digests = {"ids": ids.digest.hexdigest(), "offsets": offsets.digest.hexdigest()}
     if vocab is not None:
-        digests["vocab"] = _write_file(scratch / "vocab", [vocab_to_json(vocab)])
+        digests["vocab"] = _write_file(scratch / "vocab", vocab_to_json(vocab))
     if settings is not None:
-        digests["tokenizer"] = _write_file(scratch / "tokenizer", [_as_json(settings)])
+        digests["tokenizer"] = _write_file(scratch / "tokenizer", _as_json(settings))
     manifest = {"format": _FORMAT, "version": _VERSION, "recipe": recipe, "sha256": digests}
     _publish(
         scratch,
         manifest | {"n_documents": n_documents, "n_tokens": n_tokens, "id_type": dtype.name},
     )
-
-
-def _read_blocks(file: Path) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        yield from iter(lambda: stream.read(2**22), b"")
 
 # %% ../../nbs/corpus/02_store.ipynb #a9365bb8
 def _read_checked(file: Path, digest: str) -> Any:
@@ -235,8 +238,9 @@ def verify_store(path: str | os.PathLike, progress: bool = True) -> None:
     with Progress((contents.ids.nbytes + contents.offsets.nbytes) / 1e6, progress, "MB") as bar:
         for kind in ("offsets", "ids"):
             file, digest = folder / _file_name(kind, manifest["sha256"][kind]), hashlib.sha256()
-            for block in _read_blocks(file):
-                digest.update(block)
-                bar.advance(len(block) / 1e6)
+            with file.open("rb") as stream:
+                while block := stream.read(2**20):
+                    digest.update(block)
+                    bar.advance(len(block) / 1e6)
             if digest.hexdigest() != manifest["sha256"][kind]:
                 raise _damaged(file, "doesn't match its checksum")

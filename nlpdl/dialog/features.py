@@ -113,26 +113,30 @@ def dialog_vocab(
     return Vocab(sorted(kept, key=lambda gram: (-counts[gram], gram)), counts=counts)
 
 # %% ../../nbs/dialog/07_features.ipynb #d32cdfb2
-def _sparse(bags: Iterable[dict[int, float]], n_columns: int) -> csr_array:
-    columns, values, ends = array("i"), array("f"), array("i", [0])
-    for bag in bags:
-        columns.extend(bag)
-        values.extend(bag.values())
+def _sparse(dialogs: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
+    "A matrix with a row for each dialog, which holds its turns' bags end to end."
+    columns, values, ends, longest = array("i"), array("f"), array("i", [0]), 0
+    for bags in dialogs:
+        for turn, bag in enumerate(bags):
+            columns.extend([turn * n_words + column for column in bag])
+            values.extend(bag.values())
         ends.append(len(columns))
+        longest = max(longest, len(bags))
     arrays = (np.array(values), np.array(columns), np.array(ends))
-    matrix = csr_array(arrays, shape=(len(ends) - 1, n_columns))
+    matrix = csr_array(arrays, shape=(len(ends) - 1, longest * n_words))
     matrix.sort_indices()  # The order of a set differs from process to process
     return matrix
 
 
-def _dense(matrix: csr_array, turns: np.ndarray, places: np.ndarray, n_places: int) -> np.ndarray:
-    "A matrix of zeros, with the rows `turns` of `matrix` at `places`."
-    starts = matrix.indptr[turns]
-    sizes = matrix.indptr[turns + 1] - starts
+def _dense(matrix: csr_array, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    "The dialogs `indices` of `matrix`, as `[rows, turns, words]`."
+    dense = np.zeros((shape[0], shape[1] * shape[2]), np.float32)
+    starts = matrix.indptr[indices]
+    sizes = matrix.indptr[indices + 1] - starts
     entries = join_ranges(starts, sizes)
-    dense = np.zeros((n_places, matrix.shape[1]), np.float32)
-    dense[np.repeat(places, sizes), matrix.indices[entries]] = matrix.data[entries]
-    return dense
+    places = (np.arange(len(indices)) * dense.shape[1]).repeat(sizes) + matrix.indices.take(entries)
+    dense.reshape(-1)[places] = matrix.data.take(entries)
+    return dense.reshape(shape)
 
 # %% ../../nbs/dialog/07_features.ipynb #64961341
 IGNORED = -100  # The label of a turn that is padding, or has no labels
@@ -140,12 +144,13 @@ IGNORED = -100  # The label of a turn that is padding, or has no labels
 
 @dataclass
 class TurnFeatures:
-    "The features and labels of dialogs, with a row for each turn."
+    "The features and labels of dialogs."
 
     user: csr_array  # `nbest_text2bow` of the hypotheses
     system: csr_array  # `text2bow` of the system's part
     labels: np.ndarray  # [turns, labels of a turn]
-    offsets: np.ndarray  # Dialog `i` has the rows from `offsets[i]` to `offsets[i + 1]`
+    offsets: np.ndarray  # Dialog `i` has the labels from `offsets[i]` to `offsets[i + 1]`
+    n_words: int  # The length of a turn's bag
 
     @property
     def lengths(self) -> np.ndarray:
@@ -162,7 +167,7 @@ class TurnFeatures:
     @cached_property
     def fingerprint(self) -> str:
         "Tells these features and labels from others."
-        digest = hashlib.blake2b(str(self.user.shape).encode(), digest_size=8)
+        digest = hashlib.blake2b(str(self.n_words).encode(), digest_size=8)
         for part in self.arrays():
             digest.update(part.tobytes())
         return digest.hexdigest()
@@ -176,12 +181,11 @@ class TurnFeatures:
         "New dense arrays, padded with zeros and with `IGNORED` labels."
         starts = self.offsets[indices]
         lengths = self.offsets[indices + 1] - starts
-        turns = join_ranges(starts, lengths)
-        places = join_ranges(np.arange(len(indices)) * width, lengths)
-        labels = np.full((rows * width, self.labels.shape[1]), IGNORED, self.labels.dtype)
-        labels[places] = self.labels[turns]
-        dense = [_dense(matrix, turns, places, rows * width) for matrix in (self.user, self.system)]
-        return tuple(part.reshape(rows, width, part.shape[1]) for part in (*dense, labels))
+        labels = np.full((rows, width, self.labels.shape[1]), IGNORED, self.labels.dtype)
+        is_real = np.arange(width) < lengths[:, None]
+        labels[: len(indices)][is_real] = self.labels.take(join_ranges(starts, lengths), axis=0)
+        shape = rows, width, self.n_words
+        return _dense(self.user, indices, shape), _dense(self.system, indices, shape), labels
 
 # %% ../../nbs/dialog/07_features.ipynb #77dfd14c
 def featurize(
@@ -195,8 +199,12 @@ def featurize(
     "The sparse features of all turns. Each n-gram that a turn holds takes 8 bytes."
     ids, size = index_of(vocab)
     prepare = fold_text if fold else str
-    turns = [turn for dialog in dialogs for turn in dialog.turns]
-    user = (_bag(map(prepare, turn.hypotheses), turn.scores, ids, ngram) for turn in turns)
-    system = (_bag([prepare(turn.system)], [1.0], ids, 1) for turn in turns)
+    user = (
+        [_bag(map(prepare, turn.hypotheses), turn.scores, ids, ngram) for turn in dialog.turns]
+        for dialog in dialogs
+    )
+    system = (
+        [_bag([prepare(turn.system)], [1.0], ids, 1) for turn in dialog.turns] for dialog in dialogs
+    )
     offsets = offsets_of(np.array([len(dialog) for dialog in dialogs], np.int64))
-    return TurnFeatures(_sparse(user, size), _sparse(system, size), labels, offsets)
+    return TurnFeatures(_sparse(user, size), _sparse(system, size), labels, offsets, size)

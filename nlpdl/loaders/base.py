@@ -75,6 +75,14 @@ def _checked_order(indices: Iterable[int], n_rows: int) -> np.ndarray:
         raise IndexError(f"get_idxs gave index {outside[0]}, but there are {n_rows:,} rows")
     return order
 
+# %% ../../nbs/loaders/04_base.ipynb #f75daa3a
+def _repeats_order(new: "Loader", old: "Loader") -> bool:
+    names = ("shuffle", "drop_last", "rank", "world_size", *old._settings)
+    if type(new) is not type(old) or any(getattr(new, n) != getattr(old, n) for n in names):
+        return False
+    order = list(old.get_idxs())
+    return list(islice(new.get_idxs(), len(order) + 1)) == order
+
 # %% ../../nbs/loaders/04_base.ipynb #41b8620d
 class Loader(TfmdDL):
     "Batches from a plan that depends only on the data, the settings, the seed and the epoch."
@@ -275,11 +283,8 @@ class Loader(TfmdDL):
         vars(loader).update({k: v for k, v in vars(self).items() if k in ("_n_inp", "_types")})
         loader._cursor.drawn_seed = cursor.drawn_seed
         loader.set_epoch(self.epoch if same_data else 0)
-        # `get_preds` asks for our own order back. Keep the cuts between batches too.
-        if same_data and kwargs.keys() == {"get_idxs"} and (get_idxs := kwargs["get_idxs"]):
-            own = list(self.get_idxs())
-            if list(islice(get_idxs(), len(own) + 1)) == own:
-                loader._planned = loader._plan_key(), self._current_plan()
+        if same_data and kwargs.get("get_idxs") and _repeats_order(loader, self):
+            loader._planned = loader._plan_key(), self._current_plan()
         return loader
 
     def _for_validation(self) -> Self:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['BlockNumericalize', 'choose_loader', 'TextBlock']
 
-# %% ../../nbs/loaders/21_blocks.ipynb #7229df8d
+# %% ../../nbs/loaders/21_blocks.ipynb #b5c6f3b6
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +27,9 @@ from .pipelines import apply_to_all, entries
 from .token_budget import TokenBudgetLoader
 from ..text.files import list_files
 from ..text.readers import read_files
+from ..text.sources import TextSource
 from ..text.tokenize import Tokenize, as_tokenize
 from ..text.tokens import TokenBatch
-from ..text.vocab import as_vocab
 
 # %% ../../nbs/loaders/21_blocks.ipynb #d4b9a392
 def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> Tokenize:
@@ -46,19 +47,26 @@ class _Folder:
     folders: Sequence[str] | None
     store: Path | None
 
-    def files(self) -> list[Path]:
-        return [Path(name) for name in list_files(self.path, self.extensions, folders=self.folders)]
+    def files(self) -> list[str]:
+        names = list_files(self.path, self.extensions, folders=self.folders)
+        return [name.removeprefix(os.curdir + os.sep) for name in names]  # As `Path` spells them
 
 
-def _stored_tokens(source: Any, tokenize: Tokenize, store: Path, n_workers: int | None) -> Any:
-    "A store whose vocab leaves out no word serves any vocab."
+def _tokenize_files(
+    files: TextSource, tokenize: Tokenize, store: Path | None, n_workers: int | None
+) -> TokenBatch:
+    if hasattr(getattr(tokenize.splitter, "tokenizer", None), "setup"):
+        return tokenize.batch(files, n_workers)  # It learns from the texts, so it must see all.
+    # This reads a part at a time. A vocab that leaves out no word lets one store serve any limits.
     corpus = TokenCorpus.from_texts(
-        source, tokenize, min_freq=1, max_vocab=None, path=store, n_workers=n_workers
+        files, tokenize, min_freq=1, max_vocab=None, path=store, n_workers=n_workers
     )
     tokens, offsets = list(corpus.vocab or ()), np.append(corpus.starts, corpus.n_tokens)
-    return TokenBatch(corpus.ids, offsets, tokens, np.bincount(corpus.ids, minlength=len(tokens)))
+    counts = np.zeros(len(tokens), np.int64)
+    np.add.at(counts, corpus.ids, 1)
+    return TokenBatch(corpus.ids, offsets, tokens, counts)
 
-
+# %% ../../nbs/loaders/21_blocks.ipynb #1bfb35ab
 class BlockNumericalize(Numericalize):
     "`Numericalize` that counts the texts which fastai's `TextBlock` would count."
 
@@ -78,16 +86,17 @@ class BlockNumericalize(Numericalize):
         inputs = list(entries(apply_to_all(getters, lists.items)))
         rows = np.arange(len(inputs))
         counted = rows if self._count_all else rows[lists.splits[0]]
-        folder = self._folder
-        if folder and (folder.store or (self._count_all and self.vocab is None)):
-            positions = {path: row for row, path in enumerate(folder.files())}
-            n_files = len(positions)
-            rows = np.array([positions.setdefault(item, len(positions)) for item in inputs])
-            counted = np.arange(n_files) if self._count_all else rows[counted]
-            inputs = list(positions)
-        if folder and folder.store and all(isinstance(item, Path) for item in inputs):
-            source = read_files(inputs, reader.encoding)
-            tokens = _stored_tokens(source, tokenize, folder.store, self._n_workers)
+        if all(isinstance(item, Path) for item in inputs):
+            names, folder = list(map(str, inputs)), self._folder
+            if folder and (folder.store or (self._count_all and self.vocab is None)):
+                # All of the folder's files come first, and then any items that are not among them.
+                positions = {name: row for row, name in enumerate(folder.files())}
+                n_files = len(positions)
+                rows = np.array([positions.setdefault(name, len(positions)) for name in names])
+                counted = np.arange(n_files) if self._count_all else rows[counted]
+                names = list(positions)
+            files, store = read_files(names, reader.encoding), folder.store if folder else None
+            tokens = _tokenize_files(files, tokenize, store, self._n_workers)
         else:
             tokens = tokenize.batch(reader._encode_all(inputs), self._n_workers)
         self._count(tokens, counted)
@@ -115,11 +124,9 @@ def choose_loader(
     if not is_lm:
         if lm_type is not None or bptt is not None:
             raise ValueError("lm_type= and bptt= are for language models; pass is_lm=True")
-        return TokenBudgetLoader, {
-            "padding": "chunks",
-            "seq_len": seq_len,
-            "max_tokens": max_tokens,
-        }
+        # To the loader this means padding="chunks". `DataBlock.summary` runs the transform itself.
+        chunks = Pad_Chunk(seq_len=seq_len)
+        return TokenBudgetLoader, {"before_batch": chunks, "max_tokens": max_tokens}
     if max_tokens is not None:
         raise ValueError("max_tokens= is not for language models, whose batches hold bs windows")
     keywords: dict[str, Any] = {"seq_len": seq_len} if bptt is None else {"bptt": bptt}
@@ -156,14 +163,7 @@ class TextBlock(TransformBlock):
         if isinstance(tok_tfm, Transform) and not isinstance(tok_tfm, Tokenize):
             transforms = [tok_tfm, self._numericalize]
         else:
-            tokenize = as_tokenize(tok_tfm)
-            transforms = [ReadFile(encoding), tokenize, self._numericalize]
-            vocab = tokenize.vocab if vocab is None else vocab
-        if not is_lm:  # The loader pads by itself, but `DataBlock.summary` needs the transform.
-            pad_idx = None if vocab is None else as_vocab(vocab).pad_idx
-            dls_kwargs["before_batch"] = Pad_Chunk(
-                1 if pad_idx is None else pad_idx, seq_len=seq_len
-            )
+            transforms = [ReadFile(encoding), as_tokenize(tok_tfm), self._numericalize]
         if backwards:
             transforms.append(reverse_text)
         super().__init__(type_tfms=transforms, dl_type=dl_type, dls_kwargs=dls_kwargs)
@@ -221,9 +221,7 @@ class TextBlock(TransformBlock):
         tokenize = _make_tokenize(tok, rules, lang)
         kwargs |= {"min_freq": min_freq, "max_vocab": max_vocab, "vocab_from": vocab_from}
         block = cls(tokenize, vocab, is_lm, seq_len, backwards, **kwargs)
-        # A tokenizer that learns from the texts has to see them.
-        learns = hasattr(getattr(tokenize.splitter, "tokenizer", None), "setup")
-        store = Path(output_dir) if output_dir and skip_if_exists and not learns else None
+        store = Path(output_dir) if output_dir and skip_if_exists else None
         folders = list(L(folders)) or None
         block._numericalize._folder = _Folder(
             Path(path), list(L(extensions or ".txt")), folders, store

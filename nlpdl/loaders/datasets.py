@@ -193,12 +193,10 @@ def _vocab_of(lists: TfmdLists) -> Vocab | None:
 
 def _pack(column: Any, lists: TfmdLists) -> TokenCorpus | torch.Tensor:
     "Turn a Python object for each item into flat arrays."
-    if isinstance(column, TokenCorpus) or (
-        isinstance(column, torch.Tensor) and not _is_rows(column)
-    ):
+    if isinstance(column, TokenCorpus) or (torch.is_tensor(column) and not _is_ids(column[0])):
         return column
     values = list(entries(column))
-    if not values or _is_ids(values[0]):
+    if _is_ids(values[0]):
         return TokenCorpus.from_ids([np.asarray(ids) for ids in values], _vocab_of(lists))
     if np.asarray(values[0]).dtype.kind not in "biuf":
         raise TypeError(
@@ -208,13 +206,11 @@ def _pack(column: Any, lists: TfmdLists) -> TokenCorpus | torch.Tensor:
     return torch.stack([torch.as_tensor(value) for value in values])
 
 
-def _is_rows(column: torch.Tensor) -> bool:
-    return len(column) > 0 and _is_ids(column[0])
-
-
 def _columns_of(lists: TfmdLists) -> list[TokenCorpus | torch.Tensor]:
+    if not len(lists):  # Not remembered, so that it stays out of an exported learner
+        return [TokenCorpus.from_ids([])]
     column = apply_to_all(*reversed(recall(lists)), lists.tfms.split_idx)
-    if isinstance(column, list) and column and _is_pair(column[0]):
+    if isinstance(column, list) and _is_pair(column[0]):
         remember(lists, lists.tfms.fs, column)
         return [_pack(list(part), lists) for part in zip(*column, strict=True)]
     column = _pack(column, lists)

@@ -40,7 +40,7 @@ def _take_block_keywords(kwargs: dict[str, Any], factory: Callable) -> dict[str,
 
 def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> dict[str, Any]:
     if "shapes" in from_user or "padding" in from_user:  # In place of fastai's chunks
-        from_block = from_block | {"padding": "right", "before_batch": None}
+        from_block = from_block | {"before_batch": None}
     has_budget = from_block.get("max_tokens") or from_user.get("shapes")
     return from_block | ({"bs": None} if has_budget else {}) | from_user
 

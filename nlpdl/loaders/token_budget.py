@@ -139,7 +139,8 @@ class TokenBudgetLoader(Loader):
         "The planner for the present settings, which keeps the sorted order from epoch to epoch."
         if self.padding not in ("right", "left", "chunks"):
             raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
-        chunk = whole_number("seq_len", self.seq_len) if self.padding == "chunks" else None
+        seq_len = whole_number("seq_len", self.seq_len)
+        chunk = seq_len if self.padding == "chunks" else None
         budget = make_budget(self.max_tokens, self.bs, self.bsz_mult, self.shapes, chunk)
         options = {name: getattr(self, name) for name in ("too_long", "shuffle", "drop_last")}
         options["single_rows"] = not (chunk and self.training)

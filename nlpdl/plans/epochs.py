@@ -119,7 +119,7 @@ def _pool_offsets(widths: np.ndarray, budget: Budget) -> np.ndarray:
 # %% ../../nbs/plans/13_epochs.ipynb #a831317b
 def _join_single_rows(offsets: np.ndarray) -> np.ndarray:
     keep, last = np.ones(len(offsets), bool), len(offsets) - 2
-    for batch in np.flatnonzero(np.diff(offsets) == 1):
+    for batch in np.flatnonzero(np.diff(offsets) == 1).tolist():
         if keep[batch] and last > 0:
             keep[min(batch + 1, last)] = False
     return offsets[keep]
@@ -142,7 +142,7 @@ def _costliest_first(batches: Batches, rng: np.random.Generator) -> Batches:
     turns = rng.permutation(len(batches))
     cells = batches.rows * batches.widths
     # Among equals the widest is the costliest, as it is for attention.
-    costliest = np.argmax(np.where(cells == cells.max(), batches.widths, 0)[turns])
+    costliest = int(np.where(cells == cells.max(), batches.widths, 0)[turns].argmax())
     turns[[0, costliest]] = turns[[costliest, 0]]
     return batches[turns]
 

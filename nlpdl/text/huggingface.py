@@ -22,7 +22,7 @@ def _libraries(tokenizer: object) -> set[str]:
 
 def is_huggingface(tokenizer: object) -> bool:
     "Whether `tokenizer` is one of Hugging Face's. This imports none of their libraries."
-    return hasattr(tokenizer, "get_vocab") and bool(
+    return (hasattr(tokenizer, "get_vocab") or hasattr(tokenizer, "compile")) and bool(
         _libraries(tokenizer) & {"tokenizers", "transformers"}
     )
 

@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..display import Table, shorten
 from .rules import SPECIAL_TOKENS
@@ -43,21 +45,17 @@ def _checked_tokens(tokens: Iterable[str]) -> list[str]:
 def _checked_counts(counts: Iterable[int] | Mapping[str, int], tokens: list[str]) -> list[int]:
     if isinstance(counts, Mapping):
         counts = [counts.get(token, 0) for token in tokens]
-    counts = list(map(operator.index, counts))
+    is_integers = isinstance(counts, np.ndarray) and counts.dtype.kind in "iu"
+    counts = np.asarray(counts).tolist() if is_integers else list(map(operator.index, counts))
     if len(counts) != len(tokens):
         raise ValueError(f"there are {len(counts):,} counts for {len(tokens):,} tokens")
     return counts
 
 
-def _special_id(
-    ids: dict[str, int], name: str, given: str | None, usual: Sequence[str]
-) -> int | None:
+def _special_id(ids: dict[str, int], given: str | None, usual: Sequence[str]) -> int | None:
     "The id of the `given` token, or else of the first `usual` spelling that the vocab has."
-    if given is None:
-        return next((ids[token] for token in usual if token in ids), None)
-    if given not in ids:
-        raise ValueError(f"{name}={given!r} is not in the vocab; add it, or reserve it")
-    return ids[given]
+    spellings = usual if given is None else [given]
+    return next((ids[token] for token in spellings if token in ids), None)
 
 # %% ../../nbs/text/20_vocab.ipynb #512c0dd9
 class Vocab(list[str]):
@@ -71,11 +69,13 @@ class Vocab(list[str]):
         unk: str | None = None,  # Stands for unknown tokens; by default xxunk, <unk> or [UNK]
         pad: str | None = None,  # Fills batches; by default xxpad, <pad> or [PAD]
     ) -> None:
-        super().__init__(_checked_tokens(tokens))
-        self._counts = None if counts is None else _checked_counts(counts, self)
-        self.w2i = dict(zip(self, range(len(self)), strict=True))
-        self.unk_idx = _special_id(self.w2i, "unk", unk, _UNKNOWN)
-        self.pad_idx = _special_id(self.w2i, "pad", pad, _PADDING)
+        tokens = _checked_tokens(tokens)
+        super().__init__(tokens)
+        self._counts = None if counts is None else _checked_counts(counts, tokens)
+        for name, token in [("unk", unk), ("pad", pad)]:
+            if token is not None and token not in tokens:
+                raise ValueError(f"{name}={token!r} is not in the vocab; add it, or reserve it")
+        self._unk, self._pad = unk, pad
 
     @staticmethod
     def build(
@@ -133,6 +133,21 @@ class Vocab(list[str]):
     def i2w(self) -> list[str]:
         "The token of each id."
         return self
+
+    @cached_property
+    def w2i(self) -> dict[str, int]:
+        "The id of each token."
+        return dict(zip(self, range(len(self)), strict=True))
+
+    @cached_property
+    def unk_idx(self) -> int | None:
+        "The id that stands for unknown tokens, if there is one."
+        return _special_id(self.w2i, self._unk, _UNKNOWN)
+
+    @cached_property
+    def pad_idx(self) -> int | None:
+        "The id that fills batches, if there is one."
+        return _special_id(self.w2i, self._pad, _PADDING)
 
     @cached_property
     def w2c(self) -> dict[str, int]:
@@ -208,27 +223,29 @@ def check_limits(min_freq: int, max_vocab: int | None) -> None:
 
 
 def ranked(
-    tokens: Sequence[str],
-    counts: np.ndarray,
-    first: Iterable[str],
+    tokens: Any,  # A list or an Arrow array of distinct strings, by first appearance
+    counts: np.ndarray,  # One for each token
+    reserved: Iterable[str],
     min_freq: int,
     max_vocab: int | None,
-) -> tuple[list[str], list[int]]:
-    "The tokens to keep, and their counts."
-    frequent = np.flatnonzero(counts >= min_freq)
-    order = frequent[np.argsort(-counts[frequent], kind="stable")][:max_vocab]
-    reserved = dict.fromkeys(first, -1)
-    kept = reserved.copy()
-    kept.update(zip(map(tokens.__getitem__, order.tolist()), counts[order].tolist(), strict=True))
-    kept.update(reserved)
-    return list(kept)[:max_vocab], list(kept.values())[:max_vocab]
+) -> tuple[list[str], np.ndarray]:
+    "The tokens to keep, and their counts; a reserved token's is -1."
+    first = list(dict.fromkeys(reserved))[:max_vocab]
+    tokens = tokens if isinstance(tokens, pa.Array) else pa.array(tokens, pa.large_string())
+    is_wanted = counts >= min_freq
+    if first:
+        is_wanted &= ~pc.is_in(tokens, pa.array(first, tokens.type)).to_numpy(zero_copy_only=False)
+    wanted = np.flatnonzero(is_wanted)
+    room = None if max_vocab is None else max_vocab - len(first)
+    order = wanted[np.argsort(-counts[wanted], kind="stable")][:room]
+    return first + tokens.take(order).to_pylist(), np.append(np.full(len(first), -1), counts[order])
 
 # %% ../../nbs/text/20_vocab.ipynb #0acdcb6a
 FAKE = "xxfake"
 
 
 def fastai_vocab(
-    tokens: Sequence[str],  # Distinct, in order of first appearance
+    tokens: Any,  # A list or an Arrow array of distinct strings, by first appearance
     counts: np.ndarray | Sequence[int],  # One for each token
     min_freq: int = 3,  # Least count of a token that is kept
     max_vocab: int | None = 60000,  # Most tokens before the `xxfake` padding
@@ -239,4 +256,4 @@ def fastai_vocab(
     special = SPECIAL_TOKENS if special_toks is None else special_toks
     kept, kept_counts = ranked(tokens, np.asarray(counts, np.int64), special, min_freq, max_vocab)
     n_fake = 8 - len(kept) % 8
-    return Vocab(kept + [FAKE] * n_fake, counts=kept_counts + [-1] * n_fake)
+    return Vocab(kept + [FAKE] * n_fake, counts=np.append(kept_counts, [-1] * n_fake))

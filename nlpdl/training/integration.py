@@ -15,7 +15,7 @@ import torch
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner, Metric, SkipToEpoch, _ConstantFunc
-from fastai.torch_core import defaults, find_bs
+from fastai.torch_core import defaults, find_bs, get_model, num_distrib
 from torch.nn.parallel import DistributedDataParallel
 
 from ..loaders.base import Loader
@@ -52,12 +52,20 @@ def _wrap_foreign(trainer: Any, dl: Any) -> Any:
     return dl if isinstance(dl, Loader) else type(trainer)._wrap_dl(trainer, dl)
 
 
+def _adapt_to_cpus(learn: Learner, trainer: Any) -> None:
+    trainer.sync_bn = False
+    if trainer.accelerator.num_processes < num_distrib():
+        if not process_group():
+            torch.distributed.init_process_group("gloo")
+        learn.model = DistributedDataParallel(get_model(learn.model))
+
+
 def _adapt_distributed_trainer(learn: Learner) -> None:
     if distributed := sys.modules.get("fastai.distributed"):
         for trainer in find_callbacks(learn, distributed.DistributedTrainer):
             trainer._wrap_dl = partial(_wrap_foreign, trainer)
             if _own_loaders(learn) and trainer.accelerator.device.type == "cpu":
-                trainer.sync_bn = False
+                _adapt_to_cpus(learn, trainer)
 
 
 def is_shared(dl: Loader) -> bool:

@@ -1,0 +1,90 @@
+"""Language-model batches
+
+One shuffled epoch of IMDB's 25,000 reviews in batches of 64×72, planning included, on one core. The
+peer is the training loader that fastai's `TextDataLoaders.from_df` builds, and `LanguageModelLoader`
+gets the very same ids. Unshuffled batches are compared first. fastai takes minutes for an epoch and
+the same time for every batch, so it is timed on the first 300 batches of one.
+
+The floor is a bare numpy gather of as many batches from one flat array, with no documents to
+shuffle, no plan and no tensors. The last row times batches from corpora of synthetic documents of
+100 tokens on average, once the epoch is planned.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from fastai.text.data import TextDataLoaders
+
+from benchmarks.harness import Result, best_time, imdb_texts, require_equal
+from nlpdl import LanguageModelLoader, TokenCorpus
+
+BS, SEQ_LEN, PEER_BATCHES = 64, 72, 300
+
+
+def count_tokens(batches: Iterable[Any]) -> int:
+    return sum(1 for _ in batches) * BS * SEQ_LEN
+
+
+def bare_batches(ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    row_length = (len(ids) - 1) // BS
+    first_window = np.arange(BS)[:, None] * row_length + np.arange(SEQ_LEN + 1)
+    for start in range(0, row_length - SEQ_LEN + 1, SEQ_LEN):
+        window = ids.take(first_window + start)
+        yield window[:, :-1].astype(np.int64), window[:, 1:].astype(np.int64)
+
+
+def compare_with_fastai(texts: list[str], peer_batches: int = PEER_BATCHES) -> Iterator[Result]:
+    frame = pd.DataFrame({"text": texts, "is_valid": np.arange(len(texts)) == 0})
+    options = {"text_col": "text", "valid_col": "is_valid", "is_lm": True, "device": "cpu"}
+    theirs = TextDataLoaders.from_df(frame, bs=BS, seq_len=SEQ_LEN, **options).train
+    corpus = TokenCorpus.from_texts(texts[1:], vocab=theirs.vocab, progress=False)
+    ours = LanguageModelLoader(corpus, bs=BS, seq_len=SEQ_LEN, shuffle=True, seed=0, device="cpu")
+
+    def opening(loader: Any) -> list:
+        batches = islice(loader.new(shuffle=False, drop_last=False), 10)
+        return [(x.tolist(), y.tolist()) for x, y in batches]
+
+    require_equal(opening(ours), opening(theirs), "unshuffled batches")
+    n_tokens = (corpus.n_tokens - 1) // BS * BS
+    speed = n_tokens / best_time(lambda: count_tokens(ours), 5) / 1e6
+    peer_tokens = min(peer_batches, len(theirs)) * BS * SEQ_LEN
+    peer = peer_tokens / best_time(lambda: count_tokens(islice(theirs, peer_batches)), 1) / 1e6
+    floor = n_tokens / best_time(lambda: count_tokens(bare_batches(corpus.ids)), 5) / 1e6
+
+    task, unit = "IMDB, a shuffled epoch at 64×72", "M tokens/s"
+    yield Result(
+        task, speed, unit, "fastai's LMDataLoader", peer, "ratio ≥ 400", speed >= 400 * peer
+    )
+    yield Result(task, speed, unit, "a bare numpy gather", floor)
+    varying = ours.new(bptt=SEQ_LEN)
+    speed = n_tokens / best_time(lambda: count_tokens(varying), 5) / 1e6
+    yield Result(
+        "The same with windows of varying length", speed, unit, "fastai's LMDataLoader", peer
+    )
+
+
+def microseconds_per_batch(n_documents: int) -> float:
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 200, n_documents)
+    ids = rng.integers(30_000, size=lengths.sum(), dtype=np.uint16)
+    corpus = TokenCorpus.from_ids(np.split(ids, lengths.cumsum()[:-1]))
+    loader = LanguageModelLoader(corpus, bs=BS, seq_len=SEQ_LEN, shuffle=True, seed=0)
+    n_batches, times = len(loader) - 1, []
+    for _ in range(3):
+        len(loader)  # Plans the epoch
+        times.append(best_time(lambda: count_tokens(loader), 1))
+    return min(times) / n_batches * 1e6
+
+
+def scaling(small: int = 10_000, large: int = 1_000_000) -> Result:
+    ours, peer = microseconds_per_batch(large), microseconds_per_batch(small)
+    task, other = f"One batch, from {large:,} documents", f"from {small:,} documents"
+    return Result(task, ours, "µs", other, peer, "ratio ≤ 1.5", ours <= 1.5 * peer)
+
+
+def run() -> Iterator[Result]:
+    yield from compare_with_fastai(imdb_texts())
+    yield scaling()

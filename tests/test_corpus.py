@@ -1,0 +1,154 @@
+"""TokenCorpus in memory: building, indexing, views and display."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from corpora import as_lists, sentences
+from fastcore.foundation import L
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nlpdl import TokenCorpus, Tokenize, Vocab
+from nlpdl.corpus import core
+from nlpdl.text import counting
+
+DOCS = [[1, 2], [], [3], [4, 5, 6], [7]]
+
+
+@pytest.mark.parametrize("tok", ["spacy", "space", "char"])
+def test_the_corpus_is_the_same_however_it_is_built(tok, tmp_path, monkeypatch):
+    texts, tok = [*sentences(300), "", " "], Tokenize(tok)
+    expected = TokenCorpus.from_texts(texts, tok)
+    assert as_lists(expected) == [[expected.vocab.get(t) for t in tok(text)] for text in texts]
+
+    monkeypatch.setattr(counting, "_PART_BYTES", 4000)
+    with ThreadPoolExecutor(2) as threads:
+        for options in [{"n_workers": 0}, {"executor": threads}, {"path": tmp_path}]:
+            for vocab in [None, list(expected.vocab)]:
+                corpus = TokenCorpus.from_texts(iter(texts), tok, vocab=vocab, **options)
+                assert corpus.vocab == expected.vocab and as_lists(corpus) == as_lists(expected)
+                assert corpus.fingerprint() == expected.fingerprint()
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("texts", [[], ["", ""]])
+def test_a_corpus_may_be_empty(texts, is_stored, tmp_path):
+    corpus = TokenCorpus.from_texts(texts, "space", path=tmp_path if is_stored else None)
+    assert (len(corpus), corpus.n_tokens, len(corpus[[]])) == (len(texts), 0, 0)
+    assert corpus.lengths.tolist() == [0] * len(texts) and "<img" in corpus._repr_html_()
+
+
+@pytest.mark.parametrize("kind", [list, iter, pd.Series])
+def test_a_missing_text_names_its_row_in_the_whole_source(kind, monkeypatch):
+    monkeypatch.setattr(counting, "_PART_BYTES", 200)
+    with pytest.raises((TypeError, ValueError), match="row 77"):
+        TokenCorpus.from_texts(kind([*sentences(77), None, ""]), "space")
+
+
+def test_a_vocab_without_an_unknown_token_refuses_new_words():
+    with pytest.raises(KeyError, match="'c' is not in the vocab"):
+        TokenCorpus.from_texts(["a c"], "space", vocab=["a", "b"])
+
+
+@pytest.mark.parametrize(("size", "itemsize"), [(256, 1), (257, 2), (65536, 2), (65537, 4)])
+def test_ids_take_the_narrowest_type(size, itemsize):
+    vocab = Vocab(map(str, range(size)))
+    made = TokenCorpus.from_ids([[size - 1]]), TokenCorpus.from_ids([[size - 1]], vocab)
+    for corpus in [*made, TokenCorpus.from_texts([vocab[-1]], "space", vocab=vocab)]:
+        assert corpus.ids.itemsize == itemsize
+        assert corpus[0].dtype == np.int64 and corpus[0].tolist() == [size - 1]
+
+
+def test_from_ids_takes_any_sequences_of_integers():
+    docs = [(1, 2), np.array([3], np.uint64), torch.tensor([4]), L(5, 6), [], range(2), [2**40]]
+    expected = [[1, 2], [3], [4], [5, 6], [], [0, 1], [2**40]]
+    assert as_lists(TokenCorpus.from_ids(iter(docs))) == expected
+
+
+@pytest.mark.parametrize(
+    "doc", [[-1], [2], [0.5], ["a"], "text", None, 1, [[0]], [0, [1]], [2**70]]
+)
+def test_from_ids_names_the_bad_document(doc):
+    with pytest.raises((TypeError, ValueError), match="document 2 "):
+        TokenCorpus.from_ids([[0], [], doc], ["a", "b"])
+
+
+@given(st.data())
+def test_views_of_views_act_like_lists(data):
+    corpus, expected = TokenCorpus.from_ids(DOCS), DOCS
+    for _ in range(3):
+        n = len(expected)
+        if n == 0 or data.draw(st.booleans()):
+            index = data.draw(st.slices(n))
+            expected = expected[index]
+        else:
+            index = data.draw(st.lists(st.integers(-n, n - 1), max_size=6))
+            expected = [expected[i] for i in index]
+        corpus = corpus[index]
+        assert as_lists(corpus) == as_lists(pickle.loads(pickle.dumps(corpus))) == expected
+        spans = zip(corpus.starts, corpus.lengths, strict=True)
+        assert [corpus.ids[start : start + length].tolist() for start, length in spans] == expected
+        assert corpus.n_tokens == sum(map(len, expected))
+
+
+def test_indices_come_in_many_types():
+    corpus = TokenCorpus.from_ids(DOCS)
+    mask = np.array([True, False, False, True, False])
+    for index in [L(0, 3), (0, 3), torch.tensor([0, 3]), np.uint8([0, 3]), range(0, 4, 3), mask]:
+        assert as_lists(corpus[index]) == [DOCS[0], DOCS[3]]
+    assert as_lists(corpus[torch.tensor([3])]) == [DOCS[3]]
+    for index in [3, -2, np.uint8(3), torch.tensor(3)]:
+        assert corpus[index].tolist() == DOCS[3]
+
+
+@pytest.mark.parametrize("index", [5, -6, [0, 5], [-6], [True], np.uint64([2**64 - 1]), [0.0], 1.0])
+def test_bad_indices_are_refused(index):
+    with pytest.raises((IndexError, TypeError)):
+        TokenCorpus.from_ids(DOCS)[index]
+
+
+def test_a_corpus_cannot_be_changed_through_what_it_hands_out():
+    corpus = TokenCorpus.from_ids([[2**40]])
+    corpus[0][0] = 0
+    assert corpus[0][0] == 2**40
+    assert not any(array.flags.writeable for array in (corpus.ids, corpus.starts, corpus.lengths))
+
+
+def test_fingerprints_tell_data_apart():
+    corpus = TokenCorpus.from_ids([[1, 2], [3]])
+    others = [TokenCorpus.from_ids(docs) for docs in ([[1], [2, 3]], [[1, 2], [4]])]
+    assert len({c.fingerprint() for c in [corpus, corpus[:1], corpus[::-1], *others]}) == 5
+    assert corpus[::-1].fingerprint() == corpus[[1, 0]].fingerprint()
+
+
+@pytest.mark.parametrize("index", [slice(None), slice(40, 90), slice(None, None, -3), [7, 7], []])
+def test_saving_a_view_writes_only_its_documents(index, tmp_path, monkeypatch):
+    monkeypatch.setattr(core, "_PIECE_TOKENS", 16)
+    view = TokenCorpus.from_texts(sentences(100), "space")[index]
+    view.save(tmp_path)
+    stored = TokenCorpus.open(tmp_path)
+    assert as_lists(stored) == as_lists(view) and len(stored.ids) == view.n_tokens
+
+
+def test_the_display_shows_size_coverage_and_lengths():
+    corpus = TokenCorpus.from_texts(["a a b", "a", "c c c c"], "space", vocab=["<unk>", "a"])
+    facts = dict(corpus[:2].summary().rows)
+    assert (facts["documents"], facts["tokens"]) == ("2", "4")
+    assert facts["coverage"].startswith("75.00%") and facts["lengths"].startswith("1 to 3")
+    assert "37.50%" in corpus._repr_html_() and "<img" in corpus._repr_html_()
+
+
+def test_decoding_needs_a_vocab():
+    with pytest.raises(ValueError, match="no vocab"):
+        TokenCorpus.from_ids(DOCS).decode(0)
+
+
+def test_the_imdb_sample_has_fastais_sizes(imdb_sample):
+    corpus = TokenCorpus.from_texts(imdb_sample.text)
+    assert len(corpus.vocab) == 7080
+    assert corpus[~imdb_sample.is_valid].n_tokens == 252_254
+    assert corpus[imdb_sample.is_valid].n_tokens == 66_159

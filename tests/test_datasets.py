@@ -1,0 +1,215 @@
+"""`Numericalize`, and corpora as fastai datasets."""
+
+import pickle
+import shutil
+
+import fastai.text.all as stock
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from ulmfit_tools import (
+    assert_same_batches,
+    items_of,
+    made_up_reviews,
+    shown_rows,
+    tiny_classifier,
+    tiny_lm,
+)
+
+from nlpdl import (
+    LanguageModelLoader,
+    Numericalize,
+    TextDataLoaders,
+    TokenBudgetLoader,
+    TokenCorpus,
+    Tokenize,
+    Vocab,
+)
+from nlpdl.loaders.datasets import as_corpus, as_dataset, as_targets
+
+REVIEWS = made_up_reviews()
+TEXTS = REVIEWS.review.tolist()
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return TokenCorpus.from_texts(TEXTS)
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([*"abcdefgh", "xxbos"]), min_size=1), min_size=2),
+    st.integers(1, 4),
+    st.integers(1, 20),
+    st.randoms(),
+)
+def test_vocab_and_ids_are_fastais(texts, min_freq, max_vocab, random):
+    rows = random.sample(range(len(texts)), len(texts))
+    splits = [rows[1:], rows[:1]]
+    theirs = stock.TfmdLists(texts, stock.Numericalize(None, min_freq, max_vocab), splits=splits)
+    for items, start in (texts, []), (list(map(" ".join, texts)), [Tokenize("space")]):
+        transforms = [*start, Numericalize(None, min_freq, max_vocab)]
+        ours = stock.TfmdLists(items, transforms, splits=splits)
+        assert ours.vocab == theirs.vocab
+        assert [ids.tolist() for ids in ours.train] == [ids.tolist() for ids in theirs.train]
+
+
+def test_behind_fastais_tokenizer():
+    def build(numericalize):
+        tokenizer = stock.Tokenizer.from_df("review", n_workers=0)
+        pipeline = [stock.ColReader("text"), tokenizer, numericalize]
+        return stock.Datasets(REVIEWS, [pipeline], splits=stock.ColSplitter()(REVIEWS))
+
+    ours, theirs = build(Numericalize()), build(stock.Numericalize())
+    assert ours.vocab == theirs.vocab and items_of(ours) == items_of(theirs)
+    assert ours.decode(ours[0]) == theirs.decode(theirs[0])
+    assert [(ids.tolist(),) for ids in as_corpus(ours.valid)] == items_of(theirs.valid)
+
+
+def test_unknown_words_leave_no_trace_and_an_empty_text_is_int64():
+    numericalize = Numericalize(["xxunk", "xxpad", "film"])
+    assert numericalize(["film", "new", "newer"]).tolist() == [2, 0, 0]
+    assert len(numericalize.o2i) == 3
+    assert numericalize([]).dtype == torch.int64
+
+
+def test_the_unknown_token_is_the_vocabs_also_after_pickling():
+    numericalize = Numericalize(Vocab(["_", "a", "?"], unk="?", pad="_"))
+    assert pickle.loads(pickle.dumps(numericalize))(["a", "b"]).tolist() == [1, 2]
+    assert Numericalize(["_unk_", "a"])(["b"]).tolist() == [0]
+    with pytest.raises(KeyError, match="'b'"):
+        Numericalize(Vocab(["a"]))(["b"])
+
+
+@pytest.mark.parametrize("tokens", ["not tokens", None, [1, 2]])
+def test_only_tokens_are_numericalized(tokens):
+    with pytest.raises(TypeError, match="tokens"):
+        Numericalize(["xxunk"])(tokens)
+
+
+def test_subclasses_and_transforms_for_one_split_are_obeyed():
+    class Shifted(Numericalize):
+        def encodes(self, tokens: list):
+            return stock.TensorText([self.o2i[token] + 100 for token in tokens])
+
+    lists = stock.TfmdLists(["a a a"], [Tokenize("space"), Shifted()])
+    assert as_corpus(lists)[0].tolist() == [109] * 3
+
+    upper = stock.Transform(lambda text: text.upper(), split_idx=0)
+    pipeline = [upper, Tokenize("space"), Numericalize(["xxunk", "a", "A"])]
+    lists = stock.TfmdLists(["a", "a"], pipeline, splits=[[0], [1]])
+    assert (as_corpus(lists.train)[0].tolist(), as_corpus(lists.valid)[0].tolist()) == ([2], [1])
+
+
+@pytest.mark.parametrize(
+    "targets, expected, kind",
+    [
+        ([2, 0, 2], [2, 0, 2], stock.TensorCategory),
+        (np.array([True, False, True]), [1, 0, 1], stock.TensorCategory),
+        (torch.tensor([-1, 1, 1]), [0, 1, 1], stock.TensorCategory),
+        (pd.Series(["b", "a", "b"], [7, 8, 9]), [1, 0, 1], stock.TensorCategory),
+        (pd.Series(pd.Categorical(["b", "a", "b"], ["c", "b", "a"])), [1, 2, 1], stock.TensorCategory),
+        ([0.5, 1, 2], [0.5, 1, 2], torch.Tensor),
+        (np.array([[0.5, 1]] * 3), [[0.5, 1]] * 3, torch.Tensor),
+        ([[0, 1], [1, 1], [0, 0]], [[0, 1], [1, 1], [0, 0]], stock.TensorMultiCategory),
+        ([["b"], ["a", "b"], []], [[0, 1], [1, 1], [0, 0]], stock.TensorMultiCategory),
+        ([[5, 6], [7], [8]], [[5, 6], [7], [8]], TokenCorpus),
+    ],
+)
+def test_kinds_of_targets(targets, expected, kind):
+    dataset = as_dataset([[3], [4, 5], [6]], targets)
+    column = as_targets(dataset)
+    assert type(column) is kind and [value.tolist() for value in column] == expected
+    assert [target for _, target in items_of(dataset)] == expected
+
+
+@pytest.mark.parametrize(
+    "targets, message",
+    [([0], "2 texts but 1 targets"), (["a", None], "item 1"), (["a", np.nan], "item 1")],
+)
+def test_bad_targets(targets, message):
+    with pytest.raises(ValueError, match=message):
+        as_dataset([[3], [4]], targets)
+
+
+def test_pairs_of_ids_and_labels():
+    dataset = as_dataset([(torch.tensor([3, 4]), 1), (torch.tensor([5]), 0)])
+    assert items_of(dataset) == [([3, 4], 1), ([5], 0)]
+
+
+def test_a_corpus_without_a_vocab_iterates_and_shows():
+    loader = LanguageModelLoader(TokenCorpus.from_ids([range(9)]), bs=2, seq_len=4)
+    assert [x.tolist() for x, _ in loader] == [[[0, 1, 2, 3], [4, 5, 6, 7]]]
+    assert shown_rows(loader.show_batch)[0] == ["0 1 2 3", "1 2 3 4"]
+    with pytest.raises(ValueError, match="vocab"):
+        stock.DataLoaders(loader, loader).test_dl(["a text"])
+
+
+def exported(learn, path):
+    learn.export(path / "export.pkl")
+    with pytest.warns(UserWarning, match="pickle"):
+        loaded = stock.load_learner(path / "export.pkl")
+    assert not any(len(loader.dataset) for loader in loaded.dls)
+    return loaded
+
+
+def test_a_language_model_on_a_bare_corpus(corpus, tmp_path):
+    loaders = [LanguageModelLoader(part, bs=4, bptt=20) for part in (corpus[:30], corpus[30:])]
+    learn = tiny_lm(stock.DataLoaders(*loaders))
+    learn.fit(1)
+    assert shown_rows(learn.dls.show_batch)[0][0].startswith("xxbos")
+    assert exported(learn, tmp_path).predict("GREAT film", 2, no_bar=True).startswith("GREAT film")
+
+
+def test_a_classifier_on_stores_that_are_then_deleted(corpus, tmp_path):
+    corpus[:30].save(tmp_path / "data" / "train")
+    corpus[30:].save(tmp_path / "data" / "valid")
+    stores, labels = (tmp_path / "data" / "train", tmp_path / "data" / "valid"), REVIEWS.label
+    dls = TextDataLoaders.from_corpus(*stores, labels[:30], labels[30:], bs=4)
+    learn = tiny_classifier(dls)
+    learn.fit(1)
+    probabilities, targets = learn.get_preds()
+    assert [dls.vocab[1][target] for target in targets] == labels[30:].tolist()
+    assert np.allclose(learn.get_preds(dl=dls.test_dl(corpus[30:]))[0], probabilities)
+    assert shown_rows(learn.show_results, max_n=1)[0][1] in set(labels)
+    assert len(shown_rows(stock.Interpretation.from_learner(learn).plot_top_losses, 6)) == 6
+    learn.export(tmp_path / "export.pkl")
+    shutil.rmtree(tmp_path / "data")
+    with pytest.warns(UserWarning, match="pickle"):
+        learn = stock.load_learner(tmp_path / "export.pkl")
+    assert np.allclose(learn.predict(TEXTS[30])[2], probabilities[0], atol=1e-5)
+
+
+def test_a_classifier_with_class_ids(corpus, tmp_path):
+    loader = TokenBudgetLoader(corpus, REVIEWS.long.to_numpy(), bs=4, padding="chunks")
+    learn = tiny_classifier(stock.DataLoaders(loader, loader))
+    label, index, probabilities = exported(learn, tmp_path).predict(TEXTS[0])
+    assert label == str(int(index)) and len(probabilities) == 2
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_from_corpus_equals_from_df(corpus, backwards):
+    options = {"bs": 4, "seed": 1, "backwards": backwards}
+    mask = REVIEWS.is_valid.to_numpy()
+    dls = TextDataLoaders.from_corpus(corpus[~mask], corpus[mask], **options)
+    expected = TextDataLoaders.from_df(REVIEWS, is_lm=True, valid_col="is_valid", **options)
+    assert_same_batches(dls.train, expected.train)
+    assert_same_batches(dls.valid, expected.valid)
+    assert dls.test_dl(["the film"]).items[0].equal(expected.test_dl(["the film"]).items[0])
+
+
+def test_from_corpus_pads_source_and_target_apart(corpus):
+    titles = TokenCorpus.from_texts(REVIEWS.title)
+    dls = TextDataLoaders.from_corpus(corpus[:30], corpus[30:], titles[:30], titles[30:], bs=10)
+    x, y = dls.valid.one_batch()
+    assert (x.shape[1], y.shape[1]) == (corpus[30:].lengths.max(), titles[30:].lengths.max())
+
+
+def test_corpora_with_other_vocabs_are_refused(corpus):
+    other = TokenCorpus.from_texts(TEXTS[30:])
+    with pytest.raises(ValueError, match="vocab"):
+        TextDataLoaders.from_corpus(corpus, other)
+    with pytest.raises(ValueError, match="vocab"):
+        TextDataLoaders.from_corpus(corpus, corpus, bs=2).test_dl(other)

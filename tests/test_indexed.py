@@ -1,0 +1,113 @@
+"""TokenCorpus.open_indexed, on fairseq's and Megatron-LM's layouts."""
+
+import pickle
+import struct
+
+import numpy as np
+import pytest
+from corpora import as_lists
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nlpdl import TokenCorpus, Vocab
+from nlpdl.corpus.indexed import read_index
+
+SHARED_CODES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 8: "u2"}
+DOCS = [[4, 5, 2], [], [6, 2]]
+LAYOUTS = ["fairseq", "megatron", "multimodal"]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    return tmp_path_factory.mktemp("indexed") / "train.de-en.en"
+
+
+def write_pair(prefix, docs, layout, code=8, dtype="u2", version=1):
+    "Write both files, and return the path of the index."
+    n, lengths = len(docs), np.array([len(doc) for doc in docs], "<i4")
+    positions = (lengths.cumsum() - lengths) * np.dtype(dtype).itemsize
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQ", version, code, n)
+    body = lengths.tobytes() + positions.astype("<i8").tobytes()
+    if layout != "fairseq":
+        head += struct.pack("<Q", 3)
+        body += struct.pack("<3q", 0, n // 2, n) + bytes(n if layout == "multimodal" else 0)
+    index, ids = (prefix.with_name(prefix.name + suffix) for suffix in (".idx", ".bin"))
+    ids.write_bytes(np.array(sum(docs, []), f"<{dtype}").tobytes())
+    index.write_bytes(head + body)
+    return index
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_integer_type_reads_back(prefix, layout, tmp_path):
+    codes = SHARED_CODES | ({9: "u4", 10: "u8"} if layout == "fairseq" else {})
+    for code, dtype in codes.items():
+        docs = [*DOCS, [min(np.iinfo(dtype).max, 2**62)]]
+        index = write_pair(prefix, docs, layout, code, dtype)
+        corpus = TokenCorpus.open_indexed(prefix)
+        corpus.save(tmp_path)
+        copies = [TokenCorpus.open_indexed(index), pickle.loads(pickle.dumps(corpus))]
+        assert all(as_lists(c) == docs for c in [corpus, *copies, TokenCorpus.open(tmp_path)])
+    write_pair(prefix, [], layout)
+    assert len(TokenCorpus.open_indexed(prefix)) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "fairseq", "code": 6, "dtype": "f8"}, "floating-point"),
+        ({"layout": "megatron", "code": 7, "dtype": "f4"}, "floating-point"),
+        ({"layout": "megatron", "code": 9, "dtype": "u4"}, "unknown type"),
+        ({"layout": "fairseq", "code": 4}, "disagree at sequence 1"),
+        ({"layout": "fairseq", "version": 2}, "version 2"),
+    ],
+)
+def test_other_types_and_versions_are_refused(prefix, options, message):
+    write_pair(prefix, DOCS, **options)
+    with pytest.raises(ValueError, match=message):
+        TokenCorpus.open_indexed(prefix)
+
+
+def test_the_old_form_and_a_wrong_vocab_are_refused(prefix):
+    index = write_pair(prefix, DOCS, "fairseq")
+    with pytest.raises(ValueError, match="id 6, but the vocab has 3 tokens"):
+        TokenCorpus.open_indexed(prefix, ["a", "b", "c"])
+    index.write_bytes(b"TNTIDX\0\0" + bytes(40))
+    with pytest.raises(ValueError, match="--dataset-impl mmap"):
+        TokenCorpus.open_indexed(prefix)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("suffix", [".idx", ".bin"])
+def test_a_file_cut_anywhere_is_refused(prefix, layout, suffix):
+    file = write_pair(prefix, DOCS, layout).with_suffix(suffix)
+    content = file.read_bytes()
+    for size in range(len(content)):
+        file.write_bytes(content[:size])
+        with pytest.raises(ValueError, match=file.name):
+            TokenCorpus.open_indexed(prefix)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(LAYOUTS), st.integers(0, 96), st.binary(min_size=1, max_size=8))
+def test_a_damaged_index_is_refused_or_harmless(prefix, layout, start, junk):
+    index = write_pair(prefix, DOCS, layout)
+    content = index.read_bytes()
+    index.write_bytes(content[:start] + junk + content[start + len(junk) :])
+    try:
+        corpus = TokenCorpus.open_indexed(prefix)
+    except ValueError as error:
+        assert prefix.name in str(error)
+    else:
+        assert as_lists(corpus) == DOCS
+
+
+def test_fairseqs_own_output(data):
+    folder = data / "fairseq" / "iwslt14.tokenized.de-en"
+    vocab = Vocab.load(folder / "dict.en.txt", "fairseq")
+    corpus = TokenCorpus.open_indexed(folder / "valid.de-en.en", vocab)
+    assert corpus.decode(0) == "it &apos;s that pyrami@@ d . </s>"
+    assert np.all(corpus.ids[corpus.starts + corpus.lengths - 1] == vocab.get("</s>"))
+    assert isinstance(corpus._contents.ids.base, np.memmap)
+    for language, n_tokens in [("de", 4_035_591), ("en", 3_949_114)]:
+        _, offsets = read_index(folder / f"train.de-en.{language}.idx")
+        assert (len(offsets) - 1, offsets[-1]) == (160_239, n_tokens)

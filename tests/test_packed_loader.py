@@ -1,0 +1,103 @@
+"""PackedLoader, and a real transformer on its batches."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.text.all import CrossEntropyLossFlat, DataLoaders, Learner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nlpdl import PackedLoader, Throughput, TokenCorpus, TokenPerplexity, packed_attention_mask
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.integers(0, 25), max_size=20), st.integers(1, 10), st.integers(1, 4), st.booleans()
+)
+def test_every_token_comes_once_with_its_position_and_target(lengths, seq_len, bs, shuffle):
+    docs = [[100 * (doc + 1) + step for step in range(n)] for doc, n in enumerate(lengths)]
+    loader = PackedLoader(docs, bs, seq_len, pad_idx=0, shuffle=shuffle, seed=0)
+    n_batches, share, batches = len(loader), loader.padding_share, list(loader)
+    assert len(batches) == n_batches
+    assert all(
+        part.dtype == torch.int64 and part.shape[1] == seq_len for b in batches for part in b
+    )
+
+    cells = [cell for batch in batches for cell in np.stack(batch, axis=-1).reshape(-1, 3).tolist()]
+    expected = [
+        [token, step % seq_len, (doc + [-100])[step + 1]]
+        for doc in docs
+        for step, token in enumerate(doc)
+    ]
+    n_padding = len(cells) - len(expected)
+    assert sorted(cells) == [[0, 0, -100]] * n_padding + expected
+    assert share == pytest.approx(n_padding / max(len(cells), 1))
+
+
+def test_shuffling_changes_the_rows_and_who_meets():
+    docs = [[doc + 2] * length for doc, length in enumerate([5, 3] * 20)]
+    loader = PackedLoader(docs, bs=4, seq_len=8, shuffle=True, seed=0)
+    first, second = ({tuple(row) for x, _, _ in loader for row in x.tolist()} for _ in range(2))
+    assert len(first) == len(second) == 20 and len(first & second) < 6
+
+
+def test_the_mask_keeps_documents_apart():
+    positions = torch.tensor([[0, 1, 0, 1, 2, 0]])
+    blocks = torch.block_diag(*(torch.ones(n, n) for n in (2, 3, 1))).bool()[None, None]
+    assert torch.equal(packed_attention_mask(positions), blocks.tril())
+    assert torch.equal(packed_attention_mask(positions, causal=False), blocks)
+    added = packed_attention_mask(positions, dtype=torch.float16)
+    assert torch.equal(added == 0, blocks.tril()) and added.min() == torch.finfo(torch.float16).min
+
+
+class Bigrams(torch.nn.Embedding):
+    def forward(self, input_ids, position_ids):
+        return super().forward(input_ids)
+
+
+def test_a_learner_takes_two_inputs_and_ignores_padding(capsys):
+    texts = ["a b c d e", "a b", "c d e", "b c d e", "a"]
+    corpus = TokenCorpus.from_texts([f"xxbos {text}" for text in texts], "space", min_freq=1)
+    loader = PackedLoader(corpus, bs=2, seq_len=8, pad_idx=corpus.vocab.get("a"), shuffle=True)
+    model = Bigrams(len(corpus.vocab), len(corpus.vocab))
+    dls = DataLoaders(loader, loader.new(shuffle=False))
+    learn = Learner(dls, model, CrossEntropyLossFlat(), metrics=TokenPerplexity(), cbs=Throughput())
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(2, 0.1)
+        _, loss, perplexity, _, padding, _ = learn.final_record
+        assert learn.get_preds()[0].shape == (3, 8, len(corpus.vocab))
+        learn.show_results(shuffle=False)
+
+    x, y = (torch.tensor(np.concatenate([doc[part] for doc in corpus])) for part in np.s_[:-1, 1:])
+    expected = F.cross_entropy(model.weight[x], y).item()
+    assert (loss, perplexity) == pytest.approx((expected, np.exp(expected)), rel=1e-5)
+    assert padding == pytest.approx(1 - corpus.n_tokens / 24)
+    assert "xxbos a b c d e" in capsys.readouterr().out
+
+
+def test_on_distilgpt2_each_documents_loss_equals_its_loss_alone(imdb_sample):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    lengths = [21, 7, 13, 5, 9, 3]
+    docs = [
+        tokenizer.encode(text[:200])[:n] for text, n in zip(imdb_sample.text, lengths, strict=False)
+    ]
+    ((input_ids, position_ids, targets),) = PackedLoader(docs, bs=2, seq_len=32)
+
+    def packed_losses(mask):
+        logits = model(input_ids, position_ids=position_ids, attention_mask=mask).logits
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        pieces = losses.tensor_split((position_ids.flatten() == 0).nonzero().flatten().tolist())
+        by_length = {len(piece): piece[:-1].mean().item() for piece in pieces}
+        return [by_length[length] for length in lengths]
+
+    with torch.no_grad():
+        alone = [model(ids := torch.tensor([doc]), labels=ids).loss.item() for doc in docs]
+        assert packed_losses(torch.ones_like(position_ids)) != pytest.approx(alone, abs=0.01)
+        assert packed_losses(packed_attention_mask(position_ids)) == pytest.approx(alone, abs=1e-4)
+        model.set_attn_implementation("eager")
+        added = packed_attention_mask(position_ids, dtype=model.dtype)
+        assert packed_losses(added) == pytest.approx(alone, abs=1e-4)

@@ -1,0 +1,169 @@
+"""Vocab.load and Vocab.save."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from nlpdl import Vocab
+
+SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
+AWKWARD = st.text(st.sampled_from([*'a1-#"{:\\ \t\r\n\0\xa0\x85\u2028\ufeff\ud800😀']), max_size=3)
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tmp_path_factory.mktemp("vocab") / "vocab.txt"
+
+
+def load(file, content, format=None):
+    file.write_bytes(content.encode() if isinstance(content, str) else content)
+    return Vocab.load(file, format)
+
+
+@given(st.lists(AWKWARD, min_size=1, max_size=5))
+@example(["\xa0", "\u2028", "\n", "new york"])
+def test_json_is_lossless(file, tokens):
+    vocab = Vocab(tokens, counts=range(len(tokens)), unk=tokens[0], pad=tokens[-1])
+    vocab.save(file, "json")
+    loaded = Vocab.load(file)
+    assert loaded == tokens and loaded.w2c == vocab.w2c
+    assert (loaded.unk_idx, loaded.pad_idx) == (vocab.unk_idx, vocab.pad_idx)
+
+
+@given(st.lists(AWKWARD, min_size=1, max_size=3), st.sampled_from(["lines", "fairseq"]))
+@example(["\xa0", "\u2028", "\xa0"], "fairseq")
+@example(["a", "new york"], "lines")
+@example(["a", "\n"], "lines")
+@example(["\ufeffa"], "lines")
+def test_ids_survive_or_the_token_is_refused_by_name(file, tokens, format):
+    vocab = Vocab(SPECIAL + tokens if format == "fairseq" else tokens)
+    file.write_text("old")
+    try:
+        vocab.save(file, format)
+    except ValueError as error:
+        assert any(repr(token) in str(error) for token in tokens)
+        assert file.read_text() == "old"
+    else:
+        assert Vocab.load(file, format) == vocab
+
+
+@pytest.mark.parametrize("name", ["vocab.txt", "vocab.json", "vocab.txt.gz", "new/vocab.json.gz"])
+def test_the_name_chooses_the_format(tmp_path, name):
+    Vocab(["\xa0", "\u2028", "007", "NA"]).save(tmp_path / name)
+    assert Vocab.load(tmp_path / name) == ["\xa0", "\u2028", "007", "NA"]
+
+
+@pytest.mark.parametrize(
+    "save_as",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.rstrip("\n"),
+        lambda text: text + "\n\n",
+        lambda text: text.replace("\n", "  \n"),
+        lambda text: text.replace(" ", "\t"),
+        lambda text: text.replace(" ", "   "),
+    ],
+)
+@pytest.mark.parametrize(
+    ("text", "format", "expected"),
+    [
+        ("[PAD]\n12\n;\n", None, ["[PAD]", "12", ";"]),
+        ("[PAD]\nthe 9\n12 4\n", "lines", ["[PAD]", "the", "12"]),
+        ("the 9\n12 4\n", "fairseq", [*SPECIAL, "the", "12"]),
+        ('{\n"b": 1,\n"format": 0\n}\n', None, ["format", "b"]),
+    ],
+)
+def test_ordinary_forms_load_like_the_clean_file(file, save_as, text, format, expected):
+    assert load(file, save_as(text), format) == expected
+
+
+def test_what_format_lines_makes_of_ambiguous_lines(file):
+    vocab = load(file, "a 3\n\n \nnew york\npiece\t-2.5\n", "lines")
+    assert vocab == ["a", "", " ", "new york", "piece"] and vocab.w2c["a"] == 3
+
+
+def test_a_repeated_fairseq_token_needs_its_flag(file):
+    text = "a 3\n<unk> 2 #fairseq:overwrite\n"
+    vocab = load(file, text, "fairseq")
+    assert vocab.unk_idx == 5
+    vocab.save(file, "fairseq")
+    assert file.read_text() == text
+
+
+def test_fairseq_refuses_a_vocab_whose_ids_it_would_shift(file):
+    with pytest.raises(ValueError, match="shift the ids"):
+        Vocab(["<pad>", "a"]).save(file, "fairseq")
+
+
+OURS = {"format": "nlpdl-vocab", "version": 1, "tokens": ["a"], "counts": None}
+OURS |= {"unk": None, "pad": None}
+
+
+@pytest.mark.parametrize(
+    ("content", "format", "message"),
+    [
+        ("the 9\ncat 4\n", None, 'format="fairseq".*format="lines"'),
+        ("[PAD]\nthe\t9\n", None, "line 2"),
+        ("a\n\nb\n", None, "line 2 .* is blank"),
+        ("the,9\ncat,4\n", None, "commas"),
+        ("the;9\ncat;4\n", "lines", "semicolons"),
+        ("the 9\ncat\n", "fairseq", "line 2"),
+        ("<unk> 9\n", "fairseq", "repeats '<unk>'"),
+        ("\n", None, "empty"),
+        ("café\n".encode("cp1252"), None, "encoding="),
+        ("cat\n".encode("utf-16"), None, "encoding="),
+        ('{"a": 0, "b": 2}', None, "gaps"),
+        ('{"a": 0, "b": 0}', None, "repeats"),
+        ('{"a": 0, "b": 1000000000000}', None, "gaps"),
+        ('{"model": {"vocab": {}}}', None, "token: id"),
+        ('{"a": 0, "b"', None, "cut short"),
+        ("7", "json", "not a valid vocab"),
+        pytest.param("[" * 100_000, "json", "too deeply", id="deep"),
+        (json.dumps(OURS | {"version": 2}), None, "newer format version 2"),
+        (json.dumps(OURS | {"counts": [1, 2]}), None, "2 counts for 1 tokens"),
+        (json.dumps(OURS | {"unk": "b"}), None, "unk='b'"),
+    ],
+)
+def test_doubtful_files_are_refused_by_name(file, content, format, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        load(file, content, format)
+    assert "vocab.txt" in str(caught.value)
+
+
+def test_another_encoding_can_be_named(file):
+    file.write_bytes("café\n".encode("cp1252"))
+    assert Vocab.load(file, encoding="cp1252") == ["café"]
+
+
+def test_version_1_opens():
+    vocab = Vocab.load(Path(__file__).parent / "formats" / "vocab-v1.json")
+    assert vocab == ["_", "?", "new york", "\n", "é"]
+    assert (vocab.pad_idx, vocab.unk_idx, vocab.w2c["new york"]) == (0, 1, 7)
+
+
+@pytest.mark.parametrize(
+    ("path", "format", "size", "known"),
+    [
+        ("fairseq/iwslt14.tokenized.de-en/dict.en.txt", "fairseq", 6632, {3: "<unk>", 4: ","}),
+        ("fairseq/iwslt14.tokenized.de-en/dict.de.txt", "fairseq", 8848, {6: "und"}),
+        (
+            "tencentpretrain/models/google_zh_vocab.txt",
+            None,
+            21128,
+            {343: "\u2028", 13502: "##\u2028"},
+        ),
+        ("tencentpretrain/models/google_uncased_en_vocab.txt", None, 30522, {1996: "the"}),
+        ("tencentpretrain/models/reserved_vocab.txt", None, 104, {100: "[UNK]"}),
+    ],
+)
+def test_real_files_keep_their_ids_and_bytes(data, file, path, format, size, known):
+    vocab = Vocab.load(data / path, format)
+    assert len(vocab) == len(vocab.w2i) == size
+    assert {i: vocab[i] for i in known} == known
+    vocab.save(file, format)
+    assert file.read_bytes() == (data / path).read_bytes()
