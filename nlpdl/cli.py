@@ -8,6 +8,7 @@ __all__ = ['main']
 # %% ../nbs/81_cli.ipynb #4dd0ad75
 import argparse
 import csv
+import io
 import os
 import re
 import sys
@@ -28,7 +29,7 @@ def _read(args: argparse.Namespace) -> Any:
     if args.unit == "line":  # Said outright, it holds for a folder's files too
         found = (folder_files(p, args.text_col) if os.path.isdir(p) else [p] for p in paths)
         paths = [path for files in found for path in files]
-    return read_texts(
+    texts = read_texts(
         paths,
         args.text_col,
         unit=args.unit or "line",
@@ -40,6 +41,9 @@ def _read(args: argparse.Namespace) -> Any:
         quoting=_QUOTING[args.quoting],
         keep_blank=args.keep_blank,
     )
+    if next(iter(texts), None) is None:  # Or a failed export would replace a good store
+        raise ValueError(f"there are no texts in {' '.join(args.source[:3])}")
+    return texts
 
 
 def _tokenizer(args: argparse.Namespace) -> Any:
@@ -47,7 +51,8 @@ def _tokenizer(args: argparse.Namespace) -> Any:
 
     tok = _huggingface(args.tok) if args.tok.lower().endswith(".json") else args.tok
     rules: dict[str, Any] = {"rules": [], "post_rules": []} if args.no_rules else {}
-    return Tokenize(tok, lang=args.lang, delimiter=args.token_delimiter, **rules)
+    delimiter = "\t" if args.token_delimiter == r"\t" else args.token_delimiter
+    return Tokenize(tok, lang=args.lang, delimiter=delimiter, **rules)
 
 
 def _huggingface(path: str) -> Any:
@@ -259,6 +264,12 @@ def _as_option(match: re.Match) -> str:
     return f"--{name} {value}".rstrip()
 
 
+def _is_foreseen(error: Exception) -> bool:
+    "Whether the input or the machine is at fault. A bug keeps its traceback."
+    kinds = (ValueError, TypeError, KeyError, OSError, ImportError, MemoryError, BrokenExecutor)
+    return isinstance(error, kinds) or type(error).__module__.startswith("distributed.")
+
+
 def _report(kind: str, problem: object) -> None:
     if isinstance(problem, OSError) and problem.strerror and problem.filename:
         problem = f"{problem.filename}: {problem.strerror}"
@@ -283,13 +294,16 @@ def main(
         parser.error("choose a command: prepare, vocab, info or demo")
     if getattr(args, "reserved", None) and args.reserve:
         parser.error("pass --reserved or --reserve, not both")
-    faults = (ValueError, TypeError, KeyError, OSError, ImportError, MemoryError, BrokenExecutor)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Whose encoding may lack a token's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # Meant for fastai's authors
         warnings.showwarning = lambda message, *where, **more: _report("warning", message)
         try:
             args.run(args)
-        except faults as error:
+        except Exception as error:
+            if not _is_foreseen(error):
+                raise
             _report("error", error)
             return 1
         except KeyboardInterrupt:

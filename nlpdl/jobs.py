@@ -46,13 +46,21 @@ class Job:
         results = self.f(chunk) if self.setup is None else self.f(self.local.state, chunk)
         if not hasattr(results, "__iter__") and not hasattr(results, "__getitem__"):
             raise TypeError(f"f must return an iterable of results, not {type(results).__name__}")
+        if hasattr(results, "iterrows"):
+            raise TypeError(
+                "f returned a DataFrame, which iterates over its names; put it in a list"
+            )
         # An array travels faster whole than as a list of its elements.
         is_finished = isinstance(results, Sequence) or hasattr(results, "__array__")
         return results if is_finished else list(results)
 
     @cached_property
     def pickled(self) -> bytes:
-        return cloudpickle.dumps((self.f, self.setup, uuid.uuid4()))  # No two jobs share a setup
+        try:
+            return cloudpickle.dumps((self.f, self.setup, uuid.uuid4()))  # No two jobs are equal
+        except (TypeError, pickle.PicklingError) as error:
+            fix = "build that inside setup=, which runs in each worker"
+            raise TypeError(f"f or setup holds what can't be sent ({error}); {fix}") from error
 
     def __reduce__(self) -> tuple:
         return _load_job, (self.pickled,)

@@ -101,13 +101,15 @@ def _process_pool(width: int) -> Iterator[Executor]:
     env = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
     pool = ProcessPoolExecutor(width, initializer=_start_worker, initargs=(os.getpid(),), env=env)
     finished = threading.Event()
-    threading.Thread(target=_end_torn_read, args=(pool, finished), daemon=True).start()
+    watcher = threading.Thread(target=_end_torn_read, args=(pool, finished), daemon=True)
+    watcher.start()
     try:
         yield pool
         pool.shutdown()
     finally:
         pool.shutdown(kill_workers=True)
         finished.set()
+        watcher.join()
 
 
 def _end_torn_read(pool: Any, finished: threading.Event) -> None:
@@ -210,6 +212,7 @@ def _map_chunks(
             if executor is not None:
                 finished = _submit_in_order(executor, job, stream, width, most_held, cleanup)
             elif n_processes:
+                _ = job.pickled  # If that fails, it is best before any process has started
                 pool = cleanup.enter_context(_process_pool(n_processes))
                 finished = _submit_in_order(pool, job, stream, width, most_held, None)
             else:

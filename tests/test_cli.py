@@ -1,5 +1,6 @@
 """The `nlpdl` command: the same results as the library, and one-line errors."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,9 @@ def test_reading_options(capsys):
     assert run(f"vocab old.dat vocab.txt {reading} --missing skip") == 0
     assert Vocab.load("vocab.txt") == ['"café']
     assert capsys.readouterr().err.startswith("nlpdl: warning: skipped 1 row with a missing text")
+    Path("tabs.txt").write_text("new york\tparis")
+    assert run(r"vocab tabs.txt tabs.json --token-delimiter '\t'") == 0
+    assert Vocab.load("tabs.json") == ["new york", "paris"]
     Path("poems").mkdir()
     Path("poems/a.txt").write_text("one\ntwo\n\nthree")
     for unit, count in [("", 1), ("--unit paragraph", 2), ("--unit line", 3)]:
@@ -105,6 +109,7 @@ def test_info_describes_a_store_and_verify_finds_a_changed_byte(capsys):
         ("vocab a.txt out --min-freq few", 2, "--min-freq"),
         ("vocab a.txt out --reserve a --reserved a.txt", 2, "not both"),
         ("vocab absent.txt out", 1, "no file or folder 'absent.txt'"),
+        ("prepare empty.txt out", 1, "no texts in empty.txt"),
         ("vocab data/lang=en out", 1, "'data/lang=en'"),
         ("vocab a.csv out --text-col body", 1, "the columns are 'stars', 'review'"),
         ("vocab two.csv out", 1, "pass --text-col"),
@@ -128,6 +133,7 @@ def test_a_fault_is_one_line_and_a_status(capsys, command, status, message):
     Path("two.csv").write_text("a,b\nx,y\nz,\n")
     Path("old.txt").write_bytes("café".encode("cp1252"))
     Path("few.txt").write_text("film\n")
+    Path("empty.txt").write_text("\n")
     assert run(command) == status
     out, err = capsys.readouterr()
     assert out == "" and len(err.splitlines()) == 1 and message in err
@@ -152,6 +158,7 @@ main(["--version"])
 
 
 def test_the_installed_command_exits_with_the_status():
-    command = [Path(sys.executable).with_name("nlpdl"), "vocab", "a.txt", "vocab.txt"]
-    assert subprocess.run(command, capture_output=True).returncode == 0
+    command = [Path(sys.executable).with_name("nlpdl"), "vocab", "a.txt", "é.txt"]
+    narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert subprocess.check_output(command, env=narrow).startswith(rb"\xe9.txt: ")
     assert subprocess.run([*command, "--encoding", "utf-9"], capture_output=True).returncode == 1

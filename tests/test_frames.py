@@ -8,6 +8,8 @@ import pytest
 from nlpdl.text.columns import find_column
 from nlpdl.text.frames import drop_missing, parse_flags, read_table
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
 
 @pytest.fixture
 def save(tmp_path):
@@ -33,6 +35,26 @@ def test_other_columns_have_the_names_and_types_that_pandas_gives(save):
 def test_labels_lose_their_spaces_and_na_is_a_label_among_words(save):
     frame = read_table(save("text,region\na, EU \nb,NA\nc,None\n"))
     assert list(frame["region"]) == ["EU", "NA", "None"]
+
+
+def test_accents_are_composed_in_labels_and_left_alone_in_texts(save):
+    frame = read_table(save("text,label\ne\u0301,e\u0301\nb,é\n"), columns=[1])
+    assert frame.to_numpy().tolist() == [["e\u0301", "é"], ["b", "é"]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["pos", "neg", "POS"], "'pos' and 'POS' are different labels"),
+        (["pos", "neg", "pos."], "'pos' and 'pos.' are different labels"),
+        (["1", "2", "\uff11"], "'1' and '\uff11' are different labels"),
+        (["1", "2", "1", "2", "#DIV/0!"], "'#DIV/0!' is no number"),
+    ],
+)
+def test_a_mistyped_label_is_kept_with_a_warning(save, labels, message):
+    path = save("text,label\n" + "".join(f"a,{label}\n" for label in labels))
+    with pytest.warns(UserWarning, match=f"column 'label' .*{message}"):
+        assert list(read_table(path, columns=[1])["label"]) == labels
 
 
 @pytest.mark.parametrize(
@@ -72,7 +94,8 @@ def test_an_exact_name_wins_and_a_tie_is_refused():
 
 def test_flags_in_every_spelling(save):
     spellings = ["True", "TRUE", " true", "1", "yes", "False", "FALSE", "false", "0", "no"]
-    frame = read_table(save("text,is_valid\n" + "".join(f"a,{flag}\n" for flag in spellings)))
+    path = save("text,is_valid\n" + "".join(f"a,{flag}\n" for flag in spellings))
+    frame = read_table(path, columns=["is_valid"])
     assert parse_flags(frame["is_valid"]).tolist() == [True] * 5 + [False] * 5
     assert parse_flags(pd.Series([1.0, 0.0])).tolist() == [True, False]
     with pytest.raises(ValueError, match="row 1, 'is_valid' is 'valid'"):

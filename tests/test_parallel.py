@@ -309,6 +309,14 @@ def test_bad_arguments_are_refused_at_the_call(items, options, message):
 def test_a_function_that_returns_no_iterable_is_refused():
     with pytest.raises(TypeError, match="must return an iterable of results, not int"):
         parallel_chunks(sum, range(4), 0)
+    with pytest.raises(TypeError, match="DataFrame.*put it in a list"):
+        parallel_chunks(pd.DataFrame, range(4), 0)
+
+
+def test_what_cannot_be_pickled_is_pointed_to_setup():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="lock.*inside setup="):
+        parallel_chunks(lambda chunk: [lock.locked()], range(4), 2)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

@@ -116,6 +116,7 @@ TABLE_FORMS = {
     "title with a comma": lambda header: "Reviews, May\n\n" + table(header, delimiter=";"),
     "title that is a name": lambda header: f"{header[1].title()}\n" + table(header),
     "comments": lambda header: "# Exported: today\n# Rows: 8\n" + table(header),
+    "many comments": lambda header: "# A note\n" * 30 + table(header),
     "Excel's separator line": lambda header: "sep=;\n" + table(header, delimiter=";"),
     "header in capitals": lambda header: table([name.upper() for name in header]),
     "spaces in the header": lambda header: table([f" {name} " for name in header]),
@@ -141,6 +142,14 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.csv", 'text\na;b\nc,d\n"e,\n""f"""\n', ["a;b", "c,d", 'e,\n"f"']),
         ("a.csv", "My export\n\ntext\nWarm\n", ["Warm"]),
         ("a.csv", "id,word\n1,text\n2,noun\n", ["text", "noun"]),
+        ("a.csv", 'id,body\n1,"Hi\n\nText\nso"\n2,ok\n', ["Hi\n\nText\nso", "ok"]),
+        ("a.csv", "id,body\n1,| text | n |\n2,a;text\n", ["| text | n |", "a;text"]),
+        ("a.csv", "id,body\n1,ok\n\n2,Text\n3,so\n", ["ok", "Text", "so"]),
+        ("a.csv", "word\napple\ntext\nzoo\n", ["apple", "text", "zoo"]),
+        ("a.csv", "text\nWarm\nx;text\ny;z\n", ["Warm", "x;text", "y;z"]),
+        ("a.csv", 'body,n\n"' + "line\n" * 300 + '",1\n', ["line\n" * 300]),
+        ("a.csv", "\ufeffid,text\n1,a\n\ufeffid,text\n2,b\n", ["a", "b"]),
+        ("a.jsonl", '\ufeff"a"\n\ufeff"b"\n', ["a", "b"]),
         ("a.csv", 'id, text\n1, "Warm, funny"\n2, Dull\n', ["Warm, funny", "Dull"]),
         ("a.csv", "id, text\n1,Warm\n2, indented\n3,Dull\n", ["Warm", " indented", "Dull"]),
         ("a.csv", "id,text,\n1,Warm,\n2,Dull\n", ["Warm", "Dull"]),
@@ -178,6 +187,11 @@ def test_files_that_invite_a_misread(save, name, content, expected):
         ("a.csv", 'id,text\n1,"a \\"b\\" c"\n', "line 2 .* stray quote"),
         ("a.csv", "1,Warm\n0,Dull\n", "line 1 .* looks like data.*header=None"),
         ("a.csv", "It was a fine film\nDull\n", "looks like data"),
+        ("a.csv", "Details,Values\nbody,stars\nWarm,5\n", "line 1 .* a title above.*header=1"),
+        ("a.csv", "Reviews\n\nbody\nWarm\nDull\n", "a title above the header"),
+        ("a.csv", "May reviews\nbody\nWarm\n", "a title above the header"),
+        ("a.csv", 'body,title\n"' + "line\n" * 300 + '",Hi\n', "several text columns"),
+        ("a.tsv", 'id\ttext\n1\t"Tiny\n2\t6"\n3\n', r"missing in row 2 \(line 4\)"),
         ("a.csv", "title,body\nHi,There\n", "'title', 'body': pass text_col="),
         ("a.csv", "a,b\n1,2\n", "no text column"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
@@ -245,6 +259,22 @@ def test_whatever_pandas_writes_reads_back(tmp_path_factory, texts, delimiter, n
     path = tmp_path_factory.getbasetemp() / ("a.tsv" if delimiter == "\t" else "a.csv")
     frame = pd.DataFrame({"text": texts, "id": 1, "title": texts[::-1]}).iloc[:, :n_columns]
     frame.to_csv(path, sep=delimiter, index=False)
+    assert list(read_texts(path)) == texts
+
+
+pieces = st.sampled_from(["text", "Text", "a,b", "a, b", "x;text", "| text | n |", '"Hi"', "5", ""])
+bodies = st.lists(pieces, max_size=5).map(lambda lines: "\n".join([*lines, "end"]))
+
+
+@given(
+    st.lists(bodies | pieces.filter(len), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["", "May reviews\n", "May reviews\n\n"]),
+)
+def test_no_text_is_taken_for_the_header(tmp_path_factory, texts, delimiter, title):
+    path = tmp_path_factory.getbasetemp() / ("a.tsv" if delimiter == "\t" else "a.csv")
+    texts = [*texts, 'say "end"']
+    path.write_text(title + table(["id", "body"], texts, delimiter=delimiter))
     assert list(read_texts(path)) == texts
 
 
@@ -395,9 +425,10 @@ def test_folders_are_sorted_and_skip_hidden_files(save, tmp_path):
 
 def test_a_folder_says_what_it_left_out(save, tmp_path):
     save("shards/README.md", "About")
+    save("shards/info.json", '{"name": "reviews"}')
     save("shards/1.jsonl", json_lines(["a", "b"]))
     save("shards/2.csv", table(texts=["c"]))
-    with pytest.warns(UserWarning, match="left out 1 of the 3 files .* README.md"):
+    with pytest.warns(UserWarning, match="left out 2 of the 4 files .* README.md"):
         assert list(read_texts(tmp_path / "shards")) == ["a", "b", "c"]
     assert list(read_texts(save("notes/a.md", "x\ny").parent)) == ["x\ny"]
     save("mixed/empty.txt", "")

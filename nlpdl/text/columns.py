@@ -9,7 +9,7 @@ __all__ = ['plain_name', 'column_position', 'find_column', 'text_position', 'che
 import math
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -58,7 +58,7 @@ def find_column(
 def text_position(
     columns: Iterable,  # The table's names
     text_col: str | int | None,
-    textual: Collection[int],  # Positions of the columns that hold text
+    textual: Iterable[int],  # Positions of the columns that hold text; read only if need be
     source: str,  # For errors
 ) -> int:
     "The position of the column to read."
@@ -67,9 +67,10 @@ def text_position(
         return column_position(names, text_col, source)
     if "text" in map(plain_name, names):
         return column_position(names, "text", source)
-    if len(names) == 1 or len(textual) == 1:
-        return min(textual, default=0)
-    count = "several text columns" if textual else "no text column"
+    positions = [0] if len(names) == 1 else list(textual)
+    if len(positions) == 1:
+        return positions[0]
+    count = "several text columns" if positions else "no text column"
     raise ValueError(
         f'{source} has {count} and none called "text"; {_listed(names)}: pass text_col='
     )

@@ -8,32 +8,37 @@ __all__ = ['DelimitedFile']
 # %% ../../nbs/text/03b_delimited.ipynb #4c6ece77
 import csv
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 
 from ..display import shorten
 from .columns import plain_name
 from .files import open_text
 from nlpdl.text.layout import (
+    SAMPLE_ROWS,
     Layout,
     extent,
     find_layout,
     is_text,
     likely_delimiters,
     looks_like_data,
+    looks_like_title,
     quotes_are_syntax,
 )
 
 # %% ../../nbs/text/03b_delimited.ipynb #5fee5873
 _LONGEST_CELL = 100_000_000  # Characters; bounds the memory that an unclosed quote can take
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 1_000_000
+_SAMPLE_CHARACTERS = 1_000_000
 
 
 def _first_lines(path: str, encoding: str) -> list[str]:
-    lines, size = [], 0
+    "Enough lines to find the layout by, not ending inside quotes if that can be helped."
+    lines, size, n_quotes = [], 0, 0
     with open_text(path, encoding) as file:
-        for line in islice(file, _SAMPLE_LINES):
+        for line in file:
             lines.append(line)
-            if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+            size, n_quotes = size + len(line), n_quotes + line.count('"')
+            if size > _SAMPLE_CHARACTERS or (len(lines) >= SAMPLE_ROWS and n_quotes % 2 == 0):
                 break
     return lines
 
@@ -90,32 +95,33 @@ class DelimitedFile:
         except csv.Error as error:
             raise ValueError(f"{path} {_parse_fault(error)}") from None
         if layout is None:
-            raise ValueError(
-                f"{path} is empty"
-                if header in ("infer", None, 0)
-                else f"{path} has no row {header}"
-            )
+            fault = f"has no row {header} among its first {SAMPLE_ROWS} lines"
+            raise ValueError(f"{path} {'is empty' if header in ('infer', None, 0) else fault}")
         self.layout, first = layout, layout.rows[0]
         self.columns: list = [name.strip() for name in first]
         if header is None:
             self.columns = list(range(len(first)))
         elif header == "infer" and not {*map(plain_name, names)} & {*map(plain_name, first)}:
-            self._check_header()
+            self._check_header(lines)
 
-    def _check_header(self) -> None:
+    def _check_header(self, lines: list[str]) -> None:
+        place = f"line {self.layout.skip + 1} of {self.path}"
+        first, *second = (shorten(repr(row), 80) for row in self.layout.rows[:2])
         if looks_like_data(self.layout.rows):
-            row = shorten(repr(self.layout.rows[0]), 80)
             raise ValueError(
-                f"line {self.layout.skip + 1} of {self.path} looks like data, not like a header: "
-                f"{row}; pass header=None if the file has none, or else the number of its row, "
-                "such as header=0"
+                f"{place} looks like data, not like a header: {first}; pass header=None if the "
+                "file has none, or else the number of its row, such as header=0"
+            )
+        if looks_like_title(self.layout, lines):
+            raise ValueError(
+                f"{place} may be the header, {first}, or a title above the header {second[0]}; "
+                "pass the number of the header's row, such as header=0 or header=1"
             )
 
-    def textual(self) -> list[int]:
+    def textual(self) -> Iterator[int]:
         "The positions of the columns that hold text, judging by the first rows."
-        header = self.layout.rows[0] if self.has_header else None
-        rows = [row for row in self.layout.rows if row != header and len(row) >= len(self.columns)]
-        return [i for i in range(len(self.columns)) if any(is_text(row[i]) for row in rows)]
+        rows = islice(self.rows(needed=[len(self.columns)]), SAMPLE_ROWS)
+        yield from {i for row in rows for i, cell in enumerate(row) if is_text(cell)}
 
     def _parse(self, quoting: int) -> Iterator[list[str]]:
         with open_text(self.path, self.encoding) as file:
@@ -131,7 +137,8 @@ class DelimitedFile:
                 yield row
                 self.line = self.layout.skip + 1 + reader.line_num
 
-    def _settle_quoting(self) -> int:
+    @cached_property
+    def _settled_quoting(self) -> int:
         if self.layout.delimiter != "\t" or self.quoting != csv.QUOTE_MINIMAL:
             return self.quoting
         if len(self.columns) > 1:
@@ -149,11 +156,14 @@ class DelimitedFile:
         "The rows of data, each as wide as the header. Blank rows and repeats of it are left out."
         width, first = len(self.columns), self.layout.rows[0]
         least = extent(first) if self.has_header else width
-        repeat = first if self.has_header and width > 1 else None
+        # Files that were joined repeat their header, and with it their byte-order mark.
+        repeats = (
+            [first, ["\ufeff" + first[0], *first[1:]]] if self.has_header and width > 1 else []
+        )
         try:
-            for row in islice(self._parse(self._settle_quoting()), int(self.has_header), None):
+            for row in islice(self._parse(self._settled_quoting), int(self.has_header), None):
                 # In a single column, `""` is how a missing value differs from a blank line.
-                if row == repeat or not (extent(row) or (row == [""] and width == 1)):
+                if row in repeats or not (extent(row) or (row == [""] and width == 1)):
                     continue
                 if len(row) != width:
                     if extent(row) > width or max(needed) < len(row) < least:

@@ -9,6 +9,9 @@ __all__ = ['read_table', 'parse_flags', 'drop_missing']
 import csv
 import io
 import os
+import unicodedata
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -19,8 +22,13 @@ import pandas as pd
 from .columns import check_missing, column_position, find_column, report_skipped
 from .delimited import DelimitedFile
 from .files import PathLike, extension
+from .layout import is_text
 
 # %% ../../nbs/text/04c_frames.ipynb #aa90a5a3
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
+_FLAGS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
+
+
 def _as_list(columns: Any) -> list:
     if columns is None:
         return []
@@ -33,15 +41,29 @@ def _strings(cells: Iterable[str]) -> pd.Series:
 
 def _typed(cells: Sequence[str]) -> pd.Series:
     "Numbers and truth values as pandas reads them. Among other labels, `NA` or `None` is a label."
-    cells = [cell.strip() for cell in cells]
+    cells = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
     buffer = io.StringIO()
     csv.writer(buffer, quoting=csv.QUOTE_ALL).writerows(zip(cells))
     buffer.seek(0)
     values = pd.read_csv(buffer, names=[0], skip_blank_lines=False, low_memory=False)[0]
-    is_text = values.isna().all() or any(
-        isinstance(value, str) for value in values.dropna().head(1)
-    )
-    return _strings(cells).infer_objects() if is_text else values
+    are_strings = all(isinstance(value, str) for value in values.dropna().head(1))
+    return _strings(cells).infer_objects() if are_strings else values
+
+
+def _likely_typo(column: pd.Series) -> str | None:
+    "A label that is typed in two ways, or a word that makes a column of numbers one of strings."
+    counts = Counter(label for label in column.tolist() if isinstance(label, str))
+    if all(label.lower() in _FLAGS for label in counts):
+        return None
+    seen: dict[str, str] = {}
+    for label in counts:
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if seen.setdefault(key, label) != label:
+            return f"{seen[key][:40]!r} and {label[:40]!r} are different labels"
+    words = list(filter(is_text, counts))
+    if 0 < 4 * sum(counts[word] for word in words) < counts.total():
+        return f"{words[0][:40]!r} is no number, so all labels are strings"
+    return None
 
 
 def _distinct(names: list) -> list:
@@ -61,7 +83,7 @@ def read_table(
     path: PathLike,
     text_cols: Any = 0,  # A name or a position, or a list of them: read as `str`
     *,
-    columns: Any = (),  # Other columns that will be needed, by name or position
+    columns: Any = (),  # Those of labels and flags, by name or position
     header: int | str | None = "infer",  # As in pandas
     delimiter: str | None = None,  # None to tell it from the header
     quoting: int = csv.QUOTE_MINIMAL,
@@ -87,13 +109,13 @@ def read_table(
         raise ValueError(f"{path} has a header but no rows")
     texts = needed[: len(text_cols)]
     cells = enumerate(zip(*rows, strict=True))
-    return pd.DataFrame({names[i]: _strings(c) if i in texts else _typed(c) for i, c in cells})
+    frame = pd.DataFrame({names[i]: _strings(c) if i in texts else _typed(c) for i, c in cells})
+    for position in sorted(set(needed) - set(texts)):
+        if typo := _likely_typo(frame.iloc[:, position]):
+            warnings.warn(f"in column {names[position]!r} of {path}, {typo}", stacklevel=3)
+    return frame
 
 # %% ../../nbs/text/04c_frames.ipynb #ca13aefb
-_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
-_FLAGS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
-
-
 def parse_flags(
     column: pd.Series,  # True, TRUE, true, yes or 1, and their opposites
 ) -> np.ndarray:

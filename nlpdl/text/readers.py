@@ -26,7 +26,9 @@ def folder_files(folder: str, text_col: str | int | None = None) -> list[str]:
     if not paths:
         raise ValueError(f"the folder {folder} has no files")
     chosen = [path for path in paths if extension(path) == ".txt"] if text_col is None else []
-    chosen = chosen or [path for path in paths if extension(path) in TABLE_EXTENSIONS] or paths
+    tables = [path for path in paths if extension(path) in TABLE_EXTENSIONS]
+    # Beside other tables, a .json file describes them.
+    chosen = chosen or [path for path in tables if extension(path) != ".json"] or tables or paths
     if others := len(paths) - len(chosen):
         example = os.path.relpath(min(set(paths) - set(chosen)), folder)
         message = f"left out {others:,} of the {len(paths):,} files in {folder}, such as {example}"
