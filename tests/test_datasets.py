@@ -110,7 +110,11 @@ def test_subclasses_and_transforms_for_one_split_are_obeyed():
         (np.array([True, False, True]), [1, 0, 1], stock.TensorCategory),
         (torch.tensor([-1, 1, 1]), [0, 1, 1], stock.TensorCategory),
         (pd.Series(["b", "a", "b"], [7, 8, 9]), [1, 0, 1], stock.TensorCategory),
-        (pd.Series(pd.Categorical(["b", "a", "b"], ["c", "b", "a"])), [1, 2, 1], stock.TensorCategory),
+        (
+            pd.Series(pd.Categorical(["b", "a", "b"], ["c", "b", "a"])),
+            [1, 2, 1],
+            stock.TensorCategory,
+        ),
         ([0.5, 1, 2], [0.5, 1, 2], torch.Tensor),
         (np.array([[0.5, 1]] * 3), [[0.5, 1]] * 3, torch.Tensor),
         ([[0, 1], [1, 1], [0, 0]], [[0, 1], [1, 1], [0, 0]], stock.TensorMultiCategory),

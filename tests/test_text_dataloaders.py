@@ -1,9 +1,7 @@
 """`TextDataLoaders` and `TextBlock` beside fastai's, on made-up reviews."""
 
 import inspect
-import pickle
 from operator import attrgetter
-from pathlib import Path
 
 import fastai.text.all as stock
 import pandas as pd
@@ -27,6 +25,7 @@ from nlpdl import (
     TextDataLoaders,
     TokenBudgetLoader,
     Tokenize,
+    Vocab,
     patch_fastai,
 )
 
@@ -92,7 +91,9 @@ def test_from_df_equals_fastais(options):
     assert_same_data(ours, theirs)
     assert served(ours.valid) == items_of(theirs.valid_ds)
     assert type(ours.one_batch()[1]) is type(theirs.one_batch()[1])
-    assert type(ours.loss_func) is type(theirs.loss_func) and stock.get_c(ours) == stock.get_c(theirs)
+    assert type(ours.loss_func) is type(theirs.loss_func) and stock.get_c(ours) == stock.get_c(
+        theirs
+    )
 
 
 @pytest.mark.parametrize("get_x", [stock.ColReader("text"), attrgetter("text")])
@@ -156,7 +157,11 @@ def test_each_text_is_tokenized_once():
     [
         ({"min_frq": 1}, TypeError, "min_frq"),
         ({"is_lm": True, "sq_len": 1}, TypeError, "sq_len"),
-        ({"is_lm": True, "backwards": True, "lm_type": LanguageModelType.BwdLM}, ValueError, "only one"),
+        (
+            {"is_lm": True, "backwards": True, "lm_type": LanguageModelType.BwdLM},
+            ValueError,
+            "only one",
+        ),
         ({"bptt": 20}, ValueError, "is_lm=True"),
         ({"is_lm": True, "max_tokens": 500}, ValueError, "max_tokens"),
         ({"vocab_from": "valid"}, ValueError, "vocab_from"),
@@ -252,7 +257,10 @@ def test_markup_is_shown_as_text():
     script = "<script>alert(1)</script>"
     df = REVIEWS.assign(review=script + " " + REVIEWS.title, label=["<b>", script] * 20)
     options = {"tok_tfm": "space", "special_toks": ["xxunk", "xxpad"], "seq_len": 8}
-    lm, classifier = tiny_lm(from_df(df, is_lm=True, **options)), tiny_classifier(from_df(df, **options))
+    lm, classifier = (
+        tiny_lm(from_df(df, is_lm=True, **options)),
+        tiny_classifier(from_df(df, **options)),
+    )
     top_losses = stock.Interpretation.from_learner(classifier).plot_top_losses
     shows = lm.dls.show_batch, lm.show_results, classifier.dls.show_batch, classifier.show_results
     for show in *shows, lambda: top_losses(3):
@@ -260,7 +268,13 @@ def test_markup_is_shown_as_text():
         assert "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
 
 
-@pytest.mark.parametrize("options", [{"label_col": "tags", "label_delim": " "}, {"label_col": "stars", "y_block": stock.RegressionBlock}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"label_col": "tags", "label_delim": " "},
+        {"label_col": "stars", "y_block": stock.RegressionBlock},
+    ],
+)
 def test_other_targets_train_predict_and_show(options):
     learn = tiny_classifier(from_df(**options))
     learn.fit(1)
@@ -268,19 +282,40 @@ def test_other_targets_train_predict_and_show(options):
     assert [len(row) for row in shown_rows(learn.show_results, max_n=2)] == [3, 3]
 
 
-def test_export_has_only_the_vocab_and_the_settings():
-    dls = from_df(REVIEWS.assign(review=[*REVIEWS.review[:-1], "hapaxlegomenon"]))
-    assert b"hapaxlegomenon" not in pickle.dumps(dls.new_empty())
-    assert served(pickle.loads(pickle.dumps(dls)).valid) == served(dls.valid)
+def test_source_and_target_blocks_have_their_own_widths():
+    blocks = TextBlock.from_df("review", seq_len=8), TextBlock.from_df("title", seq_len=8)
+    block = stock.DataBlock(blocks, get_x=stock.ColReader("text"), get_y=stock.ColReader("text"))
+    x, y = block.dataloaders(REVIEWS, bs=4).valid.one_batch()
+    assert y.shape[1] <= 16 < x.shape[1]
 
 
-def test_a_learner_exported_by_version_1_loads():
-    with pytest.warns(UserWarning, match="pickle"):
-        learn = stock.load_learner(Path(__file__).parent / "formats" / "classifier_v1.pkl")
-    new = pd.DataFrame({"review": ["A GREAT film!", "So dull."]})
-    text, *_ = learn.dls.decode_batch(learn.dls.test_dl(new[:1]).one_batch())[0]
-    assert text == "xxbos a xxup great film !"
-    assert [learn.predict(text)[0] for text in new.review] == ["pos", "neg"]
+def test_a_blocks_budget_has_no_cap_on_rows():
+    text = TextBlock.from_df("title", max_tokens=72 * 100)
+    dls = stock.DataBlock(text, get_x=stock.ColReader("text")).dataloaders(pd.concat([REVIEWS] * 5))
+    assert max(len(x) for (x,) in dls.train) == 100
+
+
+def test_a_vocab_pads_with_its_own_token_and_a_list_with_fastais():
+    tokens = ["<pad>", "<unk>", "film"]
+    for vocab, pad_idx in (Vocab(tokens), 0), (tokens, 1):
+        x, _ = from_df(text_col="title", text_vocab=vocab).valid.one_batch()
+        assert x[:, -1].tolist() == [pad_idx] * 4
+
+
+class Learning:
+    "A tokenizer that keeps only the words which `setup` saw."
+
+    def setup(self, texts, rules):
+        self.known = {word for text in texts for word in text.split()}
+
+    def __call__(self, texts):
+        return ([word for word in text.split() if word in self.known] for text in texts)
+
+
+def test_a_tokenizer_learns_from_the_training_texts_and_not_from_new_ones():
+    dls = from_df(tok_tfm=Learning(), rules=[])
+    assert served(dls.test_dl(["the new film"])) == served(dls.test_dl(["the film"]))
+    assert served(dls.test_dl(["word0"])) == [([dls.vocab[0].index("word0")],)]
 
 
 def stock_block(is_lm, **options):
@@ -323,6 +358,13 @@ def test_patch_fastai_and_undo():
     unpatched = stock_block(True).dataloaders(REVIEWS, bs=4)
     assert (type(patched.train), type(unpatched.train)) == (LanguageModelLoader, stock.LMDataLoader)
     assert_same_batches(patched.valid, unpatched.valid)
+
+
+def test_undo_after_patching_twice():
+    patch_fastai()
+    assert stock_block(True).dl_type is LanguageModelLoader
+    patch_fastai().undo()
+    assert stock_block(True).dl_type is stock.LMDataLoader
 
 
 def test_interpretation_of_other_loaders_is_fastais():

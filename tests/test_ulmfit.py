@@ -83,7 +83,9 @@ def test_from_csv_reads_the_sample_as_from_df_does(data, lm):
 def test_our_loaders_serve_fastais_datasets(stock_lm, stock_classifier):
     assert_same_batches(LanguageModelLoader(stock_lm.valid_ds, seq_len=72), stock_lm.valid)
     loader = TokenBudgetLoader(stock_classifier.valid_ds, bs=64)
-    rows = [(row[row != 1].tolist(), int(y)) for xs, ys in loader for row, y in zip(xs, ys, strict=True)]
+    rows = [
+        (row[row != 1].tolist(), int(y)) for xs, ys in loader for row, y in zip(xs, ys, strict=True)
+    ]
     assert sorted(rows) == sorted((x.tolist(), int(y)) for x, y in stock_classifier.valid_ds)
 
 
@@ -213,7 +215,11 @@ def test_exports_work_in_a_new_process_without_the_data(trained_lm, trained_clas
     assert (tmp_path / "classifier.pkl").stat().st_size < 250_000
     text = "This was NOT a good movie.<br /> <br />Sooo bad!"
     result = subprocess.run(
-        [sys.executable, "-c", LOAD, text], cwd=tmp_path, capture_output=True, text=True, timeout=300
+        [sys.executable, "-c", LOAD, text],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert result.returncode == 0, result.stderr
     probabilities, generated = json.loads(result.stdout.splitlines()[-1])

@@ -9,6 +9,7 @@ __all__ = ['TextDataLoaders']
 import csv
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from fasttransform import Transform
 
 from ..corpus.core import TokenCorpus
 from .blocks import TextBlock, choose_loader
-from .datasets import as_splits, as_targets
+from .datasets import as_corpus, as_splits, as_targets
 from .language_model import LanguageModelType
 from .pipelines import BulkLists
 from ..text.columns import find_column
@@ -41,8 +42,7 @@ def _take_block_keywords(kwargs: dict[str, Any], factory: Callable) -> dict[str,
 def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> dict[str, Any]:
     if "shapes" in from_user or "padding" in from_user:  # In place of fastai's chunks
         from_block = from_block | {"before_batch": None}
-    has_budget = from_block.get("max_tokens") or from_user.get("shapes")
-    return from_block | ({"bs": None} if has_budget else {}) | from_user
+    return from_block | ({"bs": None} if "shapes" in from_user else {}) | from_user
 
 # %% ../../nbs/loaders/22_factories.ipynb #655b883a
 class _BulkBlock(DataBlock):
@@ -63,8 +63,8 @@ def _from_blocks(
     return block.dataloaders(items, **_loader_keywords(block.dls_kwargs, kwargs))
 
 
-def _split_by(is_valid: np.ndarray) -> Callable:
-    return lambda items: (np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist())
+def _split_into(splits: list[list[int]]) -> Callable:
+    return lambda items: splits
 
 # %% ../../nbs/loaders/22_factories.ipynb #09b1951b
 def _column_keys(df: pd.DataFrame, wanted: Any) -> list[str | int]:
@@ -85,19 +85,30 @@ def _label_blocks(keys: list, label_delim: str | None, y_block: Any) -> tuple[li
     return blocks, [ColReader(key, label_delim=label_delim) for key in keys]
 
 # %% ../../nbs/loaders/22_factories.ipynb #80075f25
-def _folder_items(path: Path, train: Any, valid: Any) -> tuple[list[str], np.ndarray]:
-    "The files in the folders `train` and `valid`, and which of them are in `valid`."
-    if not any((path / name).is_dir() for name in L(train)):
+def _files_in(path: Path, train: list[str], valid: list[str], extensions: Any) -> list[str]:
+    if not any((path / name).is_dir() for name in train):
         raise FileNotFoundError(
-            f"{path} has no folder {train!r}; name yours with train= and valid=, or pass valid_pct="
+            f"{path} has no folder {train[0]!r}; name yours with train= and valid=, "
+            "or pass valid_pct="
         )
-    files = list_files(
-        path, folders=[name for name in L(train) + L(valid) if (path / name).is_dir()]
-    )
-    prefixes = tuple(os.path.join(path, name, "") for name in L(valid))
-    return files, np.array([name.startswith(prefixes) for name in files], bool)
+    return list_files(path, extensions, folders=train + valid)
 
 
+def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: bool) -> list:
+    "The rows of the files `train/label/name` and `valid/label/name`, as fastai takes them."
+    parts = [name.split(os.sep) for name in files]
+    folders = [part[-3] if len(part) > 2 else "" for part in parts]
+    if is_lm and not set(folders) & set(train):  # It needs no folder for a label.
+        folders = [part[-2] for part in parts]
+    if stray := [name for name, at in zip(files, folders, strict=True) if at not in train + valid]:
+        warnings.warn(
+            f"left out {len(stray):,} of {len(files):,} files, such as {stray[0]}, since they are "
+            f"not at {train[0]}/LABEL/NAME or its like for validation",
+            stacklevel=3,
+        )
+    return [np.flatnonzero(np.isin(folders, names)).tolist() for names in (train, valid)]
+
+# %% ../../nbs/loaders/22_factories.ipynb #eb1d0bca
 class _Splits(FilteredBase):
     "Datasets that are apart already, for fastai's way of making a loader for each."
 
@@ -146,7 +157,8 @@ class TextDataLoaders(DataLoaders):
         # Each split is a copy of the frame, and would copy Arrow's strings but shares Python's.
         df = df.astype({find_column(df.columns, key): object for key in texts})
         if splitter is None and valid_col is not None:
-            splitter = _split_by(parse_flags(df[find_column(df.columns, valid_col)]))
+            flags = parse_flags(df[find_column(df.columns, valid_col)])
+            splitter = _split_into([np.flatnonzero(part).tolist() for part in (~flags, flags)])
         options = _take_block_keywords(kwargs, TextBlock.from_df)
         options |= {"tok": tok_tfm, "tok_text_col": tok_text_col}
         block = TextBlock.from_df(texts, text_vocab, is_lm, seq_len, backwards, **options)
@@ -203,15 +215,17 @@ class TextDataLoaders(DataLoaders):
         seq_len: int = 72,
         splitter: Callable | None = None,
         backwards: bool = False,
-        **kwargs: Any,  # Also `encoding`, and `output_dir` to keep the tokens in a store
+        **kwargs: Any,  # Also `encoding`, `extensions`, and `output_dir` to store the tokens
     ) -> DataLoaders:
         "Loaders for a folder of text files, in sorted order, each labelled by the folder it is in."
-        path = Path(path)
+        path, extensions = Path(path), kwargs.get("extensions") or [".txt"]
         if valid_pct is None:
-            files, is_valid = _folder_items(path, train, valid)
-            splitter = splitter or _split_by(is_valid)
+            train, valid = list(L(train)), list(L(valid))
+            files = _files_in(path, train, valid, extensions)
+            splitter = splitter or _split_into(_folder_splits(files, train, valid, is_lm))
         else:
-            files, splitter = list_files(path), splitter or RandomSplitter(valid_pct, seed)
+            files = list_files(path, extensions)
+            splitter = splitter or RandomSplitter(valid_pct, seed)
         options = _take_block_keywords(kwargs, TextBlock.from_folder) | {"tok": tok_tfm}
         block = TextBlock.from_folder(path, text_vocab, is_lm, seq_len, backwards, **options)
         return _from_blocks(
@@ -244,7 +258,9 @@ class TextDataLoaders(DataLoaders):
             raise ValueError("a language model takes no targets")
         is_lm = train_targets is None if is_lm is None else is_lm
         splits = as_splits(*map(_opened, (train, valid, train_targets, valid_targets)))
-        dl_type, keywords = choose_loader(is_lm, seq_len, backwards, lm_type, bptt, max_tokens)
+        dl_type, keywords = choose_loader(
+            is_lm, seq_len, backwards, lm_type, bptt, max_tokens, as_corpus(splits[0]).vocab
+        )
         if isinstance(as_targets(splits[0]), TokenCorpus):
             kwargs.setdefault("padding", "right")
         if backwards:

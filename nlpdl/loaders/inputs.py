@@ -13,7 +13,7 @@ import pandas as pd
 from fastcore.foundation import L
 from fasttransform import Transform
 
-from .pipelines import entries
+from .pipelines import entries, texts_of
 from ..text.columns import find_column
 from ..text.files import read_text
 from ..text.rules import FLD
@@ -37,8 +37,7 @@ class JoinFields(Transform):
         self,
         text_cols: Any,  # A column's name or position, or a list of them
         name: str = "text",
-        mark_fields: bool
-        | None = None,  # Put `xxfld n` before each; by default if there are several
+        mark_fields: bool | None = None,  # Put `xxfld n` before each; by default if several
     ) -> None:
         self.text_cols, self.field = list(L(text_cols)), name
         self.mark_fields = len(self.text_cols) > 1 if mark_fields is None else mark_fields
@@ -81,4 +80,4 @@ class ReadFile(Transform):
         return read_text(path, self.encoding)
 
     def _encode_all(self, column: Any) -> list:
-        return [read_text(x, self.encoding) if isinstance(x, Path) else x for x in entries(column)]
+        return texts_of(column, self.encoding)

@@ -29,19 +29,19 @@ class _Patch:
         self._previous, TextBlock.__init__ = TextBlock.__init__, _patched_init
 
     def undo(self) -> None:
-        "Put back what was there before. Loaders that were made meanwhile stay as they are."
-        TextBlock.__init__ = self._previous
+        "Give fastai its own loader again, however often it was patched."
+        TextBlock.__init__ = _fastai_init
 
     def __enter__(self) -> "_Patch":
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.undo()
+        TextBlock.__init__ = self._previous
 
     def __repr__(self) -> str:
         return "fastai's factories use LanguageModelLoader, until undo()"
 
 
-def patch_fastai() -> _Patch:  # Has `undo()`; as a context manager, it calls that at the end
+def patch_fastai() -> _Patch:  # Has `undo()`; as a context manager, it lasts for the block
     "Make fastai's own `TextBlock` and `TextDataLoaders` use `LanguageModelLoader`."
     return _Patch()

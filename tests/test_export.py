@@ -1,0 +1,97 @@
+"""Exported learners: what they hold, and that those of earlier releases still load."""
+
+import pickle
+import pickletools
+import zipfile
+from pathlib import Path
+
+import fastai.text.all as stock
+import pandas as pd
+import pytest
+from ulmfit_tools import items_of, made_up_reviews, tiny_classifier, tiny_lm
+
+from nlpdl import LanguageModelLoader, LanguageModelType, TextDataLoaders
+
+FORMATS = Path(__file__).parent / "formats"
+REVIEWS = made_up_reviews()
+
+# Users' files name these, so each has to stay importable from there. Add a name only if it must.
+STORED_NAMES = {
+    "nlpdl.loaders.datasets BareIds",
+    "nlpdl.loaders.inputs JoinFields",
+    "nlpdl.loaders.inputs ReadFile",
+    "nlpdl.loaders.language_model LanguageModelLoader",
+    "nlpdl.loaders.language_model LanguageModelType",
+    "nlpdl.loaders.numericalize Numericalize",
+    "nlpdl.loaders.pipelines BulkLists",
+    "nlpdl.loaders.token_budget TokenBudgetLoader",
+    "nlpdl.text.tokenize Tokenize",
+    "nlpdl.training.integration NlpdlCallback",
+}
+
+
+def pickle_in(path):
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+
+
+def own_names(path):
+    names = {name for code, name, _ in pickletools.genops(pickle_in(path)) if code.name == "GLOBAL"}
+    assert not any("_make_function" in name for name in names)  # Bytecode suits one Python only.
+    return {name for name in names if name.startswith("nlpdl")}
+
+
+def load(name):
+    with pytest.warns(UserWarning, match="pickle"):
+        return stock.load_learner(FORMATS / name)
+
+
+def test_exports_name_only_what_is_promised_to_stay(tmp_path):
+    bare = LanguageModelLoader([range(50)], bs=2, seq_len=5)
+    learners = [
+        tiny_classifier(TextDataLoaders.from_df(REVIEWS, bs=4)),
+        tiny_lm(
+            TextDataLoaders.from_df(REVIEWS, is_lm=True, bs=4, lm_type=LanguageModelType.BwdLM)
+        ),
+        stock.Learner(
+            stock.DataLoaders(bare, bare.new()),
+            stock.nn.Embedding(50, 50),
+            stock.CrossEntropyLossFlat(),
+        ),
+    ]
+    names = own_names(FORMATS / "classifier_v1.pkl") | own_names(FORMATS / "language_model_v1.pkl")
+    for learn in learners:
+        learn.fit(1)
+        learn.export(tmp_path / "export.pkl")
+        names |= own_names(tmp_path / "export.pkl")
+    assert names == STORED_NAMES
+
+
+def test_an_export_holds_nothing_of_the_texts_but_the_vocab():
+    def exported(df):
+        return pickle.dumps(TextDataLoaders.from_df(df, bs=4, min_freq=2, max_vocab=20).new_empty())
+
+    few = exported(REVIEWS.assign(review=[*REVIEWS.review[:-1], "hapaxlegomenon"]))
+    assert b"hapaxlegomenon" not in few
+    # One more byte for each of the 4,000 rows would show.
+    assert len(exported(pd.concat([REVIEWS] * 100))) < len(few) + 500
+
+
+def test_whole_loaders_pickle_too():
+    dls = TextDataLoaders.from_df(REVIEWS, bs=4)
+    again = pickle.loads(pickle.dumps(dls))
+    assert items_of(again.valid_ds) == items_of(dls.valid_ds)
+    assert again.one_batch()[0].equal(dls.one_batch()[0])
+
+
+def test_a_classifier_of_version_1_loads():
+    learn = load("classifier_v1.pkl")
+    new = learn.dls.test_dl(pd.DataFrame({"review": ["A GREAT film!", "So dull."]}))
+    assert new.decode_batch(new.one_batch())[0] == ("xxbos a xxup great film !",)
+    assert learn.get_preds(dl=new)[0].argmax(1).tolist() == [1, 0]
+    assert learn.predict("So dull.")[0] == "neg"
+
+
+def test_a_language_model_of_version_1_loads():
+    learn = load("language_model_v1.pkl")
+    assert learn.predict("A GREAT", 2, temperature=0.1, no_bar=True) == "a GREAT film !"
