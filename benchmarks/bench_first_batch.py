@@ -43,5 +43,5 @@ def run() -> Iterator[Result]:
                 require_equal(data, their_data, model)
                 task, met = f"{model}, {state}: first batch", first < their_first
                 yield Result(task, first, "s", "fastai", their_first, "ratio < 1", met)
-                task, met = f"{model}, {state}: one epoch", 4 * last <= their_last
-                yield Result(task, last, "s", "fastai", their_last, "ratio ≤ 1/4", met)
+        task, met = f"{model}, later run: one epoch", 4 * last <= their_last
+        yield Result(task, last, "s", "fastai", their_last, "ratio ≤ 1/4", met)
