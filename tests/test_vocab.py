@@ -132,7 +132,9 @@ def test_every_line_counts_however_the_work_is_split(tmp_path, monkeypatch):
 SPACES = [chr(code) for code in range(0x110000) if chr(code).isspace()]
 
 
-@given(st.lists(st.text(st.sampled_from([*SPACES, *"aaabbé😀\0\u200b\u180e\ufeff" * 3]), max_size=9)))
+@given(
+    st.lists(st.text(st.sampled_from([*SPACES, *"aaabbé😀\0\u200b\u180e\ufeff" * 3]), max_size=9))
+)
 @example([f"a{space}b" for space in SPACES])
 def test_words_are_counted_as_python_splits_them(texts):
     expected = Counter(word for text in texts for word in text.split()).most_common()
@@ -156,6 +158,8 @@ def test_a_lone_surrogate_is_named_by_its_row_in_the_source(monkeypatch):
     monkeypatch.setattr(counting, "_PART_BYTES", 200)
     with pytest.raises(ValueError, match="row 50 has a lone surrogate"):
         Vocab.build([*sentences(50), "a\ud800"])
+    with ThreadPoolExecutor(2) as threads, pytest.raises(ValueError, match="row 50 has a lone"):
+        Vocab.build([*sentences(50), "a\ud800"], executor=threads)
 
 
 def test_characters_of_chinese_reviews(data):

@@ -1,6 +1,7 @@
 """Vocab.load and Vocab.save."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def test_json_is_lossless(file, tokens):
 @example(["a", "new york"], "lines")
 @example(["a", "\n"], "lines")
 @example(["\ufeffa"], "lines")
+@example(["3,4", "3,5"], "lines")
 def test_ids_survive_or_the_token_is_refused_by_name(file, tokens, format):
     vocab = Vocab(SPECIAL + tokens if format == "fairseq" else tokens)
     file.write_text("old")
@@ -64,6 +66,7 @@ def test_the_name_chooses_the_format(tmp_path, name):
         lambda text: text.replace("\n", "\r"),
         lambda text: text.rstrip("\n"),
         lambda text: text + "\n\n",
+        lambda text: text + "  \n\t\n",
         lambda text: text.replace("\n", "  \n"),
         lambda text: text.replace(" ", "\t"),
         lambda text: text.replace(" ", "   "),
@@ -76,6 +79,7 @@ def test_the_name_chooses_the_format(tmp_path, name):
         ("[PAD]\nthe 9\n12 4\n", "lines", ["[PAD]", "the", "12"]),
         ("the 9\n12 4\n", "fairseq", [*SPECIAL, "the", "12"]),
         ('{\n"b": 1,\n"format": 0\n}\n', None, ["format", "b"]),
+        ('[\n"a",\n"b"\n]\n', None, ["a", "b"]),
     ],
 )
 def test_ordinary_forms_load_like_the_clean_file(file, save_as, text, format, expected):
@@ -83,8 +87,37 @@ def test_ordinary_forms_load_like_the_clean_file(file, save_as, text, format, ex
 
 
 def test_what_format_lines_makes_of_ambiguous_lines(file):
-    vocab = load(file, "a 3\n\n \nnew york\npiece\t-2.5\n", "lines")
-    assert vocab == ["a", "", " ", "new york", "piece"] and vocab.w2c["a"] == 3
+    assert load(file, "a\n\n \nnew york\n", "lines") == ["a", "", " ", "new york"]
+    scored = load(file, "<unk>\t0\n▁the\t-2.5\n", "lines")
+    assert scored == ["<unk>", "▁the"] and not scored.w2c
+
+
+@pytest.mark.parametrize("format", ["lines", "fairseq"])
+def test_a_table_may_have_blank_rows_and_a_spreadsheets_numbers(file, format):
+    vocab = load(file, "the\t1.2E+03\n\n \n\t\nnew york\t40.0\n7\t2\n", format)
+    assert list(vocab.w2c.items())[-3:] == [("the", 1200), ("new york", 40), ("7", 2)]
+    assert len(vocab) == (3 if format == "lines" else 7)
+
+
+@pytest.mark.parametrize("format", ["lines", "fairseq"])
+@pytest.mark.parametrize(
+    "first", ["My vocab", "Vocab", "token\tcount", "token count", "a\t1,200", "a\t", '"a"\t"3"']
+)
+def test_a_title_a_header_or_a_bad_count_never_shifts_ids(file, format, first):
+    with pytest.raises(ValueError, match="line 1 of .*vocab.txt .* not a token and a count"):
+        load(file, f"{first}\nthe\t9\ncat\t4\n", format)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links and named pipes")
+def test_saving_writes_through_a_link_or_a_pipe(tmp_path):
+    link, pipe = tmp_path / "link.txt", tmp_path / "pipe"
+    link.symlink_to("vocab.txt")
+    Vocab(["a"]).save(link)
+    assert link.is_symlink() and (tmp_path / "vocab.txt").read_text() == "a\n"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        Vocab(["a"]).save(pipe)
+        assert reader.read() == b"a\n"
 
 
 def test_a_repeated_fairseq_token_needs_its_flag(file):
@@ -109,10 +142,12 @@ OURS |= {"unk": None, "pad": None}
     [
         ("the 9\ncat 4\n", None, 'format="fairseq".*format="lines"'),
         ("[PAD]\nthe\t9\n", None, "line 2"),
+        ("My vocab\nthe\n", None, "more than a token on line 1"),
         ("a\n\nb\n", None, "line 2 .* is blank"),
         ("the,9\ncat,4\n", None, "commas"),
         ("the;9\ncat;4\n", "lines", "semicolons"),
         ("the 9\ncat\n", "fairseq", "line 2"),
+        ("new york\nroute 66\n", "lines", "line 1"),
         ("<unk> 9\n", "fairseq", "repeats '<unk>'"),
         ("\n", None, "empty"),
         ("café\n".encode("cp1252"), None, "encoding="),
@@ -126,6 +161,7 @@ OURS |= {"unk": None, "pad": None}
         pytest.param("[" * 100_000, "json", "too deeply", id="deep"),
         (json.dumps(OURS | {"version": 2}), None, "newer format version 2"),
         (json.dumps(OURS | {"counts": [1, 2]}), None, "2 counts for 1 tokens"),
+        (json.dumps(OURS | {"counts": [None]}), None, "whole numbers"),
         (json.dumps(OURS | {"unk": "b"}), None, "unk='b'"),
     ],
 )

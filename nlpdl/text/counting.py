@@ -48,8 +48,18 @@ def _in_this_process(
         yield result, size
 
 
-def _in_a_worker(work: _Work, tok: Tokenize, parts: list[Part]) -> list[tuple[Any, int]]:
-    return [(work(tok, list(part), 0, 0), part.size) for part in parts]
+def _in_a_worker(work: _Work, tok: Tokenize, parts: list[Part]) -> list[tuple[Any, int, int]]:
+    (part,) = parts
+    texts = list(part)
+    try:
+        result = work(tok, texts, 0, 0)
+    except ValueError:
+        result = _Refused(texts)
+    return [(result, len(texts), part.size)]
+
+
+class _Refused(list[str]):
+    "Texts that raised an error in a worker, which can't know their rows. The caller tries again."
 
 
 def _on_executor(
@@ -59,15 +69,19 @@ def _on_executor(
     if hasattr(getattr(tok.splitter, "tokenizer", None), "setup"):
         # It may learn from the first texts that it sees, and all workers must learn the same.
         parts = source.parts(_PART_BYTES)
-        yield from task(tok, list(islice(parts, 1)))
+        first = [task(tok, [part])[0] for part in islice(parts, 1)]
     else:
         parts = source.parts(min(max((source.size or 2**28) // 64, 2**12), _PART_BYTES))
-    own_copy = partial(
-        deepcopy, tok
-    )  # For each thread: a user's tokenizer may not be safe to share
-    yield from iter_chunks(
+        first = []
+    # Each thread gets a copy, since a user's tokenizer may not be safe to share.
+    own_copy, n_rows = partial(deepcopy, tok), 0
+    others = iter_chunks(
         task, parts, n_workers, chunk_size=1, setup=own_copy, executor=executor, progress=False
     )
+    with closing(others):
+        for result, n_texts, size in chain(first, others):
+            yield work(tok, result, 0, n_rows) if isinstance(result, _Refused) else result, size
+            n_rows += n_texts
 
 
 def map_parts(
@@ -106,8 +120,15 @@ class TokenTable:
         self._waiting: list[Counts] = []
         self._n_waiting = 0
 
-    def add(self, part: Counts) -> list[np.ndarray]:
+    def add(
+        self,
+        part: Counts,
+        is_distinct: bool = False,  # It lists no token twice, so a first part needs no hashing
+    ) -> list[np.ndarray]:
         "Take one more part, and `merge` if that is due. A token's number never changes."
+        if is_distinct and not self._waiting and not len(self.tokens):
+            self.tokens, self.counts = part
+            return [np.arange(len(self.tokens), dtype=np.int32)]
         self._waiting.append(part)
         self._n_waiting += len(part[0])
         is_due = self._n_waiting > 3 * (len(self.tokens) or len(self._waiting[0][0]))
@@ -115,6 +136,8 @@ class TokenTable:
 
     def merge(self) -> list[np.ndarray]:  # For each waiting part, the table's numbers of its tokens
         "Count the parts that are waiting."
+        if not self._waiting:
+            return []
         tokens, counts = zip((self.tokens, self.counts), *self._waiting, strict=True)
         numbers, self.tokens = intern(pa.concat_arrays(tokens))
         self.counts = np.zeros(len(self.tokens), np.int64)
@@ -145,9 +168,8 @@ def _count_part(
     if tok.splitter == SpaceSplitter() and not tok.rules and not tok.post_rules:
         n_threads = min(worker_count(n_workers), sum(map(len, texts)) // _BLOCK)
         with suppress(UnicodeEncodeError):  # `batch` names the row
-            return map_threads(
-                _count_words, group_by_size(texts, 2**24, max(n_threads, 1)), n_threads
-            )
+            shares = group_by_size(texts, 2**24, max(n_threads, 1))
+            return map_threads(_count_words, shares, n_threads)
     return [counts_of(tok.batch(texts, n_workers, first_row=first_row))]
 
 # %% ../../nbs/text/22_counting.ipynb #2d042501
@@ -184,5 +206,5 @@ def build_vocab(
         for part in chain.from_iterable(parts):
             table.add(part)
     table.merge()
-    tokens, counts = ranked(table.tokens, table.counts, first, min_freq, max_vocab)
+    tokens, counts, _ = ranked(table.tokens, table.counts, first, min_freq, max_vocab)
     return Vocab(tokens, counts=counts, unk=unk, pad=pad)

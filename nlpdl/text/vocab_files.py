@@ -12,6 +12,7 @@ import json
 import lzma
 import re
 import uuid
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -80,23 +81,28 @@ def vocab_to_json(vocab: Vocab) -> bytes:
     return json.dumps(data, ensure_ascii=False).encode(errors="backslashreplace")
 
 # %% ../../nbs/text/21_vocab_files.ipynb #ae08e832
-_COUNT = re.compile(r"-?[0-9]{1,19}")
+_NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _CSV_COUNT = re.compile(r"[,;] ?[0-9]+$")
+_RESERVED = re.compile(r"\[\S+\]|<\S+>")
 
 
-def _split_count(line: str) -> tuple[str, int | None]:
-    "The token of a line, and the count that follows it, if one does."
+def _split_count(line: str) -> tuple[str, Decimal | None]:
+    "The token of a line, and the number that follows it; or else the whole line, and `None`."
     entry = line.strip(" \t")
-    token, _, last = entry.rpartition("\t" if "\t" in entry else " ")
-    if token and _COUNT.fullmatch(last):
-        return token.split("\t")[0].rstrip(" "), int(last)
-    return entry.split("\t")[0] or line, None
+    token, number = entry.split("\t")[:2] if "\t" in entry else entry.rpartition(" ")[::2]
+    if token and _NUMBER.fullmatch(number.strip(" ")):
+        return token.rstrip(" "), Decimal(number)
+    return entry, None
+
+
+def _is_csv(lines: list[str]) -> bool:
+    return len(lines) > 1 and 2 * sum(bool(_CSV_COUNT.search(line)) for line in lines) > len(lines)
 
 
 def _check_plain(lines: list[str], file: Path) -> None:
     "Refuse lines that the formats, or their authors, would read in different ways."
     for number, line in enumerate(lines, 1):
-        if _split_count(line)[0] != (line.strip(" \t") or line):
+        if " " in (entry := line.strip(" \t")) or "\t" in entry:
             raise ValueError(
                 f"{file} has more than a token on line {number:,} ({line!r:.50}). Pass"
                 ' format="fairseq" if four special tokens come before the first line, or'
@@ -110,15 +116,36 @@ def _check_plain(lines: list[str], file: Path) -> None:
             )
 
 
-def _from_lines(lines: list[str], file: Path) -> Vocab:
-    if len(lines) > 1 and 2 * sum(bool(_CSV_COUNT.search(line)) for line in lines) > len(lines):
-        raise ValueError(
-            f"{file} has counts after commas or semicolons; put a tab or a space there"
-        )
-    tokens, counts = zip(*map(_split_count, lines), strict=True)
-    if all(count is None for count in counts):
-        return Vocab(tokens)
-    return Vocab(tokens, counts=[-1 if count is None else count for count in counts])
+def _is_row(line: str) -> bool:
+    return "\t" in line.strip(" \t") or (" " in line and _split_count(line)[1] is not None)
+
+
+def _not_a_row(number: int, line: str, file: Path) -> ValueError:
+    return ValueError(f"line {number:,} of {file} is {line!r:.50}, not a token and a count")
+
+# %% ../../nbs/text/21_vocab_files.ipynb #d34fc757
+def _from_table(lines: list[str], file: Path) -> Vocab:
+    tokens, counts = [], []
+    for number, line in enumerate(lines, 1):
+        token, count = _split_count(line)
+        if not token:
+            continue
+        if count is None and not _RESERVED.fullmatch(token):
+            raise _not_a_row(number, line, file)
+        tokens.append(token)
+        counts.append(-1 if count is None else count)
+    are_counts = all(count >= -1 and count == int(count) for count in counts)
+    return Vocab(tokens, counts=map(int, counts) if are_counts else None)
+
+
+def _from_lines(lines: list[str], format: str | None, file: Path) -> Vocab:
+    if _is_csv(lines):
+        raise ValueError(f"{file} has counts after commas or semicolons; use tabs or spaces")
+    if format is None:
+        _check_plain(lines, file)
+    if any(map(_is_row, lines)):
+        return _from_table(lines, file)
+    return Vocab(line.strip(" \t") or line for line in lines)
 
 # %% ../../nbs/text/21_vocab_files.ipynb #4de3499a
 _FAIRSEQ_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
@@ -131,8 +158,8 @@ def _from_fairseq(lines: list[str], file: Path) -> Vocab:
         if not (entry := line.rstrip(" \t")):
             continue
         token, count = _split_count(entry.removesuffix(_OVERWRITE))
-        if count is None:
-            raise ValueError(f"line {number:,} of {file} is {line!r:.50}, not a token and a count")
+        if count is None or count != int(count):
+            raise _not_a_row(number, line, file)
         if token in seen and not entry.endswith(_OVERWRITE):
             raise ValueError(
                 f"line {number:,} of {file} repeats {token!r:.50}; fairseq implies"
@@ -140,7 +167,7 @@ def _from_fairseq(lines: list[str], file: Path) -> Vocab:
             )
         seen.add(token)
         tokens.append(token)
-        counts.append(count)
+        counts.append(int(count))
     return Vocab(tokens, counts=counts, unk="<unk>", pad="<pad>")
 
 
@@ -158,7 +185,7 @@ def _fairseq_lines(vocab: Vocab) -> list[str]:
     return lines
 
 # %% ../../nbs/text/21_vocab_files.ipynb #f8d16304
-_JSON_OBJECT = re.compile(r'\s*\{\s*"(?:[^"\\\n]|\\.)*+" *:')
+_JSON_START = re.compile(r'\s*[{[]\s*"(?:[^"\\\n]|\\.)*+" *[:,]')
 _UNFIT_FOR_A_LINE = re.compile(r"[ \t\r\n\ud800-\udfff]|^$")
 
 
@@ -172,14 +199,12 @@ def load_vocab(file: Path, format: str | None, encoding: str) -> Vocab:
     "Read a vocab file."
     format = _named_format(file, format)
     text = read_text(file, encoding)
-    if not text.strip("\n"):
+    if not (filled := len(text.rstrip(" \t\n"))):
         raise ValueError(f"{file} is empty, so it holds no vocab")
-    if format == "json" or (format is None and _JSON_OBJECT.match(text)):
+    if format == "json" or (format is None and _JSON_START.match(text)):
         return vocab_from_json(parse_json(text, file), file)
-    lines = text.rstrip("\n").split("\n")
-    if format is None:
-        _check_plain(lines, file)
-    return _from_fairseq(lines, file) if format == "fairseq" else _from_lines(lines, file)
+    lines = text[:filled].split("\n")
+    return _from_fairseq(lines, file) if format == "fairseq" else _from_lines(lines, format, file)
 
 # %% ../../nbs/text/21_vocab_files.ipynb #a417ccc2
 _COMPRESSORS: dict[str, Any] = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -192,6 +217,9 @@ def _as_lines(vocab: Vocab, format: str) -> bytes:
                 f'the "{format}" format can\'t hold token {position:,}, {token!r:.50};'
                 ' save as "json", which holds any token'
             )
+    if format == "lines" and _is_csv(vocab):
+        example = next(filter(_CSV_COUNT.search, vocab))
+        raise ValueError(f'tokens such as {example!r:.50} would be read as counts; save as "json"')
     lines = _fairseq_lines(vocab) if format == "fairseq" else vocab
     return "".join(f"{line}\n" for line in lines).encode()
 
@@ -200,10 +228,15 @@ def save_vocab(vocab: Vocab, file: Path, format: str | None) -> None:
     "Write a vocab file, whole or not at all."
     format = _named_format(file, format) or "lines"
     content = vocab_to_json(vocab) if format == "json" else _as_lines(vocab, format)
+    content = _COMPRESSORS.get(file.suffix.lower(), bytes)(content)
+    if file.exists() and not file.is_file():  # A rename would replace a pipe or a device
+        file.write_bytes(content)
+        return
+    file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     unfinished = file.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        unfinished.write_bytes(_COMPRESSORS.get(file.suffix.lower(), bytes)(content))
+        unfinished.write_bytes(content)
         unfinished.replace(file)
     finally:
         unfinished.unlink(missing_ok=True)
