@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,8 @@ import tokenizers
 from corpora import as_lists
 from huggingface_hub import hf_hub_download
 
-from nlpdl import TokenCorpus, Tokenize
+from nlpdl import TokenCorpus, Tokenize, Vocab
+from nlpdl.text import huggingface
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 IS_CLASSIC = not hasattr(tokenizers.Tokenizer, "compile")
@@ -31,10 +33,11 @@ def tokenizer(request, data):
     return tokenizers.Tokenizer.from_file(hf_hub_download(request.param, "tokenizer.json"))
 
 
-def test_ids_vocab_and_text_are_the_tokenizers_own(tokenizer, texts, tmp_path):
+def test_ids_vocab_and_text_are_the_tokenizers_own(tokenizer, texts, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface, "_GROUP_CHARACTERS", 10_000)
     own = ready(tokenizer)
     expected = [encoding.ids for encoding in own.encode_batch(texts)]
-    corpus = TokenCorpus.from_texts(texts, own, path=tmp_path)
+    corpus = TokenCorpus.from_texts(texts, own, path=tmp_path, n_workers=2)
     assert as_lists(corpus) == expected and corpus.ids.itemsize == 2
     assert corpus.vocab.w2i == own.get_vocab()
     assert len(pickle.dumps(corpus)) < 2000
@@ -45,7 +48,9 @@ def test_ids_vocab_and_text_are_the_tokenizers_own(tokenizer, texts, tmp_path):
 
     tok = pickle.loads(pickle.dumps(Tokenize(tokenizer)))
     assert tok(texts[2]) == [own.id_to_token(i) for i in expected[2]]
-    assert tok.fingerprint() == corpus.tokenizer.fingerprint()
+    assert tok.fingerprint() == Tokenize(tokenizer).fingerprint()
+    counts = Counter(own.id_to_token(i) for ids in expected for i in ids)
+    assert Vocab.build(texts, tok).w2c == counts
     assert as_lists(TokenCorpus.from_texts(texts, tok, n_workers=0)) == expected
     with ThreadPoolExecutor(1) as thread:
         assert as_lists(TokenCorpus.from_texts(texts, tok, executor=thread)) == expected

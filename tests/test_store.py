@@ -63,6 +63,15 @@ def test_a_store_keeps_the_vocab_and_the_tokenizer(folder):
     assert isinstance(stored._contents.ids.base, np.memmap)
 
 
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    for name in ["HOME", "USERPROFILE"]:
+        monkeypatch.setenv(name, str(tmp_path))
+    corpus = TokenCorpus.from_texts(["a"], "space", path="~/store")
+    corpus.vocab.save("~/vocab.json")
+    assert sorted(os.listdir(tmp_path)) == ["store", "vocab.json"]
+    assert TokenCorpus.open("~/store").vocab == Vocab.load("~/vocab.json")
+
+
 def test_id_69999_reads_back(folder):
     vocab = Vocab(f"w{i}" for i in range(70_000))
     TokenCorpus.from_texts(["w69999 w0"], "space", vocab=vocab, path=folder)
@@ -337,6 +346,15 @@ def test_a_manifest_with_a_right_checksum_is_still_checked(folder, fields, messa
     (folder / MANIFEST).write_text(json.dumps(manifest | {"checksum": checksum}))
     with pytest.raises(ValueError, match=message):
         TokenCorpus.open(folder)
+
+
+def test_a_newer_store_is_not_built_over(folder):
+    shutil.copytree(SAMPLE, folder)
+    (folder / MANIFEST).write_text(json.dumps({"format": "nlpdl-store", "version": 2}))
+    before = store_files(folder)
+    with pytest.raises(ValueError, match="newer format version 2"):
+        TokenCorpus.from_texts(["a"], "space", path=folder)
+    assert store_files(folder) == before
 
 
 def peak_heap(texts, folder, **options):

@@ -18,23 +18,26 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from .contents import Contents, Piece, data_fingerprint, offsets_from
 from .store import open_store, scratch_folder, write_store
+from ..parallel import worker_count
 from ..text.counting import Counts, TokenTable, counts_of, map_parts
+from ..text.rules import SPECIAL_TOKENS
 from ..text.sources import TextSource
 from ..text.tokenize import Tokenize
-from ..text.tokens import TokenBatch, slices
-from ..text.vocab import FAKE, Vocab, fastai_vocab, id_type, look_up, vocab_fields
+from ..text.tokens import TokenBatch, map_threads, slices
+from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, ranked, vocab_fields
 
 # %% ../../nbs/corpus/03_build.ipynb #fe36e121
-def _translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def _translate(table: np.ndarray, ids: np.ndarray, n_threads: int = 0) -> np.ndarray:
     "`table[ids]`, in blocks: numpy first widens its indices to int64, and those fit in the cache."
     result = np.empty(len(ids), table.dtype)
-    for block in slices(len(ids)):
-        result[block] = table.take(ids[block])
+
+    def fill(block: slice) -> None:
+        table.take(ids[block], out=result[block], mode="clip")  # Other modes copy the result
+
+    map_threads(fill, list(slices(len(ids))), min(n_threads, len(ids) // 2**20))
     return result
 
 
@@ -95,24 +98,27 @@ def _count_and_translate(
     folder: Path | None,
     min_freq: int,
     max_vocab: int | None,
+    n_threads: int,
 ) -> tuple[Vocab, Iterator[Piece]]:
     "Count all shards now. Their final ids follow lazily."
     table, park = TokenTable(), partial(_Parked, folder)
     waiting, numberings = deque[_Parked](), deque[_Parked]()
     for shard, counts in shards:
         waiting.append(shard)
-        numberings.extend(map(park, table.add(counts)))
+        numberings.extend(map(park, table.add(counts, is_distinct=True)))
     numberings.extend(map(park, table.merge()))
 
-    vocab = fastai_vocab(table.tokens, table.counts, min_freq, max_vocab)
-    found = pc.index_in(table.tokens, pa.array(vocab, table.tokens.type))
-    final = found.fill_null(0).to_numpy().astype(id_type(len(vocab)))  # xxunk is id 0
+    kept, kept_counts, found = ranked(
+        table.tokens, table.counts, SPECIAL_TOKENS, min_freq, max_vocab
+    )
+    vocab = padded_vocab(kept, kept_counts)
+    final = found.clip(0).astype(id_type(len(vocab)))  # xxunk is id 0
     final[final == vocab.index(FAKE)] = 0  # fastai treats this word in a text as unknown
 
     def pieces() -> Iterator[Piece]:
         while waiting:
             (ids, lengths), (numbers,) = waiting.popleft().take(), numberings.popleft().take()
-            yield _translate(final[numbers], ids), lengths
+            yield _translate(final[numbers], ids, n_threads), lengths
 
     return vocab, pieces()
 
@@ -138,7 +144,8 @@ class Build:
         )
         with closing(shards):
             if self.vocab is None:
-                yield _count_and_translate(shards, folder, self.min_freq, self.max_vocab)
+                n_threads = worker_count(self.n_workers if self.executor is None else None)
+                yield _count_and_translate(shards, folder, self.min_freq, self.max_vocab, n_threads)
             else:
                 arrays = (shard.take() for shard, _ in shards)
                 yield self.vocab, ((ids, lengths) for ids, lengths in arrays)

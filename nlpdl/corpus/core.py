@@ -98,6 +98,10 @@ def _facts(corpus: "TokenCorpus") -> Iterator[tuple[str, str]]:
         yield "coverage", _coverage(corpus, vocab.unk_idx)
 
 # %% ../../nbs/corpus/05_core.ipynb #de9d6be0
+def _folder(path: str | os.PathLike) -> Path:
+    return Path(path).expanduser().absolute()
+
+
 def _optional_vocab(vocab: Iterable[str] | None) -> Vocab | None:
     return None if vocab is None else as_vocab(vocab)
 
@@ -118,8 +122,7 @@ class TokenCorpus:
         texts: Any,  # A path, a list of `Path`s, `read_texts(...)`, a column or any iterable of str
         tok: Any = "spacy",  # A `Tokenize`, or anything that it takes
         *,
-        vocab: Iterable[str]
-        | None = None,  # By default fastai's, or a Hugging Face tokenizer's own
+        vocab: Iterable[str] | None = None,  # By default fastai's, or the tokenizer's own
         min_freq: int = 3,  # Least count of a token in a new vocab
         max_vocab: int | None = 60000,  # Most tokens in a new vocab, before the `xxfake` padding
         path: str | os.PathLike | None = None,  # Stream into a store here, or reuse an equal one
@@ -134,7 +137,7 @@ class TokenCorpus:
         build = Build(
             as_source(texts), tok, fixed, min_freq, max_vocab, n_workers, executor, progress
         )
-        return cls(build.in_memory() if path is None else build.on_disk(Path(path).absolute()))
+        return cls(build.in_memory() if path is None else build.on_disk(_folder(path)))
 
     @classmethod
     def from_ids(
@@ -159,7 +162,7 @@ class TokenCorpus:
     @classmethod
     def open(cls, path: str | os.PathLike) -> Self:
         "Map a store, in the same time at any size."
-        return cls(open_store(Path(path).absolute()))
+        return cls(open_store(_folder(path)))
 
     @classmethod
     def open_indexed(
@@ -174,7 +177,7 @@ class TokenCorpus:
         "Write a store, whole or not at all. It may replace another store, but nothing else."
         tok = self._contents.tokenizer
         settings = self._contents.settings if tok is None else tok.settings()
-        with scratch_folder(Path(path).absolute()) as scratch:
+        with scratch_folder(_folder(path)) as scratch:
             write_store(scratch, _pieces(self), self.ids.dtype, self.vocab, settings)
 
     @property
@@ -251,11 +254,9 @@ class TokenCorpus:
     def fingerprint(self) -> str:
         "A short digest that tells this data from other data, in any process."
         whole = self._contents.fingerprint
-        return (
-            whole
-            if self._is_whole
-            else data_fingerprint(whole, array_digest(_row_array(self._rows)))
-        )
+        if self._is_whole:
+            return whole
+        return data_fingerprint(whole, array_digest(_row_array(self._rows)))
 
     def summary(self) -> Table:
         "The size, the lengths and the vocab's coverage."

@@ -78,7 +78,7 @@ def read_index(file: Path) -> tuple[np.dtype, np.ndarray]:
 # %% ../../nbs/corpus/04_indexed.ipynb #76250d57
 def open_pair(prefix: str | os.PathLike, vocab: Vocab | None) -> Contents:
     "Map `prefix.bin`, as described by `prefix.idx`. The path of either file works too."
-    stem = os.path.abspath(prefix)
+    stem = os.path.abspath(os.path.expanduser(prefix))
     if stem.endswith((".idx", ".bin")) and not os.path.exists(f"{stem}.idx"):
         stem = stem[:-4]
     index_file, data_file = Path(f"{stem}.idx"), Path(f"{stem}.bin")

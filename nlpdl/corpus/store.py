@@ -79,6 +79,17 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 _DATA_FILE = re.compile(r"(ids|offsets|vocab|tokenizer)-[0-9a-f]{16}\.(bin|json)")
 
 
+def _check_not_newer(file: Path) -> None:
+    "A damaged store may be replaced, but not one that a later release wrote."
+    try:
+        manifest = json.loads(file.read_bytes())
+        is_newer = manifest["version"] > _VERSION
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return
+    if is_newer:
+        check_version(manifest, _FORMAT, _VERSION, file)
+
+
 def _check_writable(folder: Path) -> None:
     "Allow a store, the remains of an unfinished one, an empty folder or a new one."
     if not folder.exists():
@@ -86,6 +97,8 @@ def _check_writable(folder: Path) -> None:
     if folder.is_dir():
         names = os.listdir(folder)
         is_ours = [name.startswith(".nlpdl-") or _DATA_FILE.fullmatch(name) for name in names]
+        if _MANIFEST in names:
+            _check_not_newer(folder / _MANIFEST)
         if _MANIFEST in names or all(is_ours):
             return
     raise FileExistsError(f"{folder} exists and is not a store; choose a new or empty folder")
@@ -179,10 +192,8 @@ def write_store(
     if settings is not None:
         digests["tokenizer"] = _write_file(scratch / "tokenizer", _as_json(settings))
     manifest = {"format": _FORMAT, "version": _VERSION, "recipe": recipe, "sha256": digests}
-    _publish(
-        scratch,
-        manifest | {"n_documents": n_documents, "n_tokens": n_tokens, "id_type": dtype.name},
-    )
+    sizes = {"n_documents": n_documents, "n_tokens": n_tokens, "id_type": dtype.name}
+    _publish(scratch, manifest | sizes)
 
 # %% ../../nbs/corpus/02_store.ipynb #a9365bb8
 def _read_checked(file: Path, digest: str) -> Any:
@@ -209,9 +220,8 @@ def _open_files(folder: Path, manifest: dict[str, Any]) -> Contents:
     contents = Contents(ids, offsets, origin=(open_store, folder))
     contents.fingerprint = data_fingerprint(digests["ids"], digests["offsets"])
     if "vocab" in files:
-        contents.vocab = vocab_from_json(
-            _read_checked(files["vocab"], digests["vocab"]), files["vocab"]
-        )
+        data = _read_checked(files["vocab"], digests["vocab"])
+        contents.vocab = vocab_from_json(data, files["vocab"])
     if "tokenizer" in files:
         contents.settings = _read_checked(files["tokenizer"], digests["tokenizer"])
     contents.recipe = manifest.get("recipe")
@@ -231,7 +241,7 @@ def open_store(folder: Path) -> Contents:
 # %% ../../nbs/corpus/02_store.ipynb #b729d15e
 def verify_store(path: str | os.PathLike, progress: bool = True) -> None:
     "Raise a `ValueError` that names the file, if any byte of the store has changed."
-    folder = Path(path)
+    folder = Path(path).expanduser()
     contents, manifest = open_store(folder), _read_manifest(folder)
     if (folder / _MANIFEST).read_bytes() != _as_json(manifest):
         raise _damaged(folder / _MANIFEST, "has been edited")

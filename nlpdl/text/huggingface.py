@@ -6,14 +6,17 @@
 __all__ = ['is_huggingface', 'HuggingFaceSplitter']
 
 # %% ../../nbs/text/23_huggingface.ipynb #537b0338
+import json
+import re
 from collections.abc import Iterator
+from functools import cached_property, partial
 from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from .tokens import Splitter, TokenBatch, group_by_size
-from .vocab import Vocab
+from .tokens import Splitter, TokenBatch, group_by_size, map_threads
+from .vocab import Vocab, id_type
 
 # %% ../../nbs/text/23_huggingface.ipynb #7015861a
 def _libraries(tokenizer: object) -> set[str]:
@@ -84,45 +87,68 @@ def _backend(tokenizer: Any, split_special: bool) -> _Classic | _Compiled | _InP
 _GROUP_CHARACTERS = 2**21
 
 
-def _tokens_in_order(ids: dict[str, int]) -> list[str]:
+def _tokens_in_order(tokenizer: Any) -> list[str]:
     "The token of each id, with a placeholder for an id that the tokenizer skips."
-    tokens = {i: token for token, i in ids.items()}
+    if hasattr(tokenizer, "decode_tokens"):  # In 1.0, this takes a fifth of the time
+        listed = list(map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())))
+        if all(listed):
+            return listed
+    tokens = {i: token for token, i in tokenizer.get_vocab().items()}
     return [tokens.get(i, f"<no token {i}>") for i in range(max(tokens, default=-1) + 1)]
 
 
-def _flatten(rows: list[Any]) -> np.ndarray:
+def _flatten(rows: list[Any], dtype: np.dtype) -> np.ndarray:
     if isinstance(rows[0], np.ndarray):
-        return np.concatenate(rows, dtype=np.int32)
-    return np.fromiter(chain.from_iterable(rows), np.int32, sum(map(len, rows)))
+        return np.concatenate(rows, dtype=dtype, casting="unsafe")
+    return np.fromiter(chain.from_iterable(rows), dtype, sum(map(len, rows)))
 
 
-def _options(tokenizer: Any) -> dict[str, Any]:
-    "What the user's object knows beyond ids and tokens."
+class _OwnIds(TokenBatch):
+    "A batch that counts its tokens only if asked: a corpus doesn't need that."
+
+    def __init__(self, ids: np.ndarray, offsets: np.ndarray, vocab: Vocab) -> None:
+        self.ids, self.offsets, self.tokens = ids, offsets, vocab
+
+    @cached_property
+    def counts(self) -> np.ndarray:  # type: ignore[override]
+        return np.bincount(self.ids, minlength=len(self.tokens))
+
+# %% ../../nbs/text/23_huggingface.ipynb #50eb6fe6
+_UNK_TOKEN = re.compile(r'"unk_token":\s*("(?:[^"\\]|\\.)*")')
+
+
+def _special_tokens(tokenizer: Any, backend: Any) -> dict[str, str | None]:
     if "transformers" in _libraries(tokenizer):
-        unk, pad, split = tokenizer.unk_token, tokenizer.pad_token, tokenizer.split_special_tokens
-    else:
-        unk = getattr(getattr(tokenizer, "model", None), "unk_token", None)
-        padding = getattr(tokenizer, "padding", None)
-        pad = (
-            padding["pad_token"]
-            if isinstance(padding, dict)
-            else getattr(padding, "pad_token", None)
-        )
-        split = getattr(tokenizer, "encode_special_tokens", False)
-    return {"unk": unk, "pad": pad, "split_special": split}
+        return {"unk": tokenizer.unk_token, "pad": tokenizer.pad_token}
+    if not hasattr(tokenizer, "padding"):
+        return {"unk": None, "pad": None}
+    unk, padding = _UNK_TOKEN.search(backend.definition()), tokenizer.padding
+    pad = padding["pad_token"] if isinstance(padding, dict) else getattr(padding, "pad_token", None)
+    return {"unk": json.loads(unk[1]) if unk else None, "pad": pad}
 
 
+def _splits_special(tokenizer: Any) -> bool:
+    "Whether a special token in a text is cut up like any other word."
+    names = ("split_special_tokens", "encode_special_tokens")
+    return any(getattr(tokenizer, name, False) for name in names)
+
+# %% ../../nbs/text/23_huggingface.ipynb #0f21b382
 class HuggingFaceSplitter(Splitter):
     "A Hugging Face tokenizer, whose batches number their tokens with its own ids."
 
     def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
-        self._options = options or _options(tokenizer)
-        self._backend = _backend(tokenizer, self._options["split_special"])
-        ids = self._backend.tokenizer.get_vocab()
+        split = options["split_special"] if options else _splits_special(tokenizer)
+        self._backend = _backend(tokenizer, split)
+        self._options = options or {
+            **_special_tokens(tokenizer, self._backend),
+            "split_special": split,
+        }
+        tokens = _tokens_in_order(self._backend.tokenizer)
         unk, pad = (
-            self._options[name] if self._options[name] in ids else None for name in ("unk", "pad")
+            token if token is not None and token in tokens else None
+            for token in (self._options["unk"], self._options["pad"])
         )
-        self.vocab = Vocab(_tokens_in_order(ids), unk=unk, pad=pad)
+        self.vocab = Vocab(tokens, unk=unk, pad=pad)
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "HuggingFaceSplitter":
@@ -138,21 +164,18 @@ class HuggingFaceSplitter(Splitter):
     def split(self, text: str) -> list[str]:
         return [self.vocab[i] for i in self._backend.encode([text])[0]]
 
-    def _encoded(self, texts: list[str], n_workers: int) -> Iterator[list[Any]]:
+    def _encode_group(self, is_serial: bool, texts: list[str]) -> tuple[np.ndarray, list[int]]:
         encode = self._backend.encode
-        for group in group_by_size(texts, _GROUP_CHARACTERS):
-            yield encode(group) if n_workers else [encode([text])[0] for text in group]
+        rows = [encode([text])[0] for text in texts] if is_serial else encode(texts)
+        return _flatten(rows, id_type(len(self.vocab))), list(map(len, rows))
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        pieces, lengths = [np.empty(0, np.int32)], [0]
-        counts = np.zeros(len(self.vocab), np.int64)
-        for rows in self._encoded(texts, n_workers):
-            pieces.append(_flatten(rows))
-            lengths.extend(map(len, rows))
-            counts += np.bincount(pieces[-1], minlength=len(counts))
-        return TokenBatch(
-            np.concatenate(pieces), np.cumsum(lengths, dtype=np.int64), self.vocab, counts
-        )
+        n_threads = 0 if isinstance(self._backend, _InPython) else min(n_workers, 2)
+        encode = partial(self._encode_group, n_workers < 2)
+        done = map_threads(encode, group_by_size(texts, _GROUP_CHARACTERS), n_threads)
+        ids = np.concatenate([np.empty(0, id_type(len(self.vocab))), *(ids for ids, _ in done)])
+        lengths = np.fromiter(chain([0], *(lengths for _, lengths in done)), np.int64)
+        return _OwnIds(ids, lengths.cumsum(), self.vocab)
 
     def join(self, tokens: list[str]) -> str:
         # Another vocab's tokens, such as xxunk, mean nothing to the decoder and stay as they are.
