@@ -5,16 +5,21 @@ The text is IMDB's 25,000 training reviews, 33 MB. Each pair of results is check
 - **Counting.** `Vocab.build` on a file with one review a line, against a loop that feeds each
   line's `split()` to a `collections.Counter`. Best of three.
 - **GPT-2.** From strings to a `TokenCorpus`, against the tokenizer's own `encode_batch`, which
-  leaves the ids inside its result objects. Each run has a newly loaded tokenizer; the best of
-  those that fit in about ten seconds counts. tokenizers 1.0 is measured where
-  `NLPDL_TOKENIZERS_1` names a folder that holds it, and both sides then get a compiled tokenizer.
+  leaves the ids inside its result objects. Each run has a newly loaded tokenizer. Best of up to
+  seven, as many as fit in ten seconds. tokenizers 1.0 is measured where `NLPDL_TOKENIZERS_1` names
+  a folder that holds it, and both sides then get a compiled tokenizer.
 - **To disk.** `from_texts(file, path=...)` with the default tokenizer, on that file and on ten
-  copies of it joined, each in a fresh process that has loaded the tokenizer but cached no words.
+  copies of it joined, each in a fresh process that has tokenized one invented text.
   The copies add no new words, as ten times more real text would. Heap is the peak growth of memory
   that no file backs.
 - **Opening.** `TokenCorpus.open` on those two stores, built with the same `max_vocab`, best of 20.
+- **A cluster's rates.** A worker's is that of the small build on one thread, with the vocab given.
+  The calling process reads, hashes and writes all ids, and its rate is that of saving a copy of the
+  large store. The time for 1 TB is not measured: it is the size divided by the lower of the
+  caller's rate and that of all workers, on storage as fast as this machine's.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -68,18 +73,20 @@ def _gpt2(texts: list[str], library_folder: str | None) -> Result:
     def timed(work):
         tokenizer = tokenizers.Tokenizer.from_file(file)
         tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        gc.collect()
         start = time.perf_counter()
         result = work(tokenizer)
         return time.perf_counter() - start, result
 
     ours, theirs = [], []
-    while sum(ours + theirs) < 10:
+    while sum(ours + theirs) < 10 and len(ours) < 7:
         seconds, corpus = timed(lambda tok: TokenCorpus.from_texts(texts, tok, progress=False))
         ours.append(seconds)
         seconds, encodings = timed(lambda tok: tok.encode_batch(texts))
         theirs.append(seconds)
-        agree = all(doc.tolist() == own.ids for doc, own in zip(corpus, encodings, strict=True))
-        require_equal(agree, True, "GPT-2 ids")
+        if len(ours) == 1:
+            pairs = zip(corpus, encodings, strict=True)
+            require_equal(all(doc.tolist() == own.ids for doc, own in pairs), True, "GPT-2 ids")
         del corpus, encodings
     size, met = megabytes(texts), min(ours) <= 1.5 * min(theirs)
     task = f"GPT-2 ids into a corpus, tokenizers {tokenizers.__version__}"
@@ -88,11 +95,26 @@ def _gpt2(texts: list[str], library_folder: str | None) -> Result:
     )
 
 
-def _build(file: Path, folder: Path) -> Usage:
-    TokenCorpus.from_texts(["Warm"], progress=False)
+def _build(file: Path, folder: Path, vocab: Vocab | None = None) -> Usage:
+    TokenCorpus.from_texts(["A text (long enough) for the engine, isn't it? " * 100])
+    options = {"max_vocab": 30_000} if vocab is None else {"vocab": vocab, "n_workers": 0}
     with measure() as usage:
-        TokenCorpus.from_texts(file, path=folder, max_vocab=30_000, progress=False)
+        TokenCorpus.from_texts(file, path=folder, progress=False, **options)
     return usage
+
+
+def _cluster_rates(file: Path, once: TokenCorpus, ten_times: TokenCorpus) -> Iterator[Result]:
+    size = file.stat().st_size / 1e6
+    worker = size / in_new_process(_build, file, file.with_name("alone"), once.vocab).seconds
+    same = TokenCorpus.open(file.with_name("alone")).fingerprint() == once.fingerprint()
+    require_equal(same, True, "stores")
+    caller = 10 * size / best_time(lambda: ten_times.save(file.with_name("copy")))
+    yield Result("A cluster's rates: one worker", worker, "MB/s")
+    yield Result("A cluster's rates: the calling process", caller, "MB/s")
+    yield Result("Size of the ids, as a share of the text", once.ids.nbytes / 1e4 / size, "%")
+    for n_workers in (16, 64):
+        hours = 1e6 / min(n_workers * worker, caller) / 3600
+        yield Result(f"1 TB on {n_workers} workers, projected from those rates", hours, "hours")
 
 
 def _to_disk(small_file: Path) -> Iterator[Result]:
@@ -116,6 +138,7 @@ def _to_disk(small_file: Path) -> Iterator[Result]:
     quick, slow = (1000 * best_time(lambda s=store: TokenCorpus.open(s), 20) for store in stores)
     task = f"Opening the store of {size:.0f} MB of text"
     yield Result(task, slow, "ms", peer, quick, "ratio ≤ 1.25", slow <= 1.25 * quick)
+    yield from _cluster_rates(small_file, once, ten_times)
 
 
 def run() -> Iterator[Result]:
