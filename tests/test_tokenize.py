@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pyarrow as pa
 import pytest
+from fastai.text.core import BaseTokenizer
 from fasttransform import Pipeline
 from hypothesis import given
 from hypothesis import strategies as st
@@ -170,6 +171,19 @@ def test_pickles_stay_small_and_settings_round_trip(kind):
     assert len(pickle.dumps(tok)) < 2000
     for twin in (pickle.loads(pickle.dumps(tok)), Tokenize.from_settings(tok.settings())):
         assert twin.batch(texts) == batch and twin.fingerprint() == tok.fingerprint()
+
+
+def test_a_pickle_keeps_every_argument_and_names_no_internals():
+    for tok in (
+        Tokenize(lang="de", special_toks=["a-b"], post_rules=[str.upper], sep="_"),
+        Tokenize("space", delimiter="|", rules=[str.lower]),
+        Tokenize(BaseTokenizer(), rules=[]),
+    ):
+        tok.split_idx = 1
+        twin = pickle.loads(pickled := pickle.dumps(tok))
+        assert twin.settings() == tok.settings() and twin.split_idx == 1
+        assert twin("A-b|a-b z.B.", split_idx=1) == tok("A-b|a-b z.B.", split_idx=1)
+        assert pickled.count(b"nlpdl") == 1
 
 
 def test_fingerprints_follow_the_code_of_rules():

@@ -17,10 +17,9 @@ import pyarrow.compute as pc
 from .buffers import join_texts, join_with_rules
 from nlpdl.text.chunks import (
     Chunked,
+    by_chunks,
     bytes_and_bounds,
     chunk_texts,
-    expand,
-    in_parts,
     strings_between,
 )
 from .language import Language, Links, load_language
@@ -117,10 +116,10 @@ def _join_linked(chunked: Chunked, table: Part, language: Language, rules: bool)
 _LEAST_FOR_ENGINE = 2000  # Characters
 
 
-def _tokenize_part(language: Language, rules: bool, texts: list[str]) -> Part:
+def _tokenize_part(language: Language, rules: bool, texts: list[str]) -> tuple[Chunked, Part]:
     chunked = chunk_texts(texts, join_with_rules if rules else join_texts)
     table = _tokenize_distinct(chunked.distinct, language, rules)
-    return expand(chunked, _join_linked(chunked, table, language, rules))
+    return chunked, _join_linked(chunked, table, language, rules)
 
 
 @dataclass
@@ -141,7 +140,7 @@ class SpacySplitter(Splitter):
         if sum(map(len, texts)) < _LEAST_FOR_ENGINE:
             return super().batch(texts, n_workers)
         language = load_language(self.lang, self.special_tokens)
-        return in_parts(partial(_tokenize_part, language, self.default_rules), texts, n_workers)
+        return by_chunks(partial(_tokenize_part, language, self.default_rules), texts, n_workers)
 
     def settings(self) -> dict[str, Any]:
         return {"tok": "spacy", "lang": self.lang, "special_toks": list(self.special_tokens)}

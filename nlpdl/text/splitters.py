@@ -15,17 +15,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .chunks import bytes_and_bounds, chunk_texts, expand, in_parts, strings_between
+from nlpdl.text.chunks import (
+    Chunked,
+    by_chunks,
+    bytes_and_bounds,
+    chunk_texts,
+    in_parts,
+    strings_between,
+)
 from .language import language_class
 from .rules import SPECIAL_TOKENS
 from .tokens import Part, Splitter, TokenBatch, intern, merge_parts, part_from_lists
 
 # %% ../../nbs/text/17_splitters.ipynb #e4a3d406
-def _split_on_whitespace(texts: list[str]) -> Part:
+def _split_on_whitespace(texts: list[str]) -> tuple[Chunked, Part]:
     chunked = chunk_texts(texts)
     words = pc.utf8_ltrim(chunked.distinct, _WHITESPACE)
     is_word = pc.binary_length(words).to_numpy() > 0
-    return expand(chunked, Part(np.flatnonzero(is_word).astype(np.int32), is_word, words))
+    return chunked, Part(np.flatnonzero(is_word).astype(np.int32), is_word.astype(np.int64), words)
 
 
 _WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
@@ -44,9 +51,9 @@ class SpaceSplitter(Splitter):
         return text.split(self.delimiter)
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        return in_parts(
-            self._split_on_delimiter if self.delimiter else _split_on_whitespace, texts, n_workers
-        )
+        if self.delimiter is None:
+            return by_chunks(_split_on_whitespace, texts, n_workers)
+        return merge_parts(in_parts(self._split_on_delimiter, texts, n_workers), n_workers)
 
     def _split_on_delimiter(self, texts: list[str]) -> Part:
         lists = pc.split_pattern(pa.array(texts, pa.large_string()), self.delimiter)
@@ -74,7 +81,7 @@ class CharacterSplitter(Splitter):
         return list(text.strip())
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        return in_parts(_split_characters, texts, n_workers)
+        return merge_parts(in_parts(_split_characters, texts, n_workers), n_workers)
 
     def settings(self) -> dict[str, Any]:
         return {"tok": "char"}

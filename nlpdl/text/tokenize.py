@@ -61,6 +61,22 @@ def _choose_rules(rules: Any, name: str, usual: Sequence[Rule]) -> list[Rule]:
     return own_rules(rules)
 
 
+_NAMED_RULES = {"default": apply_default_rules, "show_spaces": show_spaces}  # As stores name them
+_RULE_NAMES = {id(rule): name for name, rule in _NAMED_RULES.items()}
+
+
+def _rule_name(rule: Rule) -> str:
+    return _RULE_NAMES.get(id(rule)) or getattr(rule, "__qualname__", type(rule).__qualname__)
+
+
+def _with_rules(settings: dict[str, Any]) -> dict[str, Any]:
+    "`settings`, with the rules themselves in place of their names."
+    return settings | {
+        key: [_NAMED_RULES[rule] if isinstance(rule, str) else rule for rule in settings[key]]
+        for key in ("rules", "post_rules")
+    }
+
+
 def _apply(rules: Sequence[Rule], text: str) -> str:
     for rule in rules:
         text = rule(text)
@@ -96,6 +112,7 @@ def _checked_texts(texts: Any, first_row: int) -> list[str]:
 # %% ../../nbs/text/19_tokenize.ipynb #16d39aed
 _LEAST_FOR_PROCESSES = 8_000_000  # Characters
 _GROUP = 1_000_000  # Characters sent to a process at a time
+_BUILT_IN = (SpacySplitter, SegmenterSplitter, SpaceSplitter, CharacterSplitter)
 
 
 class Tokenize(Transform):
@@ -111,8 +128,7 @@ class Tokenize(Transform):
         rules: Sequence[Rule] | None = None,  # Applied to each text; `[]` for none
         delimiter: str | None = None,  # For "space"; by default any whitespace
         post_rules: Sequence[Rule] | None = None,  # Applied to each token; `[]` for none
-        special_toks: Sequence[str]
-        | None = None,  # For "spacy": never split; by default `xxbos` etc.
+        special_toks: Sequence[str] | None = None,  # For "spacy": never split, as `xxbos`
         sep: str | None = None,  # Joins tokens in `decode`; by default what suits `tok`
     ) -> None:
         super().__init__()
@@ -148,6 +164,11 @@ class Tokenize(Transform):
         "The engine applies the default rules itself."
         return [] if getattr(self.splitter, "default_rules", False) else self.rules
 
+    @property
+    def _runs_in_python(self) -> bool:
+        is_slow = isinstance(self.splitter, ObjectSplitter | SegmenterSplitter)
+        return self.vocab is None and (is_slow or bool(self._rules_to_apply))
+
     def encodes(self, text: object) -> list:
         if isinstance(text, Path):
             text = read_text(text)
@@ -171,15 +192,7 @@ class Tokenize(Transform):
         texts, n_workers = _checked_texts(texts, first_row), worker_count(n_workers)
         if isinstance(self.splitter, ObjectSplitter) and hasattr(self.splitter.tokenizer, "setup"):
             self.splitter.tokenizer.setup(texts, self.rules)
-        is_python = self._rules_to_apply or isinstance(
-            self.splitter, ObjectSplitter | SegmenterSplitter
-        )
-        if (
-            is_python
-            and self.vocab is None
-            and n_workers > 1
-            and sum(map(len, texts)) > _LEAST_FOR_PROCESSES
-        ):
+        if self._runs_in_python and n_workers > 1 and sum(map(len, texts)) > _LEAST_FOR_PROCESSES:
             groups = group_by_size(texts, _GROUP)
             parts = parallel_chunks(
                 _parts_of, groups, n_workers, chunk_size=1, setup=lambda: self, progress=False
@@ -210,12 +223,10 @@ class Tokenize(Transform):
         "The transform that `settings` describe, or None if it ran your own code."
         if settings.get("custom"):
             return None
-        options = {
-            key: [_NAMED_RULES[name] for name in settings[key]] for key in ("rules", "post_rules")
-        }
         if settings["tok"] == "huggingface":
-            return cls(HuggingFaceSplitter.from_settings(settings), **options)
-        return cls(**settings | options)
+            rules = {key: settings[key] for key in ("rules", "post_rules")}
+            settings = {"tok": HuggingFaceSplitter.from_settings(settings), **rules}
+        return cls(**_with_rules(settings))
 
     def fingerprint(self) -> str:
         "A hash of all that decides the tokens, your own code included."
@@ -225,6 +236,24 @@ class Tokenize(Transform):
         tokenizer = self.splitter.tokenizer if isinstance(self.splitter, ObjectSplitter) else None
         return fingerprint_of([repr(self.settings()), version("spacy"), own_code, tokenizer])
 
+    def __getstate__(self) -> dict[str, Any]:
+        "Its arguments, so that exported learners don't depend on the classes behind them."
+        state = dict(vars(self))
+        splitter = state.pop("splitter")
+        if isinstance(splitter, _BUILT_IN):
+            arguments = splitter.settings()
+        else:
+            arguments = {
+                "tok": splitter.tokenizer if type(splitter) is ObjectSplitter else splitter
+            }
+        for key in ("rules", "post_rules"):
+            arguments[key] = [_RULE_NAMES.get(id(rule), rule) for rule in state.pop(key)]
+        return {"arguments": arguments | {"sep": self.sep}, "attributes": state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Tokenize.__init__(self, **_with_rules(state["arguments"]))
+        vars(self).update(state["attributes"])
+
     def __repr__(self) -> str:
         shown = self.settings().items()
         details = "".join(
@@ -233,14 +262,6 @@ class Tokenize(Transform):
             if value and key in ("lang", "delimiter", "rules")
         )
         return f"Tokenize({self.settings()['tok']!r}{details})"
-
-
-_NAMED_RULES = {"default": apply_default_rules, "show_spaces": show_spaces}  # As stores name them
-
-
-def _rule_name(rule: Rule) -> str:
-    names = [name for name, known in _NAMED_RULES.items() if rule is known]
-    return names[0] if names else getattr(rule, "__qualname__", type(rule).__qualname__)
 
 
 def _parts_of(tok: Tokenize, groups: list[list[str]]) -> list[Part]:
