@@ -1,28 +1,45 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 
-.PHONY: demo test lint export bench
+# transformers needs tokenizers 0.23, so 1.0 has a folder of its own.
+export NLPDL_TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 
-demo: .venv/.installed
+.PHONY: demo test lint export check-export check-packaging bench docs
+
+demo: $(INSTALLED)
 	$(BIN)/nlpdl demo $(SOURCE)
 
-test: .venv/.installed
+test: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-lint: .venv/.installed
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-export: .venv/.installed
+export: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-bench: .venv/.installed
+check-export: $(INSTALLED)
+	scripts/check_export.sh
+
+check-packaging: $(INSTALLED)
+	PYTHON=$(PYTHON) scripts/check_packaging.sh
+
+bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/.installed: settings.ini setup.py
+docs: $(INSTALLED)
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org"; exit 1; }
+	rm -rf _proc
+	PYTHONPATH="$(CURDIR)" $(BIN)/nbdev-docs
+	$(BIN)/python -m scripts.finish_docs
+
+$(INSTALLED): settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e ".[hf,dask,ddp,dev]"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_TOKENIZERS_1)" "tokenizers>=1,<2"
 	touch $@
