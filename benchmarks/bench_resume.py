@@ -1,10 +1,10 @@
 """Planning, resuming and many ranks
 
 Ten million synthetic documents, with lengths from a log-normal distribution like that of sentences
-(median 20 tokens). Planning is the time from a new loader to its `len`, for a shuffled epoch. It is
-compared with `np.argsort` of the lengths. Resuming is the time from a new loader to a first batch:
-that of the epoch's start, or its last batch after `load_state_dict`. Both include planning, so
-their ratio is 1 but for noise, for which the target allows 10%.
+(median 20 tokens), in a store on disk. Planning is the time from a new loader to its `len`, for a
+shuffled epoch. It is compared with `np.argsort` of the lengths. Resuming is the time from a new
+loader to a first batch: that of the epoch's start, or its last batch after `load_state_dict`. Both
+include planning, so their ratio is 1 but for noise, for which the target allows 10%.
 
 The 512 ranks are simulated in one process. The cursor that a real rank uses picks each rank's share
 of one shuffled plan with `max_tokens=4096`. The spread is the difference in real tokens between the
@@ -15,26 +15,28 @@ Without a GPU, the share of time that a model on one waits for data is unmeasure
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Result, best_time, require_equal
 from nlpdl import LanguageModelLoader, PackedLoader, TokenBudgetLoader, TokenCorpus
+from nlpdl.corpus.contents import Contents
+from nlpdl.plans.batches import offsets_of
 from nlpdl.plans.cursor import Cursor
 from nlpdl.plans.epochs import BudgetPlanner, make_budget
 
 MAX_TOKENS, N_RANKS = 4096, 512
 
 
-def synthetic_corpus(n_documents: int) -> TokenCorpus:
+def synthetic_store(n_documents: int, path: Path) -> TokenCorpus:
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(3, 0.6, n_documents).astype(np.int64).clip(1, 1000)
     ids = rng.integers(2, 256, lengths.sum(), dtype=np.uint8)
-    ends = lengths.cumsum().tolist()
-    return TokenCorpus.from_ids(
-        ids[start:end] for start, end in zip([0, *ends], ends, strict=False)
-    )
+    TokenCorpus(Contents(ids, offsets_of(lengths))).save(path)
+    return TokenCorpus.open(path)
 
 
 def planning_and_resuming(name: str, make: Callable[[], Any], sorting: float) -> Iterator[Result]:
@@ -44,12 +46,14 @@ def planning_and_resuming(name: str, make: Callable[[], Any], sorting: float) ->
             loader.load_state_dict(state)
         return next(iter(loader))
 
-    unbroken = make()
-    batches = iter(unbroken)
-    for _ in range(len(unbroken) - 1):
+    # Reading the whole epoch would take longer than all the timings, so it begins near the end.
+    earlier = make()
+    earlier.load_state_dict(earlier.state_dict() | {"batches": len(earlier) - 100})
+    batches = iter(earlier)
+    for _ in range(99):
         next(batches)
-    state = unbroken.state_dict()
-    require_equal(first_batch(state)[0].tolist(), next(batches)[0].tolist(), "the last batch")
+    state = earlier.state_dict()
+    require_equal([first_batch(state)[0].tolist()], [b[0].tolist() for b in batches], "last batch")
 
     planning = best_time(lambda: len(make()))
     met = planning < 3 * sorting
@@ -73,12 +77,11 @@ def many_ranks(lengths: np.ndarray) -> Iterator[Result]:
     gap = int(np.ptp(steps))
     task = f"{N_RANKS} ranks of {steps.max()} steps"
     yield Result(f"{task}: most steps less fewest", gap, "steps", target="0", met=gap == 0)
-    yield Result(f"{task}: spread in tokens", 100 * np.ptp(tokens) / tokens.mean(), "%")
-    yield Result(f"{task}: batches that repeat", 100 * (steps.sum() / len(plan) - 1), "%")
+    yield Result(f"{task}: spread in tokens", float(100 * np.ptp(tokens) / tokens.mean()), "%")
+    yield Result(f"{task}: batches that repeat", 100 * (int(steps.sum()) / len(plan) - 1), "%")
 
 
-def run(n_documents: int = 10_000_000) -> Iterator[Result]:
-    corpus = synthetic_corpus(n_documents)
+def all_loaders(corpus: TokenCorpus) -> Iterator[Result]:
     sorting = best_time(lambda: np.argsort(corpus.lengths))
     for kind, settings in [
         (LanguageModelLoader, {"bs": 64, "bptt": 70}),
@@ -87,4 +90,10 @@ def run(n_documents: int = 10_000_000) -> Iterator[Result]:
     ]:
         make = partial(kind, corpus, shuffle=True, seed=0, **settings)
         yield from planning_and_resuming(kind.__name__, make, sorting)
-    yield from many_ranks(corpus.lengths)
+
+
+def run() -> Iterator[Result]:
+    with TemporaryDirectory() as folder:
+        corpus = synthetic_store(10_000_000, Path(folder, "store"))
+        yield from all_loaders(corpus)
+        yield from many_ranks(corpus.lengths)

@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import fastai.distributed  # noqa: F401 (it adds `distrib_ctx`)
-import numpy as np
+import psutil
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelValidException
+from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import rank_distrib, set_seed
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -20,6 +21,7 @@ from training_cases import (
     make_learner,
     make_loader,
     make_turn_iter,
+    uneven_size,
 )
 
 from nlpdl import Checkpoint, TokenCorpus, Tokenize
@@ -58,7 +60,8 @@ def shared_store():
 
 def with_fastai(kind, corpus):
     set_seed(RANK)
-    learn = make_learner(kind, corpus=corpus).add_cb(seen := Seen())
+    n = uneven_size(kind)
+    learn = make_learner(kind, n=n, corpus=corpus[:n]).add_cb(seen := Seen())
     seen.after_create()
     with learn.distrib_ctx():
         learn.fit_one_cycle(2, 0.02)
@@ -66,6 +69,7 @@ def with_fastai(kind, corpus):
     result = {"record": record, "predictions": predictions, "batches": seen.batches}
     if kind == "classifier" and RANK == 0:
         result["alone"] = learn.predict("w1 w2 w3")[2]
+        result["all alone"] = learn.get_preds(dl=learn.dls.valid.new(world_size=1))[0]
     return result | {"seed": learn.dls.train.seed, "model": learn.model.state_dict()}
 
 
@@ -73,9 +77,10 @@ def in_a_plain_loop(kind, corpus):
     set_seed(RANK)
     if kind == "turn_iter":
         (folder := FOLDER / f"rank {RANK}").mkdir()
-        loader = make_turn_iter(folder)
+        loader = make_turn_iter(folder, n=uneven_size(kind, folder))
     else:
-        loader = make_loader(kind, corpus=corpus)
+        n = uneven_size(kind)
+        loader = make_loader(kind, n=n, corpus=corpus[:n])
     model = DistributedDataParallel(nn.Linear(1, 3))
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.01), []
     for _ in range(2):
@@ -106,25 +111,43 @@ def resumed_and_unbroken(kind):
     return checkpointed(kind, Checkpoint(path, every=7)), checkpointed(kind)
 
 
-def error_from_other_data():
-    learn = make_learner("translation", data_seed=RANK)
+class CancelOnRankZero(Callback):
+    def before_validate(self):
+        if RANK == 0:
+            raise CancelValidException
+
+
+def weights_after(callback):
+    learn = make_learner("translation")
+    with learn.distrib_ctx():
+        learn.fit(3, 0.02, cbs=callback)
+    return as_lists(list(learn.model.parameters()))
+
+
+def error_from(learn, *callbacks):
     try:
         with learn.distrib_ctx():
-            learn.fit(1)
+            learn.fit_one_cycle(3, 0.02, cbs=list(callbacks))
     except ValueError as error:
         return str(error)
 
 
 if __name__ == "__main__":
     corpus = shared_store()
-    results = {"mapped": isinstance(corpus.ids, np.memmap) or not corpus.ids.flags.owndata}
+    mapped = [Path(region.path) for region in psutil.Process().memory_maps()]
+    results = {"mapped": sorted(path for path in mapped if path.parent.name == "store")}
     results["fastai"] = {kind: with_fastai(kind, corpus) for kind in LOADERS}
     results["plain"] = {
         kind: in_a_plain_loop(kind, corpus) for kind in [*LOADERS, "sampler", "turn_iter"]
     }
     results["resumed"] = {
-        kind: resumed_and_unbroken(kind) for kind in ("language_model", "classifier")
+        kind: resumed_and_unbroken(kind) for kind in ("language_model", "classifier", "dialog")
     }
-    results["error"] = error_from_other_data()
+    results["callbacks"] = [
+        weights_after(cb) for cb in (GradientAccumulation(8), CancelOnRankZero())
+    ]
+    results["other data"] = error_from(make_learner("translation", data_seed=RANK))
+    unshared = Checkpoint(FOLDER / ("absent.pth" if RANK else "classifier.midway"))
+    results["unshared"] = error_from(make_learner("classifier"), unshared)
     torch.save(results, FOLDER / f"rank{RANK}.pth")
     torch.distributed.destroy_process_group()

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau
+from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
@@ -20,6 +22,8 @@ from fastai.torch_core import set_seed
 from training_cases import as_lists, fresh_processes, make_learner
 
 from nlpdl import Checkpoint, LanguageModelLoader, WindowLR
+from nlpdl.training.checkpoint import _read
+from nlpdl.training.integration import NlpdlCallback
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -163,14 +167,66 @@ def test_an_interrupted_learner_goes_on_in_the_same_process(tmp_path):
     assert weights(run_script(script, "language_model")) == weights(unbroken)
 
 
-def sample_fit(path, *callbacks, n_epoch=2, lr=0.1, width=8, bs=2):
+def test_progress_bars_logs_and_the_best_model_survive_a_resume(tmp_path):
+    def script(folder, learn):
+        learn.path = folder
+        folder.mkdir(exist_ok=True)
+        extras = [ProgressCallback(), CSVLogger(append=True), SaveModelCallback()]
+        learn.fit_one_cycle(3, 0.3, cbs=extras)
+
+    def epochs_logged(folder):
+        rows = (folder / "history.csv").read_text().splitlines()
+        return [row.split(",")[:-1] for row in rows if row[0].isdigit()]
+
+    unbroken = run_script(partial(script, tmp_path / "unbroken"), "classifier")
+    for stop in (25, 999, 999):
+        callbacks = Checkpoint(f"{tmp_path}/saves/", 4), StopAt(stop)
+        resumed = run_script(partial(script, tmp_path), "classifier", *callbacks)
+    assert weights(resumed) == weights(unbroken) and (tmp_path / "saves/checkpoint.pth").exists()
+    assert epochs_logged(tmp_path) == epochs_logged(tmp_path / "unbroken")
+    assert not resumed.model.training and not unbroken.model.training
+
+
+def test_a_learner_older_than_its_loaders_resumes(tmp_path):
+    def script(learn):
+        learn.remove_cb(NlpdlCallback).fit_one_cycle(2)
+
+    run_script(script, "translation", Checkpoint(tmp_path, 4), StopAt(5))
+    resumed = run_script(script, "translation", Checkpoint(tmp_path, 4))
+    assert weights(resumed) == weights(run_script(script, "translation"))
+
+
+def test_a_users_callback_is_saved_or_refused_at_once(tmp_path):
+    class Tally(Callback):
+        run_valid = False
+
+        def __init__(self, total):
+            self.total = total
+
+        def after_loss(self):
+            self.total += 1
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    sample_fit(tmp_path, Tally(0), StopAt(8))
+    sample_fit(tmp_path, tally := Tally(0))
+    assert tally.total == 10
+    with pytest.raises(TypeError, match="can't hold a Fraction"):
+        sample_fit(tmp_path / "other.pth", Tally(Fraction(0)))
+
+
+def sample_fit(path, *callbacks, n_epoch=2, lr=0.1, wd=None, width=8, bs=2):
     set_seed(0)
     train = LanguageModelLoader([np.arange(41) % 8], bs=bs, seq_len=4)
     learn = Learner(
         DataLoaders(train, train.new()), torch.nn.Embedding(8, width), CrossEntropyLossFlat()
     )
     with learn.no_bar(), learn.no_logging(), suppress(Interrupt):
-        learn.fit(n_epoch, lr, cbs=[Checkpoint(path, every=7), *callbacks])
+        learn.fit(n_epoch, lr, wd, cbs=[Checkpoint(path, every=7), *callbacks])
     return learn
 
 
@@ -192,6 +248,7 @@ def test_a_version_1_checkpoint_resumes(sample, tmp_path, capsys):
     [
         ({"n_epoch": 3}, "n_epoch was 2 and is now 3"),
         ({"lr": 0.2}, "lr was 0.1 and is now 0.2"),
+        ({"wd": 0.5}, "wd was 0.01 and is now 0.5"),
         ({"width": 9}, r"shape of weight was \[8, 8\] and is now \[8, 9\]"),
         ({"bs": 4}, "world_size was 2 and is now 4"),
     ],
@@ -213,11 +270,26 @@ def test_a_damaged_foreign_or_newer_file_is_refused_and_kept(sample):
     for other, message in [
         (content | {"version": 2}, "format version 2.*upgrade nlpdl"),
         ({key: value for key, value in content.items() if key != "loader"}, "lacks loader"),
+        (content | {"follows": "another"}, "belongs to a script's later fit"),
         (content["shared"]["model"], "not written by Checkpoint"),
     ]:
         torch.save(other, sample)
         with pytest.raises(ValueError, match=message):
             sample_fit(sample)
+
+
+def test_no_changed_byte_changes_what_is_read(sample):
+    whole, expected, n_refused = sample.read_bytes(), repr(_read(sample)), 0
+    rng = np.random.default_rng(0)
+    directory = whole.index(b"PK\1\2")  # No checksum covers the archive's directory.
+    for at in [*rng.integers(len(whole), size=100), *range(directory, directory + 400)]:
+        sample.write_bytes(whole[:at] + bytes([whole[at] ^ 0x11]) + whole[at + 1 :])
+        try:
+            assert repr(_read(sample)) == expected, at
+        except ValueError as error:
+            assert "is truncated, damaged" in str(error)
+            n_refused += 1
+    assert n_refused > 100
 
 
 def test_a_loader_that_cannot_resume_is_refused(tmp_path):

@@ -18,6 +18,7 @@ from training_cases import (
     make_learner,
     make_loader,
     make_turn_iter,
+    uneven_size,
 )
 
 from nlpdl import Checkpoint
@@ -47,9 +48,8 @@ def in_turn(ranks):
 
 def two_epochs_on_two_ranks(loader, streams):
     epochs = [as_lists(list(loader)) for _ in range(2)]
-    return [
-        b for epoch in epochs for b in epoch + (epoch[:1] if len(epoch) % 2 and not streams else [])
-    ]
+    assert streams or len(epochs[0]) % 2, "the batches should divide unevenly"
+    return [batch for epoch in epochs for batch in (epoch if streams else epoch + epoch[:1])]
 
 
 def check_equal_weights(ranks):
@@ -64,7 +64,7 @@ def check_fastai(kind, ranks):
     check_equal_weights(ranks)
     streams = kind == "language_model"
     wider = {"bs": 8} if streams else {}
-    alone = make_learner(kind, seed=ranks[0]["seed"], **wider)
+    alone = make_learner(kind, n=uneven_size(kind), seed=ranks[0]["seed"], **wider)
     expected = [batch[0] for batch in two_epochs_on_two_ranks(alone.dls.train, streams)]
     seen = [rank["batches"] for rank in ranks]
     assert ([a + b for a, b in zip(*seen, strict=True)] if streams else in_turn(seen)) == expected
@@ -75,21 +75,19 @@ def check_fastai(kind, ranks):
         for ours, theirs in zip(rank["predictions"], alone.get_preds(with_loss=True), strict=True):
             assert ours.shape == theirs.shape and torch.allclose(ours, theirs, atol=1e-5), kind
     if kind == "classifier":
+        assert torch.allclose(ranks[0]["all alone"], alone.get_preds()[0], atol=1e-6)
         assert torch.allclose(ranks[0]["alone"], alone.predict("w1 w2 w3")[2], atol=1e-6)
 
 
 def check_plain_loop(kind, ranks, folder):
     check_equal_weights(ranks)
     seed, seen = ranks[0]["seed"], [rank["batches"] for rank in ranks]
+    own = {"n": uneven_size(kind, folder), "seed": seed}
     if kind == "language_model":
         joined = [[a[0] + b[0], a[1] + b[1]] for a, b in zip(*seen, strict=True)]
-        assert joined == two_epochs_on_two_ranks(make_loader(kind, seed=seed, bs=8), True)
+        assert joined == two_epochs_on_two_ranks(make_loader(kind, bs=8, **own), True)
     else:
-        alone = (
-            make_turn_iter(folder, seed=seed)
-            if kind == "turn_iter"
-            else make_loader(kind, seed=seed)
-        )
+        alone = make_turn_iter(folder, **own) if kind == "turn_iter" else make_loader(kind, **own)
         assert in_turn(seen) == two_epochs_on_two_ranks(alone, False), kind
 
 
@@ -111,18 +109,17 @@ def check_resuming_on_one_rank(folder, seed):
 def test_two_processes_under_torchrun(tmp_path):
     "One test, since each launch costs seconds."
     ranks = launch(tmp_path)
-    assert any(len(make_loader(kind)) % 2 for kind in LOADERS[1:]), (
-        "the data should divide unevenly"
-    )
     assert len(list(tmp_path.glob("tokenized by *"))) == 1
-    assert all(rank["mapped"] for rank in ranks)
+    assert ranks[0]["mapped"] == ranks[1]["mapped"] != []
+    assert ranks[0]["callbacks"] == ranks[1]["callbacks"]
     for kind in LOADERS:
         check_fastai(kind, [rank["fastai"][kind] for rank in ranks])
     for kind in ranks[0]["plain"]:
         check_plain_loop(kind, [rank["plain"][kind] for rank in ranks], tmp_path)
     for rank in ranks:
         assert all(resumed == unbroken for resumed, unbroken in rank["resumed"].values())
-        assert "ranks 0 and 1 differ in data" in rank["error"]
+        assert "ranks 0 and 1 differ in data" in rank["other data"]
+        assert "the ranks don't all see the same" in rank["unshared"]
     check_resuming_on_one_rank(tmp_path, ranks[0]["fastai"]["classifier"]["seed"])
 
 
@@ -143,10 +140,11 @@ def validate_on_rank(rank, world_size, folder):
     torch.distributed.barrier()
 
 
-def test_four_ranks_validate_five_items_as_one_does(tmp_path):
+@pytest.mark.parametrize("steps", [[3], [2, 1], [1, 1, 1, 0]])
+def test_ranks_validate_five_items_as_one_process_does(steps, tmp_path):
     processes = [
-        fresh_processes().Process(target=validate_on_rank, args=(rank, 4, tmp_path))
-        for rank in range(4)
+        fresh_processes().Process(target=validate_on_rank, args=(rank, len(steps), tmp_path))
+        for rank in range(len(steps))
     ]
     try:
         for process in processes:
@@ -157,8 +155,8 @@ def test_four_ranks_validate_five_items_as_one_does(tmp_path):
     finally:
         for process in filter(lambda process: process.is_alive(), processes):
             process.kill()
-    results = [torch.load(tmp_path / str(rank), weights_only=False) for rank in range(4)]
-    assert [n_steps for n_steps, _, _ in results] == [1, 1, 1, 0]
+    results = [torch.load(tmp_path / str(rank), weights_only=False) for rank in range(len(steps))]
+    assert [n_steps for n_steps, _, _ in results] == steps
     alone = five_items()
     for _, record, (preds, targets) in results:
         assert record == pytest.approx(list(alone.validate()), rel=1e-5)

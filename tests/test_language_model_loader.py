@@ -214,6 +214,17 @@ def test_batches_show_in_reading_order(lm_type, capsys):
     assert ("five four three" in capsys.readouterr().out) == (lm_type != LanguageModelType.FwdLM)
 
 
+@pytest.mark.parametrize("lm_type", LanguageModelType)
+def test_results_show_in_reading_order(lm_type, capsys):
+    corpus = TokenCorpus.from_texts(["one two three four five"], "space", min_freq=1)
+    loader = LanguageModelLoader(corpus, bs=1, lm_type=lm_type, flatten_y=True)
+    x, y = loader.one_batch()
+    loader.show_results((x, y), x.as_subclass(torch.Tensor))
+    last = capsys.readouterr().out.strip().splitlines()[-1]
+    expected = "one two three four" if lm_type is LanguageModelType.FwdLM else "two three four five"
+    assert last.count(expected) == 2
+
+
 @pytest.mark.parametrize("flatten_y", [False, True])
 def test_validation_and_predictions_count_each_token_once(corpus, flatten_y):
     train = LanguageModelLoader(corpus, bs=4, bptt=30, flatten_y=flatten_y, shuffle=True, seed=0)
@@ -229,12 +240,14 @@ def test_validation_and_predictions_count_each_token_once(corpus, flatten_y):
     assert list(learn.validate()) == pytest.approx(expected, rel=1e-5)
 
 
-def test_generation_and_export_need_no_corpus(corpus, tmp_path):
+def test_generation_and_export_need_no_corpus(corpus, tmp_path, capsys):
     train = LanguageModelLoader(corpus, bs=8, bptt=20, shuffle=True, rank=0, world_size=2)
     learn = learner(DataLoaders(train, train.new(shuffle=False), path=tmp_path))
     set_seed(0)
     generated = learn.predict("the cat", n_words=3, no_bar=True)
     assert generated.startswith("the cat")
+    learn.show_results(max_n=2)
+    assert "predicted" in capsys.readouterr().out
     learn.export()
     assert corpus.ids.tobytes()[:40] not in pickle.dumps(learn.dls.new_empty())
     with pytest.warns(UserWarning, match="pickle"):

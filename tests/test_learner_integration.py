@@ -1,6 +1,8 @@
 """What nlpdl's callback does inside a `Learner`, in one process."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -68,6 +70,27 @@ def test_a_loaded_state_moves_the_schedule_on():
     resumed = fit(learn, 2, start_epoch=1)
     assert resumed.batches == unbroken.batches[len(loader) + 3 :]
     assert resumed.places == unbroken.places[len(loader) + 3 :]
+
+
+def test_a_state_from_other_ranks_stays_within_the_schedule():
+    loader = make_loader("classifier", n=40, seed=0)
+    next(iter(loader))
+    learn = make_learner("classifier", n=40, rank=1, world_size=2)
+    learn.dls.train.load_state_dict(loader.state_dict())
+    steps, progress = zip(*fit(learn, 1).places, strict=True)
+    assert steps == (0, 1, 2, 3, 4) and progress[-1] == pytest.approx(0.8)
+
+
+def test_an_unpickled_loader_brings_the_callback():
+    pickled = pickle.dumps(make_loader("language_model"))
+    assert b"nlpdl.plans" not in pickled
+    script = (
+        "import pickle, sys; pickle.load(sys.stdin.buffer);"
+        "from fastai.torch_core import defaults; print(defaults.callbacks)"
+    )
+    assert b"NlpdlCallback" in subprocess.check_output(
+        [sys.executable, "-c", script], input=pickled
+    )
 
 
 def test_losses_of_padded_targets_count_real_tokens():

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+from functools import partial
 
 import numpy as np
 import torch
@@ -55,18 +56,24 @@ def make_loader(kind, *, n=37, data_seed=0, corpus=None, **keywords):
     raise ValueError(kind)
 
 
-def make_turn_iter(folder, *, data_seed=0, bs=4, **keywords):
+def make_turn_iter(folder, *, n=37, data_seed=0, bs=4, **keywords):
     rng = np.random.default_rng(data_seed)
 
     def turn(label):
         heard = [{"asr-hyp": str(rng.choice(VOCAB)), "score": 0.5}]
         return {"user_input": heard, "machine_output": [], "labelIdx": [label, 0, 0, 0, 0, [0] * 8]}
 
-    dialogs = [{"turns": [turn(label) for _ in range(rng.integers(1, 7))]} for label in range(37)]
+    dialogs = [{"turns": [turn(label) for _ in range(rng.integers(1, 7))]} for label in range(n)]
     path = folder / f"turns{data_seed}.json"
     path.write_text(json.dumps(dialogs))
     vocab = {word: index for index, word in enumerate(VOCAB)}
     return nlpdl.DSTTurnIter(path, 0, vocab, [3, 6], bs, **keywords)
+
+
+def uneven_size(kind, folder=None):
+    "A number of items that gives an odd number of batches."
+    make = partial(make_turn_iter, folder) if kind == "turn_iter" else partial(make_loader, kind)
+    return next(n for n in range(37, 0, -1) if len(make(n=n, seed=0, world_size=1)) % 2)
 
 
 class TokenModel(nn.Module):

@@ -84,6 +84,11 @@ def _repeats_order(new: "Loader", old: "Loader") -> bool:
     return list(islice(new.get_idxs(), len(order) + 1)) == order
 
 # %% ../../nbs/loaders/04_base.ipynb #41b8620d
+def _install_callback() -> None:
+    "Add nlpdl's callback to fastai's defaults. Its module imports this one, so it comes late."
+    import_module("nlpdl.training.integration")
+
+
 class Loader(TfmdDL):
     "Batches from a plan that depends only on the data, the settings, the seed and the epoch."
 
@@ -91,6 +96,8 @@ class Loader(TfmdDL):
     _served: tuple[type, ...] = ()  # fastai transforms whose work `_gather` already does
     _streams = False  # Rows run on through all batches, so ranks share out rows and not batches
     _pads_results = False  # `get_preds` pads the inputs to one width too, and gives no list
+    _planned: tuple[Any, Any] = (None, None)  # What the plan depends on, and the plan
+    _n_filler = 0  # In the batch handed out last
 
     def __init__(
         self,
@@ -106,11 +113,9 @@ class Loader(TfmdDL):
         batch_size: int | None = None,  # PyTorch's name for `bs`
         **kwargs: Any,  # fastai's own, such as `num_workers`, `device` and `after_batch`
     ) -> None:
-        import_module("nlpdl.training.integration")
+        _install_callback()
         self._cursor = Cursor(seed, rank, world_size, split=not self._streams)
         self._training = training
-        self._planned: tuple[Any, Any] = (None, None)  # What the plan depends on, and the plan
-        self._n_filler = 0  # In the batch handed out last
         keywords = {"num_workers": 0, **_fastai_keywords(self, kwargs)}
         super().__init__(dataset, bs if batch_size is None else batch_size, shuffle, **keywords)
         self.drop_last = drop_last
@@ -189,7 +194,14 @@ class Loader(TfmdDL):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_planned": (None, None)}
+        # Exported learners hold this, so it names no class of ours.
+        state = {**vars(self), "_cursor": dict(vars(self._cursor))}
+        return {name: state[name] for name in state if name not in ("_planned", "_n_filler")}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        _install_callback()
+        vars(self).update(state, _cursor=Cursor(seed=0))
+        vars(self._cursor).update(state["_cursor"])
 
     def _custom(self, name: str) -> Callable | None:
         "What the user put in place of the method `name`, if anything."

@@ -9,6 +9,7 @@ __all__ = ['LanguageModelType', 'LanguageModelLoader']
 import warnings
 from collections.abc import Iterator, Sequence
 from enum import Enum
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -101,22 +102,26 @@ def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 
 
 def _batch_table(
-    loader: "LanguageModelLoader", batch: Any, max_n: int, trunc_at: int | None, reading_order: bool
+    loader: "LanguageModelLoader",
+    columns: Sequence[torch.Tensor],  # Inputs, targets and perhaps predictions
+    max_n: int,
+    trunc_at: int | None,
+    reading_order: bool,
 ) -> Table:
     names = [transform.name for transform in loader._texts.tfms.fs]
     reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
     directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[loader.lm_type.name]
-    rows = []
-    for number, sample in enumerate(batch_to_samples(_plain_rows(loader.decode(batch)), max_n)):
+    rows, header = [], ["input", "target", "predicted"][: len(columns)]
+    for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
         backward = directions[number % len(directions)] != reversed_documents
         parts = [ids[:trunc_at] for ids in sample]
         parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
         texts = [loader._texts.decode(ids, full=False) for ids in parts]
         rows.append(["backward" if backward else "forward", *texts])
     if all(row[0] == "forward" for row in rows):
-        return Table([row[1:] for row in rows], ["input", "target"])
+        return Table([row[1:] for row in rows], header)
     caption = "Backward rows are shown in reading order" if reading_order else ""
-    return Table(rows, ["direction", "input", "target"], caption)
+    return Table(rows, ["direction", *header], caption)
 
 
 class _Documents(Sequence):
@@ -155,17 +160,24 @@ class LanguageModelLoader(Loader):
         **kwargs: Any,  # `seed`, `rank`, `world_size` and fastai's keywords
     ) -> None:
         dataset = as_dataset(dataset)
-        self._corpus = as_corpus(dataset)
         self.bptt = _DEFAULT_BPTT if bptt is None else bptt
         self.lm_type, self.max_len, self.p_bptt = lm_type, max_len, p_bptt
         self.seq_len, self.flatten_y = seq_len, flatten_y
         super().__init__(dataset, bs, shuffle, **kwargs)
         _check_settings(self)
+        corpus = self._corpus  # Refuses a dataset that holds no texts
         if kwargs.get("do_setup", True):  # Not so in `new`, which must take a short prompt
-            _row_length(self._corpus, self.bs, self.world_size)
+            _row_length(corpus, self.bs, self.world_size)
             if seq_len is not None and self.bptt not in (_DEFAULT_BPTT, seq_len):
                 advice = "pass seq_len=None for windows of varying length"
                 warnings.warn(f"seq_len={seq_len} overrides bptt={bptt}; {advice}", stacklevel=2)
+
+    @cached_property
+    def _corpus(self) -> TokenCorpus:
+        return as_corpus(self.dataset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_corpus"}
 
     def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
         if not len(self._corpus):
@@ -244,9 +256,8 @@ class LanguageModelLoader(Loader):
         if kwargs.get("bptt") is not None:
             kwargs.setdefault("seq_len", None)
         loader = super().new(dataset, cls, **kwargs)
-        if "bs" in kwargs and len(
-            loader.dataset
-        ):  # A validation set must fail now, not an epoch later.
+        # A validation set that is too small must fail now, not an epoch later.
+        if "bs" in kwargs and len(loader.dataset):
             _row_length(loader._corpus, loader.bs, loader.world_size)
         return loader
 
@@ -266,4 +277,21 @@ class LanguageModelLoader(Loader):
             b = (self.new(get_idxs=lambda: [0] * max_n) if unique else self).one_batch()
         if ctxs is not None or not show:
             return super().show_batch(b, max_n, ctxs, show, trunc_at=trunc_at)
-        return _batch_table(self, b, max_n, trunc_at, reading_order).show()
+        return _batch_table(self, self.decode(b), max_n, trunc_at, reading_order).show()
+
+    def show_results(
+        self,
+        b: Any,
+        out: torch.Tensor,  # The predicted ids
+        max_n: int = 9,
+        ctxs: Any = None,
+        show: bool = True,  # If False, return the decoded results, as fastai does
+        *,
+        trunc_at: int | None = 150,
+        reading_order: bool = True,
+    ) -> Any:
+        "Like `show_batch`, with the predictions beside the targets."
+        if ctxs is not None or not show:
+            return super().show_results(b, out, max_n, ctxs, show, trunc_at=trunc_at)
+        columns = (*self.decode(b), self.decode((b[0], out))[1])
+        return _batch_table(self, columns, max_n, trunc_at, reading_order).show()

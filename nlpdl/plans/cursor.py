@@ -91,6 +91,7 @@ class Cursor:
         *,
         split: bool = True,  # Deal batches out to ranks; if False, each rank takes every batch
     ) -> None:
+        # A pickled loader holds these attributes by name.
         self.fixed_seed = None if seed is None else whole_number("seed", seed, 0)
         self.drawn_seed = random.getrandbits(32) if seed is None else 0
         self.fixed_rank = None if rank is None else whole_number("rank", rank, 0)

@@ -72,7 +72,7 @@ class Stream:
     ) -> None:
         self.starts = starts
         self.order = None if rng is None else rng.permutation(len(lengths))
-        self.offsets = offsets_of(lengths if self.order is None else lengths[self.order])
+        self.offsets = offsets_of(lengths if self.order is None else lengths.take(self.order))
 
     def positions(
         self,

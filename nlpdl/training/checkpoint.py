@@ -7,12 +7,11 @@ __all__ = ['Checkpoint']
 
 # %% ../../nbs/training/05_checkpoint.ipynb #9f682b47
 import os
-import pickle
 import uuid
 import zipfile
-import zlib
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -35,14 +34,6 @@ from nlpdl.training.snapshot import (
 # %% ../../nbs/training/05_checkpoint.ipynb #59b7754f
 _FORMAT, _VERSION = "nlpdl-checkpoint", 1
 _KEYS = ("run", "follows", "settings", "epoch", "loader", "shared", "processes")
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    pickle.UnpicklingError,
-    EOFError,
-    RuntimeError,
-    ValueError,
-)
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -55,15 +46,25 @@ def _write(path: Path, content: dict[str, Any]) -> None:
     partial.replace(path)
 
 
+def _check_archive(file: BinaryIO) -> None:
+    "torch writes checksums but doesn't check them, and leaves out what is marked as a folder."
+    with zipfile.ZipFile(file) as archive:
+        if archive.testzip() or any(part.external_attr & 0x10 for part in archive.infolist()):
+            raise zipfile.BadZipFile("the archive doesn't hold what was written")
+
+
 def _read(path: Path) -> dict[str, Any]:
     advice = "delete it to train from the start"
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but doesn't check them.
-            if archive.testzip():
-                raise zipfile.BadZipFile("a checksum doesn't match")
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except _DAMAGE as error:
-        raise ValueError(f"{path} is truncated, damaged or not a checkpoint; {advice}") from error
+    with path.open("rb") as file:
+        try:
+            _check_archive(file)
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # Damaged bytes raise errors of a dozen types.
+            cause = "is truncated, damaged or not a checkpoint"
+            raise ValueError(f"{path} {cause}; {advice}") from error
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise ValueError(f"{path} was not written by Checkpoint; choose another path")
     if whole_number(f"the version of {path}", content.get("version")) > _VERSION:
@@ -81,9 +82,13 @@ def _digits(values: Any) -> str:
 
 
 def _fit_settings(learn: Learner) -> dict[str, Any]:
-    settings = {"n_epoch": int(learn.n_epoch), "lr": _digits([h["lr"] for h in learn.opt.hypers])}
+    settings: dict[str, Any] = {"n_epoch": int(learn.n_epoch)}
+    for name, value in learn.opt.hypers[0].items():
+        if isinstance(value, Real):
+            settings[name] = _digits([group[name] for group in learn.opt.hypers])
     for scheduler in find_callbacks(learn, ParamScheduler):
         for name, schedule in scheduler.scheds.items():
+            settings.pop(name, None)
             settings[f"the schedule of {name}"] = _digits([schedule(at) for at in (0.0, 0.3, 0.9)])
     for name, weight in get_model(learn.model).named_parameters():
         settings[f"the shape of {name}"] = list(weight.shape)
@@ -103,6 +108,25 @@ def _check_same_fit(path: Path, saved: dict[str, Any], own: dict[str, Any], trai
         raise ValueError(f"{path} is from another fit: {error}; {advice}") from None
 
 # %% ../../nbs/training/05_checkpoint.ipynb #0e6c8a4a
+def _latest(path: Path, follows: str | None) -> dict[str, Any] | None:
+    "The checkpoint at `path`, unless it is left over from an earlier run of the script."
+    if not path.exists():
+        return None
+    saved = _read(path)
+    if saved["follows"] and not follows:
+        raise ValueError(f"{path} belongs to a script's later fit; pass the path of its first")
+    return saved if saved["follows"] == follows else None
+
+
+def _run(path: Path, saved: dict[str, Any] | None, train: Loader) -> str:
+    "The name of this fit, on which all ranks agree."
+    own = saved["run"] if saved else uuid.uuid4().hex, saved and saved["loader"]
+    ranks = from_all_ranks(own) if is_shared(train) else [own]
+    if any(place != ranks[0][1] for _, place in ranks):
+        raise ValueError(f"the ranks don't all see the same {path}; put it in a shared folder")
+    return ranks[0][0]
+
+# %% ../../nbs/training/05_checkpoint.ipynb #dfcb8c1b
 class Checkpoint(Callback):
     "Save training every so many batches, and continue from the latest save if there is one."
 
@@ -113,11 +137,12 @@ class Checkpoint(Callback):
 
     def __init__(
         self,
-        path: str | os.PathLike,  # A file, or an existing folder for it; the same on all ranks
+        path: str | os.PathLike,  # A file, or a folder that exists or ends in "/"
         every: int = 500,  # Training batches between saves
     ) -> None:
         super().__init__()
-        self.file = Path(path, "checkpoint.pth") if Path(path).is_dir() else Path(path)
+        is_folder = Path(path).is_dir() or str(path).endswith(("/", os.sep))
+        self.file = Path(path, "checkpoint.pth") if is_folder else Path(path)
         self.every = whole_number("every", every)
 
     def _earlier_fits(self) -> list[str]:
@@ -131,20 +156,20 @@ class Checkpoint(Callback):
                 f"Checkpoint needs an nlpdl loader for training, since a {type(train).__name__} "
                 "can't resume an epoch"
             )
+        if not find_callbacks(self.learn, NlpdlCallback):  # The learner is older than its loaders.
+            self.learn.add_cb(callback := NlpdlCallback())
+            callback.before_train()
         number = f"-{len(earlier) + 1}" if earlier else ""
-        self._target = path = self.file.with_stem(self.file.stem + number)
-        self._header = {
-            "run": from_all_ranks(uuid.uuid4().hex)[0] if is_shared(train) else uuid.uuid4().hex,
-            "follows": earlier[-1] if earlier else None,
-            "settings": _fit_settings(self.learn),
-        }
-        if path.exists() and (saved := _read(path))["follows"] == self._header["follows"]:
-            _check_same_fit(path, saved, self._header["settings"], train)
+        path = self.file.with_stem(self.file.stem + number)
+        follows, settings = earlier[-1] if earlier else None, _fit_settings(self.learn)
+        if saved := _latest(path, follows):
+            _check_same_fit(path, saved, settings, train)
             if saved["epoch"] < self.epoch:
                 raise ValueError(
                     f"{path} is in epoch {saved['epoch']}, before start_epoch={self.epoch}"
                 )
-            self._saved, self._header["run"] = saved, saved["run"]
+        self._header = {"run": _run(path, saved, train), "follows": follows, "settings": settings}
+        self._target, self._saved = path, saved
 
     def _restore(self, saved: dict[str, Any]) -> None:
         train, processes = self.dls.train, saved["processes"]
@@ -186,6 +211,8 @@ class Checkpoint(Callback):
             return
         if saved["epoch"] == self.n_epoch:
             self._restore(saved)
+            self.model.eval()  # As the last validation left it
+            self.learn.training, self.learn.epoch = False, self.n_epoch - 1
             self._announce("this fit has finished, so its result was loaded")
             raise CancelFitException
         if saved["epoch"] > self.epoch:

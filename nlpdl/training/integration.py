@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.schedule import LRFinder
+from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Metric, SkipToEpoch, _ConstantFunc
 from fastai.torch_core import defaults, find_bs, get_model, num_distrib
 from torch.nn.parallel import DistributedDataParallel
@@ -54,7 +55,7 @@ def _wrap_foreign(trainer: Any, dl: Any) -> Any:
 
 def _adapt_to_cpus(learn: Learner, trainer: Any) -> None:
     trainer.sync_bn = False
-    if trainer.accelerator.num_processes < num_distrib():
+    if num_distrib() and not trainer.accelerator.use_distributed:
         if not process_group():
             torch.distributed.init_process_group("gloo")
         learn.model = DistributedDataParallel(get_model(learn.model))
@@ -83,6 +84,12 @@ def _check_ranks_agree(dl: Loader) -> None:
                 f"the loaders of ranks 0 and {rank} differ in {', '.join(names)}; give every rank "
                 "the same data and settings, and a seed for any random split"
             )
+
+# %% ../../nbs/training/03_integration.ipynb #2c737eeb
+def _accumulate_together(learn: Learner) -> None:
+    for accumulation in find_callbacks(learn, GradientAccumulation):
+        rows = from_all_ranks(own := find_bs(learn.yb))
+        accumulation.count += round(sum(rows) / len(rows)) - own  # It adds `own` by itself.
 
 # %% ../../nbs/training/03_integration.ipynb #de081f27
 def _share_buffers(model: torch.nn.Module) -> None:
@@ -133,6 +140,12 @@ class NlpdlCallback(Callback):
     _validated = 0  # The epoch of the loader in validation
     _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
 
+    @property
+    def _loader(self) -> Loader | None:
+        "The loader of this pass, if it is one of ours."
+        dl = vars(self.learn).get("dl")
+        return dl if isinstance(dl, Loader) else None
+
     def before_fit(self) -> None:
         _adapt_distributed_trainer(self.learn)
         self._began = None
@@ -149,7 +162,8 @@ class NlpdlCallback(Callback):
             if is_shared(dl):
                 _check_ranks_agree(dl)
             self._began, self._unit = dl.epoch, 1.0
-            self._skipped = -(-dl._cursor.start // dl._cursor.stride)
+            # Rounded down, or a state from other ranks could run past the schedule's end.
+            self._skipped = dl._cursor.start // dl._cursor.stride
             if self._skipped:
                 self.learn.pct_train = _progress(self.epoch, self.n_epoch, self._skipped, len(dl))
 
@@ -160,18 +174,22 @@ class NlpdlCallback(Callback):
             _share_buffers(self.learn.model)
 
     def before_batch(self) -> None:
-        if isinstance(getattr(self.learn, "dl", None), Loader):
+        if self._loader is not None:
             self.learn.iter += self._skipped
 
     def after_pred(self) -> None:
         learn = self.learn
-        if isinstance(getattr(learn, "dl", None), Loader) and learn.dl._n_filler:
+        if self._loader is not None and learn.dl._n_filler:
             n_rows = find_bs(learn.xb)
             cut = partial(without_filler, n_rows=n_rows, n_real=n_rows - learn.dl._n_filler)
             learn.pred, learn.yb = cut(learn.pred), cut(learn.yb)
             for gatherer in find_callbacks(learn, GatherPredsCallback):
                 if gatherer.with_input:
                     gatherer.inputs[-1] = cut(gatherer.inputs[-1])
+
+    def before_step(self) -> None:
+        if self._loader is not None and is_shared(self._loader):
+            _accumulate_together(self.learn)
 
     def after_batch(self) -> None:
         if not (metrics := self._averaged()) or not self.yb or not torch.is_tensor(self.yb[0]):
@@ -211,16 +229,17 @@ class NlpdlCallback(Callback):
     def _averaged(self) -> list[Metric]:
         "The metrics that the recorder accumulates over this pass of one of our loaders."
         recorder = getattr(self.learn, "recorder", None)
-        if recorder is None or not isinstance(getattr(self.learn, "dl", None), Loader):
+        if recorder is None or self._loader is None:
             return []
         return list(recorder._train_mets[1:] if self.training else recorder._valid_mets)
 
     def _finish_metrics(self) -> None:
-        if metrics := self._averaged():
-            rescale_averages(metrics, self._unit)
-            self._unit = 1.0
-            if is_shared(self.learn.dl):
-                merge_metrics(metrics)
+        rescale_averages(metrics := self._averaged(), self._unit)
+        self._unit = 1.0
+        # A rank on which a callback cancelled the pass has no metrics to merge.
+        shared = self._loader is not None and is_shared(self._loader)
+        if shared and all(from_all_ranks(bool(metrics))):
+            merge_metrics(metrics)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A learner exported without our loaders must load where nlpdl isn't installed.
