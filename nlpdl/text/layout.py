@@ -118,9 +118,12 @@ def looks_like_title(
     )
 
 # %% ../../nbs/text/03a_layout.ipynb #3bbbdb4a
+def _n_comments(layouts: list[Layout]) -> int:
+    return sum(1 for _ in takewhile(lambda row: row[0].startswith("#"), layouts[0].rows))
+
+
 def _near_top(layouts: list[Layout]) -> list[Layout]:
-    comments = takewhile(lambda row: row[0].startswith("#"), layouts[0].rows)
-    return layouts[: len(list(comments)) + _MOST_TITLES]
+    return layouts[: _n_comments(layouts) + _MOST_TITLES]
 
 
 def _is_below_title(layout: Layout, above: list[list[str]], lines: list[str]) -> bool:
@@ -166,7 +169,7 @@ def _by_name(
 
 
 def _by_shape(layouts: list[Layout]) -> Layout | None:
-    widths = Counter(filter(None, map(extent, layouts[0].rows)))
+    widths = Counter(filter(None, map(extent, layouts[0].rows[_n_comments(layouts) :])))
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     for i, layout in enumerate(_near_top(layouts)):
         if extent(layout.rows[0]) >= usual > 1 and layout.agreement > 0.5:
