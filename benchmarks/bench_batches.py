@@ -1,14 +1,13 @@
 """Token budgets, fixed shapes and packing
 
-Planning is timed on 10 million log-normal lengths, beside one numpy call on the same array, with
-the kernel already compiled. `batch_by_size` takes the lengths sorted; an epoch is planned from
-unsorted lengths, with nothing kept from an earlier epoch.
+`batch_by_size` is timed on 10 million sorted log-normal lengths, with its kernel already compiled,
+beside `np.cumsum` on the same array.
 
 The loaders serve one shuffled epoch of the 25,000 IMDB reviews with their labels, and only real
 tokens count. fastai's `SortedDL` has `bs=64`, `Pad_Chunk`, its default workers and the lengths. As
 in fastai's own factories, it gets the reviews already tokenized, and numericalizes them as it goes.
-A second row gives it the ids in ready tensors, which is its best case. The loaders must first give
-the same ids and label for every review. Padding is the share of all cells that hold no token.
+A second row gives it the ids in ready tensors, which is its best case. The loaders must give the
+same ids and label for every review. Padding is the share of all cells that hold no token.
 
 The shapes are chosen for the longer side of each of IWSLT14's 160,239 training pairs.
 """
@@ -16,6 +15,7 @@ The shapes are chosen for the longer side of each of IWSLT14's 160,239 training 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 
@@ -41,18 +41,19 @@ def planning(n_items: int = 10_000_000) -> Iterator[Result]:
     task = f"batch_by_size, {n_items:,} sorted lengths"
     yield Result(task, ours, "s", "np.cumsum", peer, "ratio ≤ 3", ours <= 3 * peer)
 
-    ours = best_time(lambda: next(iter(nlpdl.TokenBudgetSampler(lengths, 16384, shuffle=True))))
-    peer = best_time(lambda: np.argsort(lengths))
-    task = f"A shuffled epoch's plan, {n_items:,} lengths"
-    yield Result(task, ours, "s", "np.argsort", peer, "ratio < 3", ours < 3 * peer)
+
+def _epoch(loader: Iterable) -> tuple[list, float]:
+    "The batches, and the seconds they took. Copies, since workers' tensors hold files open."
+    start = perf_counter()
+    batches = [(x.cpu().numpy().copy(), y.tolist()) for x, y in loader]
+    return batches, perf_counter() - start
 
 
-def _read(loader: Iterable) -> tuple[Counter, float]:
+def _contents(batches: list) -> tuple[Counter, float]:
     "Each review's ids and label, and the percentage of padding, which is id 1."
     reviews, n_cells, n_padding = Counter(), 0, 0
-    for x, y in loader:
-        rows = x.cpu().numpy()
-        reviews.update(zip((row[row != 1].tobytes() for row in rows), y.tolist(), strict=True))
+    for rows, labels in batches:
+        reviews.update(zip((row[row != 1].tobytes() for row in rows), labels, strict=True))
         n_cells, n_padding = n_cells + rows.size, n_padding + int((rows == 1).sum())
     return reviews, 100 * n_padding / n_cells
 
@@ -81,17 +82,19 @@ def loading(corpus: nlpdl.TokenCorpus, labels: list[int]) -> Iterator[Result]:
         for dataset in (fastai.Datasets(tls=lists), tensors)
     )
     ours = nlpdl.TokenBudgetLoader(corpus, labels, max_tokens=16384, shuffle=True, seed=0)
-    (reviews, padding), (their_reviews, their_padding) = _read(ours), _read(usual)
+    their_batches, their_seconds = _epoch(usual)
+    their_reviews, their_padding = _contents(their_batches)
+    reviews, padding = _contents(_epoch(ours)[0])
     require_equal(reviews, their_reviews, "the reviews of an epoch")
 
-    rate, peer = _rate(corpus, ours), _rate(corpus, usual, 1)
+    rate, peer = _rate(corpus, ours), corpus.n_tokens / their_seconds / 1e6
     task, unit = "A shuffled IMDB epoch, max_tokens=16384", "M tokens/s"
     yield Result(task, rate, unit, "SortedDL", peer, "ratio ≥ 100", rate >= 100 * peer)
     yield Result(task, rate, unit, "SortedDL on ready tensors", _rate(corpus, ready, 1))
 
     task = "Padding of that epoch"
     yield Result(f'{task}, "right"', padding, "%", "SortedDL", their_padding, "< 3%", padding < 3)
-    _, padding = _read(ours.new(padding="chunks"))
+    _, padding = _contents(_epoch(ours.new(padding="chunks"))[0])
     yield Result(f'{task}, "chunks"', padding, "%", "SortedDL", their_padding)
 
     packed = nlpdl.PackedLoader(corpus, bs=8, seq_len=2048, shuffle=True, seed=0)

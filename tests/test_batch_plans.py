@@ -108,6 +108,10 @@ def test_the_type_of_the_lengths_makes_no_difference(dtype):
     assert plans(np.array(lengths, dtype)) == plans(lengths)
 
 
+def test_indices_may_come_from_a_generator():
+    assert as_lists(batch_by_size(reversed(range(3)), [1, 2, 3], 4)) == [[2], [1, 0]]
+
+
 def test_batches_are_safe_from_later_changes_to_the_indices():
     indices = np.arange(4)
     batches = batch_by_size(indices, [1] * 4, max_sentences=2)
@@ -171,6 +175,12 @@ def test_packing_is_best_fit_and_keeps_every_token(lengths, seq_len, shuffle):
     rows = pack_sequences(lengths, seq_len, rng=np.random.default_rng(0) if shuffle else None)
     assert sorted(tuple(piece) for row in rows for piece in row.tolist()) == pieces
     assert sorted(row[:, 2].sum() for row in rows) == sorted(filled)
+
+
+def test_the_order_of_packed_rows_is_pinned():
+    "Saved states name a place in this order, so it must not change between releases."
+    rows = pack_sequences([5, 3, 11, 3, 5, 2], 8, rng=np.random.default_rng(0))
+    assert [row[:, 0].tolist() for row in rows] == [[2, 5], [4, 1], [0, 3], [2]]
 
 
 @pytest.fixture(scope="module")

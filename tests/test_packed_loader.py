@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.text.all import CrossEntropyLossFlat, DataLoaders, Learner
+from fastai.text.all import Callback, CrossEntropyLossFlat, DataLoaders, Learner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -74,6 +74,22 @@ def test_a_learner_takes_two_inputs_and_ignores_padding(capsys):
     assert (loss, perplexity) == pytest.approx((expected, np.exp(expected)), rel=1e-5)
     assert padding == pytest.approx(1 - corpus.n_tokens / 24)
     assert "xxbos a b c d e" in capsys.readouterr().out
+    decoded = dls.valid.decode_batch(dls.valid.one_batch(), max_n=2)
+    assert decoded == [("xxbos a b c d e", "a b c d e"), ("xxbos a", "a")]
+
+
+class AddMask(Callback):
+    def before_batch(self):
+        self.learn.xb = self.xb[0], packed_attention_mask(self.xb[1])
+
+
+def test_throughput_counts_the_batch_before_callbacks_change_it():
+    loader = PackedLoader([[2, 3, 4], [2, 3]], seq_len=8)
+    dls, callbacks = DataLoaders(loader, loader), [AddMask(), Throughput()]
+    learn = Learner(dls, Bigrams(5, 5), CrossEntropyLossFlat(), cbs=callbacks)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1)
+    assert learn.final_record[-2] == 3 / 8
 
 
 def test_on_distilgpt2_each_documents_loss_equals_its_loss_alone(imdb_sample):

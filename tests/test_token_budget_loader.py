@@ -137,6 +137,7 @@ def test_texts_that_are_too_long():
         ({"shapes": [(2, 8)], "targets": [0.5, 1.5]}, "float targets"),
         ({"shapes": [(2, 8)], "max_tokens": 12}, "more cells than max_tokens"),
         ({"shapes": [(2, 2)]}, "item 0 has 3 tokens, more than the widest shape"),
+        ({"max_tokens": 1, "too_long": "skip", "targets": [[2], [2, 2]]}, "leaves nothing"),
         ({"max_tokens": 64, "padding": "chunks"}, "can't hold one chunk"),
         ({"bs": 2, "padding": "chunks"}, "item 1 is empty"),
         ({"bs": 2, "padding": "left", "before_batch": Pad_Chunk()}, "contradicts Pad_Chunk"),
@@ -177,6 +178,23 @@ def test_no_training_batch_of_chunks_has_a_single_row(limit):
     assert min(len(x) for (x,) in loader.new(shuffle=False)) == 1
 
 
+@given(st.lists(st.integers(1, 32), min_size=2, max_size=30), st.booleans())
+def test_a_joined_row_passes_the_budget_by_little(lengths, given_order):
+    order = {"get_idxs": lambda: range(len(lengths))} if given_order else {}
+    options = {"padding": "chunks", "seq_len": 2, "shuffle": True, "seed": 0, **order}
+    shapes = [x.shape for (x,) in TokenBudgetLoader(documents(lengths), max_tokens=32, **options)]
+    assert sum(rows for rows, _ in shapes) == len(lengths)
+    assert all(rows > 1 for rows, _ in shapes)
+    assert sum(rows > max(32 // width, 2) for rows, width in shapes) <= 1
+    assert given_order or all((rows - 2) * width <= 32 for rows, width in shapes)
+
+
+def test_a_long_text_does_not_widen_a_batch_of_short_ones():
+    docs = documents([1000] + [4] * 500)
+    loader = TokenBudgetLoader(docs, max_tokens=1000, padding="chunks", seq_len=4, shuffle=True)
+    assert loader.one_batch()[0].shape == (2, 1000)
+
+
 def test_get_preds_is_in_input_order():
     docs = documents([2, 9, 5])
     loader = TokenBudgetLoader(docs, ["A", "B", "C"], max_tokens=10, shuffle=True)
@@ -201,7 +219,7 @@ def test_filler_rows_count_for_nothing_in_a_classifier():
     _, *plain = trained(max_tokens=16)
     learn, *filled = trained(shapes=[(2, 8), (7, 4)])
     for ours, theirs in zip(filled, plain, strict=True):
-        np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=1e-5)
+        np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), rtol=1e-5)
     assert len(learn.get_preds(with_input=True)[0]) == 5
     assert len(learn.dls.valid.decode_batch(list(learn.dls.valid)[-1])) == 3
 

@@ -244,9 +244,8 @@ class TokenBudgetLoader(Loader):
     ) -> Any:
         "Show some items of `b`, or of the next batch."
         if b is None:
-            b = (
-                self.new(get_idxs=lambda: [0] * max_n, drop_last=False) if unique else self
-            ).one_batch()
+            loader = self.new(get_idxs=lambda: [0] * max_n, drop_last=False) if unique else self
+            b = loader.one_batch()
         if ctxs is not None or not show:
             return super().show_batch(b, max_n, ctxs, show, trunc_at=trunc_at)
         return _items_table(self._pre_show_batch(b, max_n)[2], None, self.n_inp, trunc_at).show()
@@ -256,9 +255,9 @@ class TokenBudgetLoader(Loader):
     ) -> Any:
         "Show some items of `b` beside the decoded predictions `out`."
         results = super().show_results(b, out, max_n=max_n, show=False)
-        return (
-            _items_table(results[2], results[3], self.n_inp, trunc_at).show() if show else results
-        )
+        if not show:
+            return results
+        return _items_table(results[2], results[3], self.n_inp, trunc_at).show()
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k not in ("_columns", "_kept")}

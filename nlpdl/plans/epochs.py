@@ -8,13 +8,13 @@ __all__ = ['Budget', 'make_budget', 'BudgetPlanner']
 # %% ../../nbs/plans/13_epochs.ipynb #b0e02127
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from .batches import Batches, largest_first
+from .batches import Batches, longest_first
 from .budget import Integers, as_lengths, as_limit, batch_by_size
 from .cursor import whole_number
 from .shapes import Shape, as_shapes, batch_fixed_shapes, fit_shapes
@@ -93,6 +93,11 @@ def _count_too_long(lengths: np.ndarray, budget: Budget, too_long: str) -> int:
             f"item {over[0]} has {lengths[over[0]]:,} tokens, more than {limit}; "
             f'{remedy}, or pass too_long="truncate" or "skip"'
         )
+    if too_long == "skip" and len(over) == len(lengths):
+        raise ValueError(
+            f'too_long="skip" leaves nothing: every item is longer than {limit}; '
+            f"{remedy}, or truncate"
+        )
     done = "truncated" if too_long == "truncate" else "skipped"
     warnings.warn(
         f"{done} {len(over):,} of {len(lengths):,} items, longer than {limit}", stacklevel=2
@@ -104,37 +109,52 @@ _POOL_BATCHES = 3
 _POOL_NARROWEST = 0.8
 
 
-def _pool_offsets(widths: np.ndarray, budget: Budget) -> np.ndarray:
-    "Where each pool of the descending `widths` starts, and where the last one ends."
-    runs = np.flatnonzero(np.append(True, widths[1:] != widths[:-1]))[: len(widths)]
-    starts, full_at, narrowest = [], 0, 0.0
-    for start, width in zip(runs.tolist(), widths[runs].tolist(), strict=True):
-        if budget.shapes or start >= full_at or width < narrowest:
-            rows = budget.max_tokens // width if budget.max_tokens else len(widths)
+def _pool_firsts(
+    starts: np.ndarray,  # Where each run of equal lengths starts among the sorted items
+    widths: np.ndarray,  # The width of each run
+    budget: Budget,
+) -> np.ndarray:
+    "The runs that open a pool."
+    firsts, full_at, narrowest, previous = [], 0.0, 0.0, 0
+    for run, (start, width) in enumerate(zip(starts.tolist(), widths.tolist(), strict=True)):
+        if width != previous and (budget.shapes or start >= full_at or width < narrowest):
+            rows = budget.max_tokens // width if budget.max_tokens else np.inf
             full_at = start + _POOL_BATCHES * min(rows, budget.bs or rows)
             narrowest = _POOL_NARROWEST * width
-            starts.append(start)
-    return np.array([*starts, len(widths)])
+            firsts.append(run)
+        previous = width
+    return np.array(firsts, np.int64)
 
 # %% ../../nbs/plans/13_epochs.ipynb #a831317b
-def _join_single_rows(offsets: np.ndarray) -> np.ndarray:
-    keep, last = np.ones(len(offsets), bool), len(offsets) - 2
-    for batch in np.flatnonzero(np.diff(offsets) == 1).tolist():
-        if keep[batch] and last > 0:
-            keep[min(batch + 1, last)] = False
-    return offsets[keep]
+def _cut_without_single_rows(widths: np.ndarray, budget: Budget) -> np.ndarray:
+    if budget.max_tokens:
+        widths = np.minimum(widths, max(budget.max_tokens // 2, 1))
+    offsets = replace(budget, bs=budget.bs and max(budget.bs, 2)).cut(widths)
+    return (
+        np.delete(offsets, -2) if len(offsets) > 2 and offsets[-2] == len(widths) - 1 else offsets
+    )
 
 # %% ../../nbs/plans/13_epochs.ipynb #c2c055f0
-def _deal(pools: np.ndarray, offsets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    "For each place in the batches, a position among the sorted items."
-    positions = np.arange(pools[-1])
-    if n_dropped := pools[-1] - offsets[-1]:
-        positions = np.delete(positions, rng.choice(len(positions), n_dropped, replace=False))
-    batch_of = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-    for start, end in pairwise(np.unique(np.searchsorted(positions, pools)).tolist()):
-        lots = rng.permutation(batch_of[end - 1] - batch_of[start:end])
-        positions[start:end] = positions[start:end][largest_first(lots)]
-    return positions
+def _deal(
+    order: np.ndarray,  # The items, longest first
+    lengths: np.ndarray,
+    pools: np.ndarray,  # Offsets of the pools in `order`
+    offsets: np.ndarray,  # Of the batches, which may have too few places for all items
+    rng: np.random.Generator,
+) -> np.ndarray:
+    "The item for each place in the batches."
+    dropped = np.sort(rng.choice(len(order), len(order) - offsets[-1], replace=False))
+    order = np.delete(order, dropped) if len(dropped) else order.copy()
+    for start, end in pairwise(np.unique(pools - np.searchsorted(dropped, pools)).tolist()):
+        pool = order[start:end]
+        if lengths[pool[0]] == lengths[pool[-1]]:
+            rng.shuffle(pool)
+        else:
+            first, last = np.searchsorted(offsets, [start, end])
+            places = np.diff(offsets[first:last], prepend=start, append=end)
+            lots = np.arange(len(places), dtype=np.min_scalar_type(len(places))).repeat(places)
+            pool[:] = pool[np.argsort(rng.permutation(lots), kind="stable")]
+    return order
 
 
 def _costliest_first(batches: Batches, rng: np.random.Generator) -> Batches:
@@ -158,7 +178,7 @@ class BudgetPlanner:
         too_long: str = "error",  # Or "truncate", or "skip"
         shuffle: bool = False,  # Otherwise the longest items come first
         drop_last: bool = False,  # If `bs` is the only limit, leave out what fills no batch
-        single_rows: bool = True,  # If False, a batch of one item joins its neighbour
+        single_rows: bool = True,  # If False, an item never has a batch to itself
     ) -> None:
         lengths = as_lengths(lengths)
         self.n_too_long = _count_too_long(lengths, budget, too_long)
@@ -172,8 +192,10 @@ class BudgetPlanner:
             self._step = budget.bs - budget.bs % budget.bsz_mult or budget.bs
 
     def _cut(self, widths: np.ndarray) -> np.ndarray:
-        offsets = self.budget.cut(widths[: len(widths) - len(widths) % self._step])
-        return offsets if self._single_rows else _join_single_rows(offsets)
+        widths = widths[: len(widths) - len(widths) % self._step]
+        if self._single_rows:
+            return self.budget.cut(widths)
+        return _cut_without_single_rows(widths, self.budget)
 
     def _batches(self, order: np.ndarray, offsets: np.ndarray, widths: np.ndarray) -> Batches:
         batches = Batches(order, offsets, widths)
@@ -182,12 +204,13 @@ class BudgetPlanner:
     @cached_property
     def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The items, longest first, and the offsets of the pools and of the batches among them."
-        order = largest_first(self.lengths)[self._n_skipped :]
-        widths = self.budget.widths(self.lengths[order])
-        pools = _pool_offsets(widths, self.budget)
+        order, runs = longest_first(self.lengths)
+        order, runs = order[self._n_skipped :], runs[runs >= self._n_skipped] - self._n_skipped
+        widths = self.budget.widths(self.lengths[order[runs[:-1]]])
         if self._shuffle:
-            widths = np.repeat(widths[pools[:-1]], np.diff(pools))
-        return order, pools, self._cut(widths)
+            firsts = _pool_firsts(runs[:-1], widths, self.budget)
+            runs, widths = np.append(runs[firsts], len(order)), widths[firsts]
+        return order, runs, self._cut(widths.repeat(np.diff(runs)))
 
     def __len__(self) -> int:
         return len(self._layout[2]) - 1
@@ -195,9 +218,10 @@ class BudgetPlanner:
     def plan(self, rng: np.random.Generator) -> Batches:
         "One epoch, each batch with its longest item first."
         order, pools, offsets = self._layout
-        order = order[_deal(pools, offsets, rng)] if self._shuffle else order[: offsets[-1]]
+        if self._shuffle:
+            order = _deal(order, self.lengths, pools, offsets, rng)
         widths = self.budget.widths(self.lengths[order[offsets[:-1]]])
-        batches = self._batches(order, offsets, widths)
+        batches = self._batches(order[: offsets[-1]], offsets, widths)
         return _costliest_first(batches, rng) if self._shuffle and batches else batches
 
     def plan_in_order(self, order: np.ndarray) -> Batches:

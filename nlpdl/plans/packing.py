@@ -7,31 +7,53 @@ __all__ = ['PackedRows', 'pack_sequences']
 
 # %% ../../nbs/plans/14_packing.ipynb #ddbc57e7
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, overload
 
 import numpy as np
 
-from .batches import Batches, join_ranges, largest_first, offsets_of
+from .batches import Batches, longest_first, offsets_of
 from .budget import Integers, as_lengths
 from .cursor import whole_number
 
 # %% ../../nbs/plans/14_packing.ipynb #937c2035
+@dataclass(frozen=True)
+class _Pieces:
+    firsts: np.ndarray  # The number of each document's first piece, and then of all pieces
+    lengths: np.ndarray  # Of each piece
+    seq_len: int
+
+    def describe(self, pieces: np.ndarray) -> np.ndarray:
+        "The `(doc, start, length)` of each of these pieces."
+        docs = np.searchsorted(self.firsts, pieces, side="right") - 1
+        starts = (pieces - self.firsts[docs]) * self.seq_len
+        return np.stack([docs, starts, self.lengths[pieces]], axis=1)
+
+
+def _split(lengths: np.ndarray, seq_len: int) -> _Pieces:
+    counts = (lengths + (seq_len - 1)) // seq_len
+    firsts, pieces = offsets_of(counts), lengths.repeat(counts)
+    long = np.flatnonzero(counts > 1)
+    pieces[firsts[long + 1] - 1] = (lengths[long] - 1) % seq_len + 1
+    return _Pieces(firsts, np.minimum(pieces, seq_len, out=pieces), seq_len)
+
+# %% ../../nbs/plans/14_packing.ipynb #af80a2e1
 class PackedRows(Sequence[np.ndarray]):
     "A sequence of rows, each an array of `(doc, start, length)`."
 
     def __init__(
         self,
-        pieces: np.ndarray,  # Shape `(n, 3)`
-        rows: Batches,  # The indices of each row's pieces
+        pieces: _Pieces,
+        rows: Batches,  # The numbers of each row's pieces
     ) -> None:
         self._pieces, self._rows = pieces, rows
 
     @property
     def n_tokens(self) -> int:
         "The tokens in all rows."
-        return int(self._pieces[self._rows.order, 2].sum())
+        return int(self._pieces.lengths[self._rows.order].sum())
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -42,20 +64,12 @@ class PackedRows(Sequence[np.ndarray]):
     def __getitem__(self, which: slice | np.ndarray) -> "PackedRows": ...
     def __getitem__(self, which: Any) -> Any:
         found = self._rows[which]
-        return (
-            PackedRows(self._pieces, found) if isinstance(found, Batches) else self._pieces[found]
-        )
+        if isinstance(found, Batches):
+            return PackedRows(self._pieces, found)
+        return self._pieces.describe(found)
 
     def __repr__(self) -> str:
         return f"<PackedRows: {len(self._rows.order):,} pieces in {len(self):,} rows>"
-
-# %% ../../nbs/plans/14_packing.ipynb #331ef117
-def _split(lengths: np.ndarray, seq_len: int) -> np.ndarray:
-    "The `(doc, start, length)` of every piece, in the order of the documents."
-    counts = -(-lengths // seq_len)
-    docs = np.repeat(np.arange(len(lengths)), counts)
-    starts = join_ranges(np.zeros_like(counts), counts) * seq_len
-    return np.stack([docs, starts, np.minimum(lengths[docs] - starts, seq_len)], axis=1)
 
 # %% ../../nbs/plans/14_packing.ipynb #fb746ecd
 class _OpenRows:
@@ -85,23 +99,37 @@ def _best_fit(
     lengths: np.ndarray,  # The distinct lengths of pieces, descending
     counts: np.ndarray,  # Pieces of each length
     seq_len: int,
-) -> np.ndarray:  # The row of each piece; rows are numbered as they are first used
-    assigned, done = np.empty(counts.sum(), np.int64), 0
+) -> Iterator[tuple[np.ndarray, int]]:
+    "Rows, numbered as they are first used, and how many of the next pieces each of them takes."
     open_rows = _OpenRows()
-    open_rows.put(np.arange(len(assigned)), seq_len)
-    for length, end in zip(lengths.tolist(), np.cumsum(counts).tolist(), strict=True):
-        while done < end:
+    open_rows.put(np.arange(counts.sum()), seq_len)
+    for length, left in zip(lengths.tolist(), counts.tolist(), strict=True):
+        while left:
             rows, room = open_rows.take_fullest(length)
             # A row that takes a piece is then the fullest, so it takes as many as it can.
-            each = min(room // length, end - done)
-            used = min(len(rows), (end - done) // each)
-            assigned[done : done + used * each] = rows[:used].repeat(each)
-            done += used * each
+            each = min(room // length, left)
+            used = min(len(rows), left // each)
+            yield rows[:used], each
+            left -= used * each
             open_rows.put(rows[used:], room)
             open_rows.put(rows[:used], room - each * length)
-    return assigned
 
 # %% ../../nbs/plans/14_packing.ipynb #2191632c
+def _fill_rows(order: np.ndarray, steps: list[tuple[np.ndarray, int]], seq_len: int) -> Batches:
+    "Hand out the pieces of `order` as the steps of `_best_fit` say."
+    sizes = np.zeros(max((rows.max() + 1 for rows, _ in steps), default=0), np.int64)
+    for rows, each in steps:
+        sizes[rows] += each
+    offsets, placed, done = offsets_of(sizes), np.empty_like(order), 0
+    free = offsets.copy()
+    for rows, each in steps:
+        places = (free[rows, None] + np.arange(each)).ravel()
+        placed[places] = order[done : done + len(places)]
+        free[rows] += each
+        done += len(places)
+    return Batches(placed, offsets, np.full(len(sizes), seq_len))
+
+
 def pack_sequences(
     lengths: Integers,  # Tokens in each document
     seq_len: int,  # Tokens in a row
@@ -111,13 +139,10 @@ def pack_sequences(
     "Pack documents into rows by best fit, longest first."
     seq_len = whole_number("seq_len", seq_len)
     pieces = _split(as_lengths(lengths), seq_len)
-    order = largest_first(pieces[:, 2])
-    runs = np.append(np.flatnonzero(np.diff(pieces[order, 2], prepend=0)), len(order))
-    assigned = _best_fit(pieces[order[runs[:-1]], 2], np.diff(runs), seq_len)
+    order, runs = longest_first(pieces.lengths)
+    steps = list(_best_fit(pieces.lengths[order[runs[:-1]]], np.diff(runs), seq_len))
     if rng is not None:
         for start, end in pairwise(runs.tolist()):
             rng.shuffle(order[start:end])
-    counts = np.bincount(assigned)
-    order = order[np.argsort(assigned, kind="stable")]
-    rows = Batches(order, offsets_of(counts), np.full(len(counts), seq_len))
+    rows = _fill_rows(order, steps, seq_len)
     return PackedRows(pieces, rows if rng is None else rows[rng.permutation(len(rows))])

@@ -40,9 +40,8 @@ def as_shapes(shapes: Iterable[Sequence[int]]) -> list[Shape]:
 def fit_shapes(batches: Batches, shapes: list[Shape]) -> Batches:
     "The same batches, each in the smallest shape that holds it. There must be one."
     chosen = np.zeros((2, len(batches)), np.int64)
-    for rows, width in sorted(
-        shapes, key=lambda shape: (shape[0] * shape[1], shape[1]), reverse=True
-    ):
+    by_size = sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
+    for rows, width in reversed(by_size):
         chosen[:, (batches.rows <= rows) & (batches.widths <= width)] = [[rows], [width]]
     return Batches(batches.order, batches.offsets, rows=chosen[0], widths=chosen[1])
 
@@ -111,10 +110,8 @@ def best_shapes(
     n_shapes: int,  # Most shapes; there are never more than distinct lengths
 ) -> list[Shape]:  # `(rows, width)` pairs, narrowest first
     "The shapes whose widths pad `lengths` the least, each with as many rows as the budget allows."
-    max_tokens, n_shapes = (
-        whole_number("max_tokens", max_tokens),
-        whole_number("n_shapes", n_shapes),
-    )
+    max_tokens = whole_number("max_tokens", max_tokens)
+    n_shapes = whole_number("n_shapes", n_shapes)
     lengths = as_lengths(lengths)
     if lengths.max(initial=0) > max_tokens:
         raise ValueError(
