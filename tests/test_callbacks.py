@@ -1,6 +1,7 @@
 """WindowLR, Throughput and the token metrics, in a real Learner."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,9 @@ from fastai.text.all import (
     DataLoaders,
     LabelSmoothingCrossEntropyFlat,
     Learner,
+    OptimWrapper,
     Pad_Chunk,
+    ShortEpochCallback,
     SortedDL,
     TensorText,
     set_seed,
@@ -54,11 +57,12 @@ class StepSizes(Callback):
         self.widths.append(self.x.shape[1])
 
 
+@pytest.mark.parametrize("optimizer", [SGD, partial(OptimWrapper, opt=torch.optim.SGD)])
 @pytest.mark.parametrize("fit", ["fit", "fit_one_cycle"])
-def test_window_lr_scales_each_step_of_any_schedule(fit):
+def test_window_lr_scales_each_step_of_any_schedule(fit, optimizer):
     def steps(*callbacks):
         sizes, loader = StepSizes(), LanguageModelLoader(STREAM, bs=2, bptt=20, seed=0)
-        learn = bigram_learner(loader, opt_func=SGD, moms=(0, 0, 0), cbs=[sizes, *callbacks])
+        learn = bigram_learner(loader, opt_func=optimizer, moms=(0, 0, 0), cbs=[sizes, *callbacks])
         getattr(learn, fit)(2, 1.0)
         return np.array(sizes.rates), np.array(sizes.widths)
 
@@ -133,3 +137,7 @@ def test_throughput_finds_the_padding_of_fastais_loaders():
     learn = Learner(DataLoaders(loader, loader), model, loss, cbs=Throughput())
     learn.fit(1)
     assert learn.final_record[-2] == 2 / 22
+
+    learn.fit(1, cbs=ShortEpochCallback(0.5))
+    row = dict(zip(learn.recorder.metric_names[1:], learn.final_record, strict=False))
+    assert row["valid_loss"] is None and row["padding"] == 2 / 22

@@ -13,9 +13,16 @@ from fastai.text.all import (
     set_seed,
     text_classifier_learner,
 )
+from IPython.display import HTML
 
-from nlpdl import LanguageModelType, TextDataLoaders, TokenAccuracy, TokenPerplexity, bilm_learner
-from nlpdl.training.generation import generate
+from nlpdl import (
+    LanguageModelType,
+    TextDataLoaders,
+    TokenAccuracy,
+    TokenPerplexity,
+    bilm_learner,
+    generate,
+)
 
 SIZES = {"emb_sz": 16, "n_hid": 32, "n_layers": 2}
 CONFIG = awd_lstm_lm_config | SIZES
@@ -46,6 +53,9 @@ def test_a_model_learns_and_generates_in_reading_order(direction):
     assert learn.final_record[-1] < 1.5
     prompt = "by the river" if direction else "The quick"
     assert generate(learn, prompt, 7, min_p=0.5) == SENTENCE
+    assert generate(learn, "Wow!!! GOOD no no no more", 0) == "Wow !!! GOOD no no no more"
+    with pytest.raises(ValueError, match="only a bilm_learner does both"):
+        generate(learn, prompt, backwards=not direction)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +101,8 @@ def test_a_stock_classifier_loads_either_encoder(bilm, backwards):
     assert np.isfinite(fit(learn, 1).final_record).all()
 
 
-def test_the_rest_of_a_learners_life(bilm, capsys):
+def test_the_rest_of_a_learners_life(bilm, capsys, monkeypatch):
+    monkeypatch.setattr(HTML, "__repr__", lambda table: table.data)  # Print fastai's tables too.
     with bilm.no_bar():
         preds, targets = bilm.get_preds()
         bilm.show_results(max_n=2)

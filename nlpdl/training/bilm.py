@@ -15,7 +15,7 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.text.learner import LMLearner, clean_raw_keys
-from fastai.text.models.awdlstm import AWD_LSTM
+from fastai.text.models.awdlstm import AWD_LSTM, WeightDropout
 from fastai.text.models.core import _model_meta, get_language_model
 from fastai.torch_core import distrib_barrier, get_model, rank_distrib
 from fastcore.foundation import L
@@ -37,6 +37,9 @@ class _BiLM(nn.Module):
             if getattr(module, "weight", None) is replaced:
                 module.weight = shared
         self.directions: Any = nn.ModuleList([forward, backward])
+        for module in self.modules():
+            if isinstance(module, WeightDropout):  # At exactly 0, its `reset` fails after training.
+                module.weight_p = module.weight_p or 1e-12
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         outputs = [model(x[..., side]) for side, model in enumerate(self.directions)]

@@ -12,6 +12,7 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.learner import Recorder
+from fastcore.foundation import L
 
 from ..loaders.packed import PackedLoader, is_padding
 from ..loaders.token_budget import TokenBudgetLoader
@@ -38,58 +39,63 @@ class WindowLR(Callback):
         if bptt is None:
             raise ValueError("the training loader has no bptt; pass WindowLR(bptt=)")
         self._unscaled = [group["lr"] for group in self.opt.hypers]
-        for group in self.opt.hypers:
-            group["lr"] *= self.xb[0].shape[1] / bptt
+        scale = self.xb[0].shape[1] / bptt
+        self.opt.set_hyper("lr", [lr * scale for lr in self._unscaled])
 
     def after_batch(self) -> None:
         if self._unscaled is not None:
-            for group, lr in zip(self.opt.hypers, self._unscaled, strict=True):
-                group["lr"] = lr
+            self.opt.set_hyper("lr", self._unscaled)
         self._unscaled = None
 
     def before_fit(self) -> None:
         self._unscaled = None  # An interrupted fit may have left its rates here.
 
 # %% ../../nbs/training/11_callbacks.ipynb #b2d0d970
-class _WaitStart(Callback):
-    order, since = 1000, 0.0
+def _count_padding(batch: tuple, loader: Any, pad_idx: int | None) -> Any:
+    "A tensor where there is one, since reading its value would wait for the GPU."
+    if isinstance(loader, PackedLoader):
+        return is_padding(batch, loader.pad_idx).sum()
+    if pad_idx is None and isinstance(loader, TokenBudgetLoader):
+        pad_idx = loader.pad_idx
+    elif pad_idx is None:
+        pad_idx = getattr(getattr(loader, "before_batch", None), "pad_idx", None)
+    return 0 if pad_idx is None else (batch[0] == pad_idx).sum()
+
+
+class _Departures(Callback):
+    order, latest = 1000, 0.0
 
     def after_batch(self) -> None:
-        self.since = perf_counter()
+        self.latest = perf_counter()
 
     before_train = after_batch
 
 
-class _WaitEnd(Callback):
-    order, run_valid, waited = -1000, False, 0.0
+class _Arrivals(Callback):
+    order = -1000
 
-    def __init__(self, start: _WaitStart) -> None:
-        self._start = start
+    def __init__(self, departures: _Departures, pad_idx: int | None) -> None:
+        self._departures, self._pad_idx = departures, pad_idx
 
     def before_train(self) -> None:
-        self.waited = 0.0
+        self._began, self._waited, self._n_cells, self._n_padding = perf_counter(), 0.0, 0, 0
 
     def before_batch(self) -> None:
-        self.waited += perf_counter() - self._start.since
+        if self.training:
+            self._waited += perf_counter() - self._departures.latest
+            self._n_cells += self.xb[0].numel()
+            self._n_padding += _count_padding((*self.xb, *self.yb), self.dl, self._pad_idx)
 
-
-def _count_padding(batch: tuple, loader: Any, pad_idx: int | None) -> int:
-    if isinstance(loader, PackedLoader):
-        return int(is_padding(batch, loader.pad_idx).sum())
-    if pad_idx is None:
-        padder = (
-            loader
-            if isinstance(loader, TokenBudgetLoader)
-            else getattr(loader, "before_batch", None)
-        )
-        pad_idx = getattr(padder, "pad_idx", None)
-    return 0 if pad_idx is None else int((batch[0] == pad_idx).sum())
+    def figures(self) -> list[float]:
+        n_padding, seconds = int(self._n_padding), perf_counter() - self._began
+        rate = round((self._n_cells - n_padding) / seconds)
+        return [rate, n_padding / max(self._n_cells, 1), self._waited / seconds]
 
 # %% ../../nbs/training/11_callbacks.ipynb #7e386505
 class Throughput(Callback):
     "Add tokens/s, the share of padding and the share of time spent waiting for data to the table."
 
-    order, run_valid = Recorder.order + 1, False
+    order = Recorder.order + 1
 
     def __init__(
         self,
@@ -98,35 +104,24 @@ class Throughput(Callback):
         self._pad_idx = pad_idx
 
     def before_fit(self) -> None:
-        names = self.recorder.metric_names
+        names = list(self.recorder.metric_names)
         place = len(names) - self.recorder.add_time
-        self.recorder.metric_names = (
-            names[:place] + ["tokens/s", "padding", "waiting"] + names[place:]
-        )
+        self._place = place
+        names[place:place] = ["tokens/s", "padding", "waiting"]
+        self.recorder.metric_names = L(names)
         self._figures: list[float] = []
         self.after_fit()  # An interrupted fit leaves the helpers behind.
-        self._clock = _WaitEnd(start := _WaitStart())
-        self.learn.add_cbs([start, self._clock])
-
-    def before_train(self) -> None:
-        self._began, self._n_cells, self._n_padding = perf_counter(), 0, 0
-
-    def before_batch(self) -> None:
-        self._n_cells += self.xb[0].numel()
-        self._n_padding += _count_padding((*self.xb, *self.yb), self.dl, self._pad_idx)
+        self._arrivals = _Arrivals(departures := _Departures(), self._pad_idx)
+        self.learn.add_cbs([departures, self._arrivals])
 
     def after_train(self) -> None:
-        seconds = perf_counter() - self._began
-        rate = round((self._n_cells - self._n_padding) / seconds)
-        self._figures = [
-            rate,
-            self._n_padding / max(self._n_cells, 1),
-            self._clock.waited / seconds,
-        ]
+        self._figures = self._arrivals.figures()
 
     def after_validate(self) -> None:
-        self.recorder.log += self._figures
+        if self._figures:  # A cancelled pass leaves its columns empty.
+            self.recorder.log += [None] * (self._place - len(self.recorder.log)) + self._figures
         self._figures = []
 
     def after_fit(self) -> None:
-        self.learn.remove_cbs([_WaitStart, _WaitEnd])
+        self.learn.remove_cbs([_Departures, _Arrivals])
+        vars(self).pop("_arrivals", None)  # It would go into an exported learner.

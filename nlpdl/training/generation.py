@@ -9,13 +9,30 @@ __all__ = ['generate']
 import torch
 from fastai.data.core import TfmdLists
 from fastai.learner import Learner
-from fastai.text.learner import decode_spec_tokens
 from fastai.torch_core import get_model
 
 from ..loaders.language_model import LanguageModelType
-from ..text.rules import BOS, PAD, UNK
+from ..plans.cursor import whole_number
+from ..text.rules import BOS, PAD, TK_MAJ, TK_REP, TK_UP, TK_WREP, UNK
 
-# %% ../../nbs/training/12_generation.ipynb #de4a28cb
+# %% ../../nbs/training/12_generation.ipynb #957246b7
+_MOST_DIGITS = 3  # In a count of repeats; a model may sample any number there
+
+
+def _undo_markers(tokens: list[str]) -> list[str]:
+    words: list[str] = []  # From the last to the first
+    for token in reversed(tokens):
+        if token in (TK_MAJ, TK_UP):
+            words[-1:] = map(str.capitalize if token == TK_MAJ else str.upper, words[-1:])
+        elif token in (TK_REP, TK_WREP):
+            if len(words) > 1 and words[-1].isdecimal() and len(words[-1]) <= _MOST_DIGITS:
+                count, word = int(words.pop()), words.pop()
+                words += [word * count] if token == TK_REP else [word] * count
+        elif token not in (BOS, PAD):
+            words.append(token)
+    return words[::-1]
+
+# %% ../../nbs/training/12_generation.ipynb #6437cc7d
 def _texts(learn: Learner) -> TfmdLists:
     "The training texts, with their pipeline."
     return getattr(learn.dls.train_ds, "tls", [learn.dls.train_ds])[0]
@@ -26,10 +43,14 @@ def _reader(learn: Learner, backwards: bool | None) -> tuple[torch.nn.Module, bo
     model, lm_type = get_model(learn.model), getattr(learn.dls.train, "lm_type", None)
     if hasattr(model, "directions"):
         return model.directions[bool(backwards)], bool(backwards)
-    if backwards is None:
-        reversed_documents = any(step.name == "reverse_text" for step in _texts(learn).tfms.fs)
-        backwards = reversed_documents != (lm_type == LanguageModelType.BwdLM)
-    return model, backwards
+    reversed_documents = any(step.name == "reverse_text" for step in _texts(learn).tfms.fs)
+    reads_backwards = reversed_documents != (lm_type == LanguageModelType.BwdLM)
+    if backwards not in (None, reads_backwards):
+        raise ValueError(
+            f"backwards={backwards}, but this learner's loaders read "
+            f"{'backwards' if reads_backwards else 'forwards'}; only a bilm_learner does both"
+        )
+    return model, reads_backwards
 
 
 @torch.no_grad()
@@ -55,13 +76,13 @@ def _sample(
         ids.append(int(torch.multinomial((logits / temperature).softmax(dim=0), 1)))
     return ids
 
-# %% ../../nbs/training/12_generation.ipynb #957246b7
+# %% ../../nbs/training/12_generation.ipynb #996ee13b
 def generate(
     learn: Learner,  # With a forward, backward or bidirectional language model
     text: str,
     n_words: int = 1,  # Tokens to add
     *,
-    backwards: bool | None = None,  # Add them in front; by default, as the model was trained
+    backwards: bool | None = None,  # Add them in front; a choice only for a `bilm_learner`
     no_unk: bool = True,  # Never choose the unknown token
     temperature: float = 1.0,  # Below 1 favours the likelier tokens
     min_p: float | None = None,  # Leave out tokens less likely than this, but never the likeliest
@@ -69,6 +90,9 @@ def generate(
     "`text` with `n_words` sampled tokens after it, or before it from a backward model."
     if temperature <= 0:
         raise ValueError(f"temperature must be above 0, not {temperature}")
+    n_words = whole_number("n_words", n_words, least=0)
+    if not hasattr(_texts(learn), "numericalize"):
+        raise ValueError("the corpus has no vocab to encode a text with; give it vocab=")
     model, backwards = _reader(learn, backwards)
     tokenizer, numericalize = _texts(learn).tokenizer, _texts(learn).numericalize
     vocab, tokens = numericalize.vocab, list(tokenizer(text))
@@ -87,5 +111,4 @@ def generate(
     finally:
         model.train(was_training)
     tokens += [vocab[index] for index in ids[len(tokens) :]]
-    words = [token for token in (tokens[::-1] if backwards else tokens) if token not in (BOS, PAD)]
-    return str(tokenizer.decode(decode_spec_tokens(words)))
+    return str(tokenizer.decode(_undo_markers(tokens[::-1] if backwards else tokens)))
