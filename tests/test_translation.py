@@ -1,4 +1,4 @@
-"""The translation tutorial's model and its recipe for real data, on Multi30k."""
+"""The manual's recipes for real translation data, on Multi30k and IWSLT14."""
 
 import re
 from itertools import islice
@@ -7,9 +7,28 @@ from pathlib import Path
 import nbformat
 import numpy as np
 
-import nlpdl
+from nlpdl import TokenBudgetLoader, TokenCorpus, Vocab
 
-TUTORIAL = Path(__file__).parents[1] / "nbs" / "tutorials" / "03_translation.ipynb"
+
+def cells_and_recipe(name):
+    "A notebook's cells, and the one block of code in its prose."
+    path = Path(__file__).parents[1] / "nbs" / f"{name}.ipynb"
+    cells = [cell.source for cell in nbformat.read(path, as_version=4).cells]
+    (recipe,) = re.findall(r"```python\n(.*?)```", "\n".join(cells), flags=re.DOTALL)
+    return cells, recipe
+
+
+def test_fairseqs_files_go_into_a_loader(data, tmp_path, monkeypatch):
+    (tmp_path / "data-bin").symlink_to(data / "fairseq" / "iwslt14.tokenized.de-en")
+    monkeypatch.chdir(tmp_path)
+    names = {"Vocab": Vocab, "TokenCorpus": TokenCorpus}
+    exec(cells_and_recipe("guides/01_migration")[1], names)
+
+    english = Vocab.load("data-bin/dict.en.txt", format="fairseq")
+    source, target = names["source"], TokenCorpus.open_indexed("data-bin/valid.de-en.en", english)
+    loader = TokenBudgetLoader(source, target, max_tokens=4096, bsz_mult=8, shuffle=True)
+    counts = np.sum([[int((side != 1).sum()) for side in batch] for batch in loader], axis=0)
+    assert counts.tolist() == [source.n_tokens, target.n_tokens]
 
 
 def test_the_validation_loss_falls_on_multi30k(data, tmp_path, monkeypatch):
@@ -18,11 +37,10 @@ def test_the_validation_loss_falls_on_multi30k(data, tmp_path, monkeypatch):
             (tmp_path / name).write_bytes(b"".join(islice(file, n_lines)))
     monkeypatch.chdir(tmp_path)
 
-    cells = [cell.source for cell in nbformat.read(TUTORIAL, as_version=4).cells]
+    cells, recipe = cells_and_recipe("tutorials/03_translation")
     (imports,) = (cell for cell in cells if cell.startswith("import "))
     (model,) = (cell for cell in cells if cell.startswith("class Translator"))
-    (recipe,) = re.findall(r"```python\n(.*?)```", cells[-1], flags=re.DOTALL)
-    names = {"read_texts": nlpdl.read_texts, "Tokenize": nlpdl.Tokenize}
+    names = {}
     exec("\n".join([imports, model, "set_seed(0)", recipe]), names)
 
     learn, target = names["learn"], names["target"]
