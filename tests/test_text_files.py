@@ -160,7 +160,9 @@ def test_an_edited_file_gives_new_tokens(folder, tmp_path, stored):
     path = min((folder / "train").rglob("*.txt"))
     for word in "before", "afterwards":
         path.write_text(word)
-        assert by_file(TextDataLoaders.from_folder(folder, **options))[path][1][0] == f"xxbos {word}"
+        assert (
+            by_file(TextDataLoaders.from_folder(folder, **options))[path][1][0] == f"xxbos {word}"
+        )
 
 
 def test_the_store_is_keyed_on_settings_and_serves_any_vocab(folder, tmp_path):
