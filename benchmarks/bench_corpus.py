@@ -12,7 +12,8 @@ The text is IMDB's 25,000 training reviews, 33 MB. Each pair of results is check
   copies of it joined, each in a fresh process that has tokenized one invented text.
   The copies add no new words, as ten times more real text would. Heap is the peak growth of memory
   that no file backs.
-- **Opening.** `TokenCorpus.open` on those two stores, built with the same `max_vocab`, best of 20.
+- **Opening.** `TokenCorpus.open` on those two stores, built with the same `max_vocab`, in turn.
+  Best of 50. Opening checks the vocab's file, and parses it only on first use.
 - **A cluster's rates.** A worker's is that of the small build on one thread, with the vocab given.
   The calling process reads, hashes and writes all ids, and its rate is that of saving a copy of the
   large store. The time for 1 TB is not measured: it is the size divided by the lower of the
@@ -26,6 +27,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +137,10 @@ def _to_disk(small_file: Path) -> Iterator[Result]:
         f"{task}, heap", large.added_mb, "MB", peer, small.added_mb, "< 300 MB more", is_bounded
     )
 
-    quick, slow = (1000 * best_time(lambda s=store: TokenCorpus.open(s), 20) for store in stores)
+    turns = [
+        [best_time(partial(TokenCorpus.open, store), 1) for store in stores] for _ in range(50)
+    ]
+    quick, slow = (1000 * np.min(turns, axis=0)).tolist()
     task = f"Opening the store of {size:.0f} MB of text"
     yield Result(task, slow, "ms", peer, quick, "ratio ≤ 1.25", slow <= 1.25 * quick)
     yield from _cluster_rates(small_file, once, ten_times)

@@ -7,12 +7,14 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tokenizers
 from corpora import as_lists
 from huggingface_hub import hf_hub_download
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
+from nlpdl.corpus.store import scratch_folder, write_store
 from nlpdl.text import huggingface
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
@@ -84,6 +86,18 @@ def test_skipped_ids_another_vocab_and_a_changed_tokenizer(tmp_path):
     assert as_lists(other) == [[1, 0, 1]] and other.decode(0) == "b xxunk b"
 
 
+def test_a_definition_that_tokenizers_cannot_read_leaves_the_ids_usable(tmp_path):
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    settings = Tokenize(made).settings() | {"definition": '{"version": "99.0"}'}
+    with scratch_folder(tmp_path) as scratch:
+        pieces = [(np.array([0]), np.array([1]))]
+        write_store(scratch, pieces, np.dtype("u1"), Vocab(["a"]), settings)
+    corpus = TokenCorpus.open(tmp_path)
+    assert corpus.vocab[corpus[0][0]] == "a"
+    with pytest.raises(ValueError, match="release of tokenizers"):
+        corpus.decode(0)
+
+
 @pytest.mark.parametrize("name", [GPT2, BERT, "bytes"])
 def test_transformers_tokenizers(name, texts, tmp_path):
     from transformers import AutoTokenizer, ByT5Tokenizer
@@ -114,4 +128,4 @@ def test_the_same_with_tokenizers_1(data):
     )
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "5 passed" in result.stdout
+    assert "6 passed" in result.stdout

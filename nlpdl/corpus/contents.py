@@ -54,6 +54,7 @@ class Contents:
     vocab: Vocab | None = None
     tokenizer: Tokenize | None = None
     settings: dict[str, Any] | None = None  # Of a stored tokenizer, which is made when needed
+    make_vocab: Callable[[], Vocab] | None = None  # Likewise for a stored vocab
     origin: tuple[Any, ...] = ()  # For files: the function that opens them, and its arguments
     recipe: str | None = None  # A digest of the sources and settings of a store
 

@@ -183,7 +183,10 @@ class TokenCorpus:
     @property
     def vocab(self) -> Vocab | None:
         "The token of each id."
-        return self._contents.vocab
+        contents = self._contents
+        if contents.vocab is None and contents.make_vocab is not None:
+            contents.vocab = contents.make_vocab()
+        return contents.vocab
 
     @property
     def tokenizer(self) -> Tokenize | None:

@@ -14,6 +14,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -196,11 +197,15 @@ def write_store(
     _publish(scratch, manifest | sizes)
 
 # %% ../../nbs/corpus/02_store.ipynb #a9365bb8
-def _read_checked(file: Path, digest: str) -> Any:
+def _read_checked(file: Path, digest: str) -> bytes:
     content = file.read_bytes()
     if hashlib.sha256(content).hexdigest() != digest:
         raise _damaged(file, "doesn't match its checksum")
-    return parse_json(content, file)
+    return content
+
+
+def _parse_vocab(content: bytes, file: Path) -> Vocab:
+    return vocab_from_json(parse_json(content, file), file)
 
 
 def _map_checked(file: Path, dtype: np.dtype, length: int) -> np.ndarray:
@@ -220,10 +225,11 @@ def _open_files(folder: Path, manifest: dict[str, Any]) -> Contents:
     contents = Contents(ids, offsets, origin=(open_store, folder))
     contents.fingerprint = data_fingerprint(digests["ids"], digests["offsets"])
     if "vocab" in files:
-        data = _read_checked(files["vocab"], digests["vocab"])
-        contents.vocab = vocab_from_json(data, files["vocab"])
+        content = _read_checked(files["vocab"], digests["vocab"])
+        contents.make_vocab = partial(_parse_vocab, content, files["vocab"])
     if "tokenizer" in files:
-        contents.settings = _read_checked(files["tokenizer"], digests["tokenizer"])
+        content = _read_checked(files["tokenizer"], digests["tokenizer"])
+        contents.settings = parse_json(content, files["tokenizer"])
     contents.recipe = manifest.get("recipe")
     return contents
 

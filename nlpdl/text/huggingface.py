@@ -159,7 +159,14 @@ class HuggingFaceSplitter(Splitter):
             raise ImportError(
                 'this tokenizer needs Hugging Face\'s: pip install "nlpdl[hf]"'
             ) from error
-        return cls(Tokenizer.from_str(settings["definition"]), settings["options"])
+        try:
+            tokenizer = Tokenizer.from_str(settings["definition"])
+        except Exception as error:  # The library raises nothing narrower
+            raise ValueError(
+                f"this release of tokenizers can't read the stored tokenizer ({error}); upgrade it."
+                " The corpus's ids and vocab can be used as they are"
+            ) from None
+        return cls(tokenizer, settings["options"])
 
     def split(self, text: str) -> list[str]:
         return [self.vocab[i] for i in self._backend.encode([text])[0]]
