@@ -3,7 +3,8 @@
 `dialog_learner(dls).fit_default()` is trained on the training split alone, with seeds 0, 1 and 2.
 Joint goal accuracy is the share of all turns of the other split in which `learn.track` gives
 exactly the gold state. On DSTC2 the tracker reads the live recognizer's hypotheses and the system's
-acts. The training time covers reading the files too.
+acts. The training time covers reading the files too. Neither split is a blind test: both were
+scored while the model was being developed.
 
 The peer follows the rule of the challenge's focus tracker, which learns nothing: it reads the live
 system's own interpretations, and lets each turn's evidence displace as much earlier belief as it is

@@ -54,6 +54,12 @@ def test_folding_serves_typed_text():
     assert (user.tolist(), system.tolist()) == ([[[1, 0]]], [[[0, 1]]])
 
 
+@pytest.mark.parametrize("text", ["i'd like café", "I’d\xa0like\tcafe\u0301…", "Ｉ'd like café"])
+def test_folding_gives_one_bag_however_a_text_was_typed(text):
+    dl = DialogLoader([Dialog("a", [Turn([text], [1])])], ["i'd like", "café"], ngram=2, fold=True)
+    assert dl.one_batch()[0].tolist() == [[[1, 1]]]
+
+
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=40), st.integers(1, 6))
 def test_best_buckets_are_the_cheapest_and_serve_every_item_once(lengths, bs):
     lengths = np.array(lengths)
@@ -123,6 +129,12 @@ def test_new_keeps_the_vocab_and_ontology_and_lets_go_of_the_dialogs():
     assert dl.new(other).one_batch()[2].tolist() == [[[7]], [[-100]]]
     assert dl.new(slots=["area", "food"]).one_batch()[2].shape[-1] == 2
     assert b"synthetic-" not in pickle.dumps(dl.new(DIALOGS.new_empty()))
+
+
+def test_new_labels_slots_in_the_order_of_training():
+    reordered = Dialogs(DIALOGS, dict(reversed(DIALOGS.ontology.items())))
+    dl = DialogLoader(DIALOGS)
+    assert torch.equal(dl.new(reordered).one_batch()[2], dl.one_batch()[2])
 
 
 def test_a_state_of_other_dialogs_or_features_is_refused():

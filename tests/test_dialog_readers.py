@@ -43,6 +43,30 @@ def test_a_folder_gives_its_calls_sorted_without_hidden_ones(tmp_path, folder):
     assert read_dialogs(tmp_path / folder) == listed[::-1]
 
 
+def test_no_call_of_a_folder_is_passed_over(tmp_path):
+    write_call(tmp_path / "elsewhere/b")
+    write_call(tmp_path / "calls/a")
+    (tmp_path / "calls/linked").symlink_to(tmp_path / "elsewhere")
+    assert [dialog.id for dialog in read_dialogs(tmp_path / "calls")] == ["a", "b"]
+    (tmp_path / "calls/a/log.json").unlink()
+    with pytest.raises(FileNotFoundError, match="a has a label.json, but no log.json"):
+        read_dialogs(tmp_path / "calls")
+
+
+def test_no_json_file_of_a_folder_is_passed_over(tmp_path):
+    for name in "a.json", "b.JSON", ".hidden.json", "c.json.gz":
+        path = write(tmp_path / "train" / name, [{**multiwoz()[0], "dialogue_id": name[0]}])
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    assert [dialog.id for dialog in read_dialogs(tmp_path / "train")] == ["a", "b", "c"]
+    with pytest.raises(ValueError, match="holds no dialogs.*directly in a folder"):
+        read_dialogs(tmp_path)
+
+
+def test_a_dialog_whose_id_is_null_gets_its_position(tmp_path):
+    path = write(tmp_path / "woz.json", [{**woz()[0], "dialogue_idx": None}] * 2)
+    assert [dialog.id for dialog in read_dialogs(path)] == ["0", "1"]
+
+
 def test_a_relative_flist_and_one_call(tmp_path, monkeypatch):
     flist = write_dstc(tmp_path)
     expected = read_dialogs(flist)
@@ -115,6 +139,10 @@ def test_statenet_labels_are_read_through_the_ontology(tmp_path):
         read_dialogs(path)
     with pytest.raises(ValueError, match="dialog call-4: turn 0: the label of food is 4"):
         read(write(path, statenet([1] * 5)), "statenet")
+    content = statenet([1])
+    content[0]["turns"][0]["labelIdx"][0] = "0"
+    with pytest.raises(ValueError, match="the label of food is '0', but .* whole numbers"):
+        read(write(path, content), "statenet")
 
 
 def test_woz(tmp_path):

@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+from fastai.callback.hook import summary  # noqa: F401 (adds the method to `Learner`)
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
@@ -18,6 +19,7 @@ from nlpdl import (
     dialog_learner,
     read_dialogs,
 )
+from nlpdl.dialog.labels import decode_state
 from nlpdl.dialog.synthetic import synthetic_dialogs
 
 DIALOGS = synthetic_dialogs(300)
@@ -66,6 +68,16 @@ def test_it_tracks_an_unseen_value_and_leaves_out_none(learn):
     assert learn.track([]) == []
 
 
+def test_yes_accepts_a_value_that_was_heard_only_faintly(learn):
+    opening = Turn(["uh food", "greek food"], [0.7, 0.05], "welcomemsg")
+    dialog = Dialog("a", [opening, Turn(["yes"], [0.9], "expl-conf food greek")])
+    assert learn.track([dialog])[0][-1] == {"food": "greek"}
+
+
+def test_none_is_left_out_even_if_the_ontology_lists_it():
+    assert decode_state([1, 0], {"food": ["thai", "none"], "area": ["east"]}) == {"area": "east"}
+
+
 def test_tracking_uses_no_later_turn_no_label_and_no_other_dialog(learn):
     tracked = learn.track(VALID)
     unlabelled = copy.deepcopy(VALID)
@@ -103,6 +115,10 @@ def test_show_results_puts_predictions_beside_states(learn, capsys):
     predicted = ", ".join(f"{slot}={value}" for slot, value in learn.track([dialog])[0][-1].items())
     shown = capsys.readouterr().out
     assert dialog.id in shown and shown.rstrip().endswith(predicted)
+
+
+def test_summary_lists_the_layers(learn):
+    assert "EmbeddingBag" in learn.summary()
 
 
 class Constant(torch.nn.Module):

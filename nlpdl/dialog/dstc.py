@@ -20,10 +20,9 @@ from nlpdl.dialog.parsing import (
     scored_hypotheses,
     take,
     take_texts,
-    visible_files,
 )
 from .records import DONTCARE, NONE, Dialog, Turn
-from ..text.files import read_text
+from ..text.files import list_files, read_text
 
 # %% ../../nbs/dialog/04_dstc.ipynb #ee4b6e66
 def _hypothesis_pairs(entries: list[Any]) -> list[tuple[str, Any]]:
@@ -82,6 +81,15 @@ def _data_folder(flist: Path, calls: list[str], root: Path | None) -> Path:
     )
 
 
+def _logs_under(folder: Path) -> list[Path]:
+    files = map(Path, list_files(folder, ".json"))
+    calls = dict.fromkeys(file.parent for file in files if file.name in ("log.json", "label.json"))
+    for call in calls:
+        if not (call / "log.json").is_file():
+            raise FileNotFoundError(f"the call {call} has a label.json, but no log.json")
+    return [call / "log.json" for call in calls]
+
+
 def find_logs(
     path: Path,  # A `.flist`, a folder of calls at any depth, or one call's log
     root: Path | None,  # The folder that the lines of a `.flist` start from
@@ -89,7 +97,7 @@ def find_logs(
 ) -> list[Path]:
     "The `log.json` of each call, in the order of the `.flist`, or else sorted."
     if path.is_dir():
-        return visible_files(path, "**/log.json")
+        return _logs_under(path)
     if path.suffix.lower() == ".json":
         return [path]
     lines = read_text(path, encoding).replace("\\", "/").split("\n")
@@ -112,7 +120,8 @@ _REQUESTABLE = ["addr", "area", "food", "phone", "pricerange", "postcode", "sign
 def _named(index: Any, names: list[str], what: str) -> str:
     if index not in range(len(names)):
         raise ValueError(
-            f"the label of {what} is {index!r}, but the ontology allows 0 to {len(names) - 1}"
+            f"the label of {what} is {index!r}, "
+            f"but the ontology allows the whole numbers from 0 to {len(names) - 1}"
         )
     return names[int(index)]
 

@@ -9,9 +9,10 @@ __all__ = ['AnyVocab', 'IGNORED', 'index_of', 'ngrams', 'nbest_text2bow', 'text2
 # %% ../../nbs/dialog/07_features.ipynb #f32d3142
 import hashlib
 import re
+import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +20,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .records import DONTCARE, Dialog, Dialogs
-from ..plans.batches import join_ranges, offsets_of
+from ..plans.batches import offsets_of
+from ..plans.budget import compiled
 from ..text.vocab import Vocab, as_vocab
 
 # %% ../../nbs/dialog/07_features.ipynb #9b192696
@@ -85,12 +87,13 @@ def text2bow(
     return nbest_text2bow([text], [1.0], vocab)
 
 # %% ../../nbs/dialog/07_features.ipynb #8e5786f4
-_WORD = re.compile(r"[^\s.,;:!?\"“”„«»()\[\]{}/*…]+(?:[.,:]\d+)*")
+_WORD = re.compile(r"[^\s.,;:!?\"“”„«»()\[\]{}/*]+(?:[.,:]\d+)*")
 
 
 def fold_text(text: str) -> str:
-    "`text` in lower case and without punctuation, except within numbers."
-    return " ".join(_WORD.findall(text.lower().replace("’", "'")))
+    "`text` in lower case and Unicode's form NFKC, without punctuation except within numbers."
+    text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
+    return " ".join(_WORD.findall(text))
 
 # %% ../../nbs/dialog/07_features.ipynb #9a67399d
 def dialog_vocab(
@@ -113,10 +116,10 @@ def dialog_vocab(
     return Vocab(sorted(kept, key=lambda gram: (-counts[gram], gram)), counts=counts)
 
 # %% ../../nbs/dialog/07_features.ipynb #d32cdfb2
-def _sparse(dialogs: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
-    "A matrix with a row for each dialog, which holds its turns' bags end to end."
+def _sparse(rows: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
+    "A matrix in which each row holds its bags end to end."
     columns, values, ends, longest = array("i"), array("f"), array("i", [0]), 0
-    for bags in dialogs:
+    for bags in rows:
         for turn, bag in enumerate(bags):
             columns.extend([turn * n_words + column for column in bag])
             values.extend(bag.values())
@@ -128,15 +131,30 @@ def _sparse(dialogs: Iterable[list[dict[int, float]]], n_words: int) -> csr_arra
     return matrix
 
 
-def _dense(matrix: csr_array, indices: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-    "The dialogs `indices` of `matrix`, as `[rows, turns, words]`."
-    dense = np.zeros((shape[0], shape[1] * shape[2]), np.float32)
-    starts = matrix.indptr[indices]
-    sizes = matrix.indptr[indices + 1] - starts
-    entries = join_ranges(starts, sizes)
-    places = (np.arange(len(indices)) * dense.shape[1]).repeat(sizes) + matrix.indices.take(entries)
-    dense.reshape(-1)[places] = matrix.data.take(entries)
-    return dense.reshape(shape)
+def _fill(
+    indices: np.ndarray,  # Dialogs
+    bag_offsets: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    turn_offsets: np.ndarray,
+    labels: np.ndarray,
+    user: np.ndarray,  # [rows, width * words]; this and the next two are filled here
+    system: np.ndarray,
+    batch_labels: np.ndarray,  # [rows, width, labels of a turn]
+) -> None:
+    for row, index in enumerate(indices):
+        if row >= len(user) or not 0 <= index < len(turn_offsets) - 1:
+            raise IndexError("the batch has too few rows, or names a dialog that isn't there")
+        n_turns = turn_offsets[index + 1] - turn_offsets[index]
+        if n_turns > batch_labels.shape[1]:
+            raise IndexError("a dialog is longer than its batch is wide")
+        for entry in range(bag_offsets[2 * index], bag_offsets[2 * index + 1]):
+            user[row, columns[entry]] = values[entry]
+        for entry in range(bag_offsets[2 * index + 1], bag_offsets[2 * index + 2]):
+            system[row, columns[entry]] = values[entry]
+        for turn in range(n_turns):
+            for slot in range(labels.shape[1]):
+                batch_labels[row, turn, slot] = labels[turn_offsets[index] + turn, slot]
 
 # %% ../../nbs/dialog/07_features.ipynb #64961341
 IGNORED = -100  # The label of a turn that is padding, or has no labels
@@ -146,8 +164,7 @@ IGNORED = -100  # The label of a turn that is padding, or has no labels
 class TurnFeatures:
     "The features and labels of dialogs."
 
-    user: csr_array  # `nbest_text2bow` of the hypotheses
-    system: csr_array  # `text2bow` of the system's part
+    bags: csr_array  # Dialog `i` has the user's bags in row `2i`, and the system's in the next
     labels: np.ndarray  # [turns, labels of a turn]
     offsets: np.ndarray  # Dialog `i` has the labels from `offsets[i]` to `offsets[i + 1]`
     n_words: int  # The length of a turn's bag
@@ -159,10 +176,7 @@ class TurnFeatures:
 
     def arrays(self) -> list[np.ndarray]:
         "Everything that is stored."
-        parts = [
-            (matrix.data, matrix.indices, matrix.indptr) for matrix in (self.user, self.system)
-        ]
-        return [*parts[0], *parts[1], self.labels, self.offsets]
+        return [self.bags.data, self.bags.indices, self.bags.indptr, self.labels, self.offsets]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -179,13 +193,12 @@ class TurnFeatures:
         width: int,  # At least the turns of the longest
     ) -> tuple[np.ndarray, ...]:  # User, system and labels, each [rows, width, ...]
         "New dense arrays, padded with zeros and with `IGNORED` labels."
-        starts = self.offsets[indices]
-        lengths = self.offsets[indices + 1] - starts
+        user, system = (np.zeros((rows, width * self.n_words), np.float32) for _ in range(2))
         labels = np.full((rows, width, self.labels.shape[1]), IGNORED, self.labels.dtype)
-        is_real = np.arange(width) < lengths[:, None]
-        labels[: len(indices)][is_real] = self.labels.take(join_ranges(starts, lengths), axis=0)
+        stored = self.bags.indptr, self.bags.indices, self.bags.data, self.offsets, self.labels
+        compiled(_fill)(indices, *stored, user, system, labels)
         shape = rows, width, self.n_words
-        return _dense(self.user, indices, shape), _dense(self.system, indices, shape), labels
+        return user.reshape(shape), system.reshape(shape), labels
 
 # %% ../../nbs/dialog/07_features.ipynb #77dfd14c
 def featurize(
@@ -199,12 +212,13 @@ def featurize(
     "The sparse features of all turns. Each n-gram that a turn holds takes 8 bytes."
     ids, size = index_of(vocab)
     prepare = fold_text if fold else str
-    user = (
-        [_bag(map(prepare, turn.hypotheses), turn.scores, ids, ngram) for turn in dialog.turns]
-        for dialog in dialogs
-    )
-    system = (
-        [_bag([prepare(turn.system)], [1.0], ids, 1) for turn in dialog.turns] for dialog in dialogs
-    )
+
+    def rows() -> Iterator[list[dict[int, float]]]:
+        for turns in (dialog.turns for dialog in dialogs):
+            yield [_bag(map(prepare, turn.hypotheses), turn.scores, ids, ngram) for turn in turns]
+            yield [_bag([prepare(turn.system)], [1.0], ids, 1) for turn in turns]
+
     offsets = offsets_of(np.array([len(dialog) for dialog in dialogs], np.int64))
-    return TurnFeatures(_sparse(user, size), _sparse(system, size), labels, offsets, size)
+    if len(labels) != offsets[-1]:
+        raise ValueError(f"{len(labels):,} turns have labels, but there are {offsets[-1]:,} turns")
+    return TurnFeatures(_sparse(rows(), size), labels, offsets, size)

@@ -50,6 +50,6 @@ def decode_state(
     for (slot, values), label in zip(ontology.items(), labels, strict=True):
         if label == UNKNOWN:
             state[slot] = "(outside the ontology)"
-        elif label <= len(values):
-            state[slot] = values[label] if label < len(values) else DONTCARE
+        elif (value := [*values, DONTCARE, NONE][label]) != NONE:
+            state[slot] = value
     return state

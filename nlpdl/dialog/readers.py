@@ -15,7 +15,7 @@ from typing import Any
 
 from .dstc import find_logs, read_call, statenet_turn
 from .ontology import OntologyFile, OntologySource, read_ontology
-from .parsing import expect, located, read_json, take, visible_files
+from .parsing import expect, json_files, located, read_json, take
 from .records import Dialog, Dialogs, Turn, warn_of_unknown_values
 from .written import schema_guided_turns, woz_turn
 
@@ -46,7 +46,8 @@ def parse_dialogs(
     id_key, turns_key = _KEYS[format]
     dialogs = []
     for position, record in enumerate(expect(content, list, "a file of dialogs")):
-        name = str(record.get(id_key, position) if isinstance(record, dict) else position)
+        given = record.get(id_key) if isinstance(record, dict) else None
+        name = str(position if given is None else given)
         with located(f"dialog {name}"):
             dialogs.append(Dialog(name, read_turns(take(record, turns_key, list))))
     return dialogs
@@ -83,7 +84,7 @@ def _dialog_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     others = ("schema", "ontology", "dialog_acts")
-    return [file for file in visible_files(path, "*.json") if not file.name.startswith(others)]
+    return [file for file in json_files(path) if not file.name.lower().startswith(others)]
 
 
 def _read_files(
@@ -102,14 +103,14 @@ def _read_files(
 # %% ../../nbs/dialog/06_readers.ipynb #706ca553
 def _find_ontology(path: Path, root: Path | None, format: str | None) -> Path | None:
     start = Path(abspath(path if path.is_dir() else path.parent))
-    folders, pattern = [start], "ontology*.json"
+    folders, prefix = [start], "ontology"
     if format == "sgd":
-        folders, pattern = [start, start.parent], "schema.json"
+        folders, prefix = [start, start.parent], "schema."
     elif format == "dstc":
         above = [start, *start.parents[:3], *([root, root / ".."] if root else [])]
         folders += [folder / "scripts" / "config" for folder in above]
     for folder in folders:
-        found = visible_files(folder, pattern)
+        found = [file for file in json_files(folder) if file.name.lower().startswith(prefix)]
         found = [file for file in found if path.stem.split("_")[0] in file.stem] or found
         if len(found) > 1:
             names = ", ".join(file.name for file in found)
@@ -119,9 +120,9 @@ def _find_ontology(path: Path, root: Path | None, format: str | None) -> Path | 
     return None
 
 
-def _holds_calls(path: Path) -> bool:
+def _holds_calls(path: Path, encoding: str) -> bool:
     if path.is_dir():
-        return any(path.glob("**/log.json"))
+        return bool(find_logs(path, None, encoding))
     return path.suffix.lower() == ".flist" or path.name == "log.json"
 
 
@@ -149,13 +150,14 @@ def read_dialogs(
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     known = None if ontology is None else read_ontology(ontology, encoding)
-    if format == "dstc" or (format is None and _holds_calls(path)):
+    if format == "dstc" or (format is None and _holds_calls(path, encoding)):
         format = "dstc"
         found = [read_call(log, encoding) for log in find_logs(path, root, encoding)]
     else:
         found, format = _read_files(path, format, known, encoding)
     if not found:
-        raise ValueError(f"{path} holds no dialogs")
+        hint = "; of JSON files, only those directly in a folder are read" if path.is_dir() else ""
+        raise ValueError(f"{path} holds no dialogs{hint}")
     if known is None and (file := _find_ontology(path, root, format)):
         known = read_ontology(file, encoding)
     if normalize:

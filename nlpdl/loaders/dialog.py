@@ -47,7 +47,10 @@ def as_dialogs(dialogs: Iterable[Dialog], ontology: Ontology | None = None) -> D
     "`dialogs` under `ontology`, with a warning if that leaves gold values out."
     if isinstance(dialogs, str | PathLike):
         raise TypeError(f"expected dialogs, not a path; pass read_dialogs({str(dialogs)!r})")
-    if isinstance(dialogs, Dialogs) and ontology in (None, dialogs.ontology):
+    # The order of slots is that of the labels, and `==` on dicts ignores it.
+    if isinstance(dialogs, Dialogs) and (
+        ontology is None or list(ontology.items()) == list(dialogs.ontology.items())
+    ):
         return dialogs
     dialogs = Dialogs([dialogs] if isinstance(dialogs, Dialog) else dialogs, ontology)
     warn_of_unknown_values(dialogs, "the loader's dialogs")

@@ -20,15 +20,16 @@ class _BagEmbedding(nn.Module):
 
     def __init__(self, n_words: int, size: int, dropout: float) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.randn(n_words, size) * 0.16 / size**0.5)
+        vectors = torch.randn(n_words, size) * 0.16 / size**0.5
+        self.table = nn.EmbeddingBag.from_pretrained(vectors, freeze=False, mode="sum")
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, bags: Bags) -> Tensor:
-        return bags._replace(weights=self.dropout(bags.weights)).embed(self.table)
+        return self.table(bags.columns, bags.offsets, self.dropout(bags.weights))
 
 # %% ../../nbs/training/31_belief.ipynb #f912f5ec
 _SHORTLIST = 8  # Classes of a slot that get a closer look in a turn, dontcare and none among them
-_DROPOUT = {"user": 0.4, "system": 0.1, "hidden": 0.2, "lexical": 0.4}
+_DROPOUT = {"turn": 0.1, "user": 0.4, "system": 0.1, "hidden": 0.2, "lexical": 0.4}
 
 
 class _BeliefNetwork(nn.Module):
@@ -51,6 +52,7 @@ class _BeliefNetwork(nn.Module):
         self.from_words = nn.Linear(size + size // 4, size)
         self.from_slot = nn.Linear(N_SLOT_SIGNS, size)
         self.mix = nn.Linear(size, size)
+        self.unlisted = nn.Linear(size, 1)
         self.from_belief = nn.Linear(5, size)
         self.from_class = nn.Linear(N_VALUE_SIGNS + 5, size)
         self.score = nn.Sequential(nn.ReLU(), nn.Linear(size, size), nn.ReLU(), nn.Linear(size, 1))
@@ -62,7 +64,7 @@ class _BeliefNetwork(nn.Module):
         words = self.from_words(self.dropout(torch.cat([user, system], -1)))
         signs = self.from_slot(evidence.slots)
         context = signs + self.mix(torch.relu(words.view(*shape[:2], 1, -1) + self.slots + signs))
-        lexical = self.lexical(self.dropout(user)).view(shape)
+        lexical = functional.elu(self.lexical(self.dropout(user))).view(shape)
         if self.training:
             lexical = lexical * (torch.rand_like(lexical[..., :1]) > _DROPOUT["lexical"])
         return context, lexical
@@ -85,7 +87,8 @@ class _BeliefNetwork(nn.Module):
         inputs = torch.cat([signs, special, held, (held + 1e-4).log() / 5 + 1, prior / 4], -1)
         shared = self.score(self.from_class(inputs) + context[:, :, None])[..., 0]
         # Keeping scores 0. The offsets make it the likely choice when training starts.
-        scores = (lexical + self.padding - 7).scatter_add(2, shortlist, (3 * shared + 3).float())
+        listed, unlisted = 3 * shared - 4, 2 * self.unlisted(torch.relu(context)) - 9
+        scores = unlisted.expand_as(lexical).scatter(2, shortlist, listed) + lexical + self.padding
         choice = functional.pad(scores, (0, 1)).softmax(-1)
         return choice[..., :-1] + choice[..., -1:] * belief
 
@@ -118,6 +121,8 @@ class BeliefTracker(nn.Module):
         self.networks = nn.ModuleList(networks)
 
     def forward(self, user: Tensor, system: Tensor) -> Tensor:
-        evidence = self.evidence(user, system)
+        if self.training:
+            user = user * (torch.rand_like(user[..., :1]) > _DROPOUT["turn"])
+        evidence = self.evidence.of(user, system)
         beliefs = torch.stack([network(evidence) for network in self.networks]) + 1e-9
         return beliefs.log().mean(0) if self.training else beliefs.mean(0).log()

@@ -81,12 +81,6 @@ class Bags(NamedTuple):
         starts = torch.searchsorted(rows.contiguous(), torch.arange(len(dense), device=rows.device))
         return cls(columns, starts, dense[rows, columns])
 
-    def embed(self, table: Tensor) -> Tensor:
-        "For each bag, the weighted sum of its rows of `table`."
-        return functional.embedding_bag(
-            self.columns, table, self.offsets, mode="sum", per_sample_weights=self.weights
-        )
-
 
 class Evidence(NamedTuple):
     "All that a tracker's networks see of a batch."
@@ -168,11 +162,15 @@ class ValueEvidence(nn.Module):
 
     def _follow_links(self, bags: Tensor) -> tuple[Tensor, ...]:
         "For each kind of link, `[bs, turns, slots, classes + 1]`."
-        links = Bags(self.columns, self.offsets, self.weights)
-        sums = links.embed(bags.flatten(0, 1).T.contiguous()).T.contiguous()
-        return sums.view(*bags.shape[:2], 4, *self.n_words.shape).unbind(2)
+        by_word = bags.flatten(0, 1).T.contiguous()
+        sums = functional.embedding_bag(
+            self.columns, by_word, self.offsets, mode="sum", per_sample_weights=self.weights
+        )
+        return sums.T.contiguous().view(*bags.shape[:2], 4, *self.n_words.shape).unbind(2)
 
-    def forward(self, user: Tensor, system: Tensor) -> Evidence:
+    # Not `forward`: fastai's hooks, as in `Learner.summary`, expect a layer to return tensors.
+    def of(self, user: Tensor, system: Tensor) -> Evidence:
+        "The evidence in a batch's two inputs."
         top = user.amax(-1, keepdim=True).clamp(min=1e-12)
         user, top = user.clamp(min=0).div_(top), top[..., None]
         exact, within_longer, words, alike = self._follow_links(user)

@@ -97,14 +97,14 @@ class DialogLearner(Learner):
 
     def fit_default(
         self,
-        n_epoch: int | None = None,  # By default 10, or up to 30 if an epoch has few batches
+        n_epoch: int | None = None,  # By default 10 to 30, so as to make about 900 steps
         lr_max: float = 5e-3,
         wd: float = 0.1,
         **kwargs: Any,  # For `fit_one_cycle`, such as `cbs`
     ) -> None:
         "Train with the recommended settings. The validation set is only reported on."
         if n_epoch is None:
-            n_epoch = min(max(550 // max(len(self.dls.train), 1), 10), 30)
+            n_epoch = min(max(900 // max(len(self.dls.train), 1), 10), 30)
         self.fit_one_cycle(n_epoch, lr_max, wd=wd, **kwargs)
 
     @torch.no_grad()
