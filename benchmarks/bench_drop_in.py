@@ -80,7 +80,15 @@ def run() -> Iterator[Result]:
         theirs, their_data = in_new_process(work, "fastai")
         require_equal(our_data, their_data, task)
         fast, small = 30 * ours.seconds <= theirs.seconds, 4 * ours.added_mb <= theirs.added_mb
-        yield Result(f"{task}: time", ours.seconds, "s", "fastai", theirs.seconds, "ratio ≤ 1/30", fast)
         yield Result(
-            f"{task}: added memory", ours.added_mb, "MB", "fastai", theirs.added_mb, "ratio ≤ 1/4", small
+            f"{task}: time", ours.seconds, "s", "fastai", theirs.seconds, "ratio ≤ 1/30", fast
+        )
+        yield Result(
+            f"{task}: added memory",
+            ours.added_mb,
+            "MB",
+            "fastai",
+            theirs.added_mb,
+            "ratio ≤ 1/4",
+            small,
         )

@@ -68,6 +68,13 @@ def test_behind_fastais_tokenizer():
     assert [(ids.tolist(),) for ids in as_corpus(ours.valid)] == items_of(theirs.valid)
 
 
+def test_setup_on_a_batch_of_tokens():
+    batch, ours, theirs = Tokenize().batch(TEXTS), Numericalize(), stock.Numericalize()
+    ours.setup(batch)
+    theirs.setup(list(batch))
+    assert ours.vocab == theirs.vocab
+
+
 def test_unknown_words_leave_no_trace_and_an_empty_text_is_int64():
     numericalize = Numericalize(["xxunk", "xxpad", "film"])
     assert numericalize(["film", "new", "newer"]).tolist() == [2, 0, 0]

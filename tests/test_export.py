@@ -8,9 +8,19 @@ from pathlib import Path
 import fastai.text.all as stock
 import pandas as pd
 import pytest
-from ulmfit_tools import items_of, made_up_reviews, tiny_classifier, tiny_lm
+from tokenizers import Tokenizer, models
+from ulmfit_tools import TINY, items_of, made_up_reviews, tiny_classifier
 
-from nlpdl import LanguageModelLoader, LanguageModelType, TextDataLoaders
+from nlpdl import (
+    LanguageModelLoader,
+    LanguageModelType,
+    TextDataLoaders,
+    Throughput,
+    TokenAccuracy,
+    TokenPerplexity,
+    WindowLR,
+    bilm_learner,
+)
 
 FORMATS = Path(__file__).parent / "formats"
 REVIEWS = made_up_reviews()
@@ -25,8 +35,17 @@ STORED_NAMES = {
     "nlpdl.loaders.numericalize Numericalize",
     "nlpdl.loaders.pipelines BulkLists",
     "nlpdl.loaders.token_budget TokenBudgetLoader",
+    "nlpdl.text.huggingface HuggingFaceSplitter",
     "nlpdl.text.tokenize Tokenize",
+    "nlpdl.training.bilm BiLMLearner",
+    "nlpdl.training.bilm _BiLM",
+    "nlpdl.training.bilm _DirectionPerplexity",
+    "nlpdl.training.bilm _split_both",
+    "nlpdl.training.callbacks Throughput",
+    "nlpdl.training.callbacks WindowLR",
     "nlpdl.training.integration NlpdlCallback",
+    "nlpdl.training.metrics TokenAccuracy",
+    "nlpdl.training.metrics TokenPerplexity",
 }
 
 
@@ -48,15 +67,17 @@ def load(name):
 
 def test_exports_name_only_what_is_promised_to_stay(tmp_path):
     bare = LanguageModelLoader([range(50)], bs=2, seq_len=5)
+    words = Tokenizer(models.WordLevel({"[UNK]": 0, "[PAD]": 1}, "[UNK]"))
+    both = TextDataLoaders.from_df(
+        REVIEWS, is_lm=True, bs=4, bptt=20, lm_type=LanguageModelType.BiLM
+    )
+    extras = {"metrics": [TokenAccuracy(), TokenPerplexity()], "cbs": [WindowLR(), Throughput()]}
     learners = [
         tiny_classifier(TextDataLoaders.from_df(REVIEWS, bs=4)),
-        tiny_lm(
-            TextDataLoaders.from_df(REVIEWS, is_lm=True, bs=4, lm_type=LanguageModelType.BwdLM)
-        ),
+        tiny_classifier(TextDataLoaders.from_df(REVIEWS, bs=4, tok_tfm=words)),
+        bilm_learner(both, config=stock.awd_lstm_lm_config | TINY, **extras),
         stock.Learner(
-            stock.DataLoaders(bare, bare.new()),
-            stock.nn.Embedding(50, 50),
-            stock.CrossEntropyLossFlat(),
+            stock.DataLoaders(bare, bare), stock.nn.Embedding(50, 50), stock.CrossEntropyLossFlat()
         ),
     ]
     names = own_names(FORMATS / "classifier_v1.pkl") | own_names(FORMATS / "language_model_v1.pkl")

@@ -122,6 +122,19 @@ def test_edited_fastai_defaults_are_obeyed(monkeypatch):
     assert vocab[9] == "xxfilm" and "film" not in vocab
 
 
+def test_fastais_tokenizer_transform_brings_its_rules():
+    given = from_df(tok_tfm=stock.Tokenizer(stock.BaseTokenizer(), rules=[str.upper]))
+    assert_same_data(given, from_df(tok_tfm=stock.BaseTokenizer(), rules=[str.upper]))
+    assert "FILM" in given.vocab[0]
+
+
+def test_batch_sizes_and_shuffling_are_fastais():
+    options = {"val_bs": 3, "shuffle": False, "num_workers": 0}
+    ours, theirs = from_df(**options), stock.TextDataLoaders.from_df(REVIEWS, **BY_NAME | options)
+    for loader, expected in zip(ours, theirs, strict=True):
+        assert [y.tolist() for _, y in loader] == [y.tolist() for _, y in expected]
+
+
 def test_several_target_blocks():
     blocks = [stock.CategoryBlock, stock.RegressionBlock]
     dls = from_df(label_col=["label", "stars"], y_block=blocks)
@@ -162,6 +175,9 @@ def test_each_text_is_tokenized_once():
             ValueError,
             "only one",
         ),
+        ({"is_lm": True, "bptt": 20, "seq_len": 30}, ValueError, "only one"),
+        ({"text_vocab": []}, ValueError, "empty"),
+        ({"text_vocab": "vocab.txt"}, TypeError, "Vocab.load"),
         ({"bptt": 20}, ValueError, "is_lm=True"),
         ({"is_lm": True, "max_tokens": 500}, ValueError, "max_tokens"),
         ({"vocab_from": "valid"}, ValueError, "vocab_from"),

@@ -16,6 +16,7 @@ from fastai.text.all import (
 )
 
 TINY = {"emb_sz": 12, "n_hid": 12, "n_layers": 1}
+WORDS = "the film was a GREAT Dull story <br /> don't sooo fun , and I left . !!!! $5"
 
 
 def tiny_lm(dls, **options):
@@ -67,7 +68,7 @@ def assert_same_batches(ours, theirs):
 def made_up_reviews(n=40):
     "Reviews with capitals, line breaks, repeats and words that only some of them have."
     rng = random.Random(0)
-    words = "the film was a GREAT Dull story <br /> don't sooo fun , and I left . !!!! $5".split()
+    words = WORDS.split()
     texts = [
         " ".join([*rng.choices(words, k=rng.randint(2, 90)), *[f"word{row // 2}"] * 2])
         for row in range(n)

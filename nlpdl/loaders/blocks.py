@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists
+from fastai.text.core import Tokenizer
 from fastai.text.data import Pad_Chunk, reverse_text
 from fastcore.foundation import L
 from fasttransform import Transform
@@ -34,10 +35,14 @@ from ..text.vocab import Vocab
 
 # %% ../../nbs/loaders/21_blocks.ipynb #d4b9a392
 def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> Tokenize:
+    if isinstance(tok, Tokenizer):
+        tok = Tokenize(tok.tok, rules=tok.rules, sep=tok.sep)
     if not isinstance(tok, Tokenize):
         return Tokenize("spacy" if tok is None else tok, lang=lang, rules=rules, sep=sep)
     if rules is not None or lang != "en" or sep is not None:
-        raise ValueError("tok is a Tokenize already: give rules, lang and sep to it instead")
+        raise ValueError(
+            "tok is a Tokenize or a Tokenizer: give it the rules, lang and sep instead"
+        )
     return tok
 
 # %% ../../nbs/loaders/21_blocks.ipynb #f3625d80
@@ -125,6 +130,11 @@ def choose_loader(
         return TokenBudgetLoader, {"before_batch": chunks, **budget}
     if max_tokens is not None:
         raise ValueError("max_tokens= is not for language models, whose batches hold bs windows")
+    if bptt is not None and seq_len not in (72, None):
+        raise ValueError(
+            f"seq_len={seq_len} asks for fixed windows and bptt={bptt} for varying ones; "
+            "give only one of them"
+        )
     keywords: dict[str, Any] = {"seq_len": seq_len} if bptt is None else {"bptt": bptt}
     return LanguageModelLoader, keywords if lm_type is None else keywords | {"lm_type": lm_type}
 
@@ -171,20 +181,20 @@ class TextBlock(TransformBlock):
     def from_df(
         cls,
         text_cols: Any,  # A column's name or position, or a list of them
-        vocab: Sequence[str] | None = None,
-        is_lm: bool = False,
-        seq_len: int = 72,
-        backwards: bool = False,
-        min_freq: int = 3,
-        max_vocab: int = 60000,
+        vocab: Sequence[str] | None = None,  # By default built from the texts
+        is_lm: bool = False,  # Whether the loaders are for a language model
+        seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
+        backwards: bool = False,  # Reverse each document
+        min_freq: int = 3,  # Rarer tokens are unknown
+        max_vocab: int = 60000,  # Most tokens in the vocab
         *,
         tok: Any = None,  # By default spaCy; else a `Tokenize`, or what it takes
         rules: Sequence[Callable] | None = None,  # Applied to each text; fastai's by default
-        lang: str = "en",
+        lang: str = "en",  # spaCy's code for the language
         sep: str | None = None,  # Between decoded tokens; by default what suits `tok`
         mark_fields: bool | None = None,  # Put `xxfld n` before each; by default if several
         tok_text_col: str = "text",  # The field that `get_x` has to read
-        vocab_from: str = "all",
+        vocab_from: str = "all",  # Or "train", to count the training split alone
         **kwargs: Any,  # As for `TextBlock`
     ) -> "TextBlock":
         "A block for the texts in some columns of a DataFrame."
@@ -197,23 +207,23 @@ class TextBlock(TransformBlock):
     @classmethod
     def from_folder(
         cls,
-        path: str | Path,
-        vocab: Sequence[str] | None = None,
-        is_lm: bool = False,
-        seq_len: int = 72,
-        backwards: bool = False,
-        min_freq: int = 3,
-        max_vocab: int = 60000,
+        path: str | Path,  # Every file under it counts towards the vocab
+        vocab: Sequence[str] | None = None,  # By default built from the texts
+        is_lm: bool = False,  # Whether the loaders are for a language model
+        seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
+        backwards: bool = False,  # Reverse each document
+        min_freq: int = 3,  # Rarer tokens are unknown
+        max_vocab: int = 60000,  # Most tokens in the vocab
         *,
-        tok: Any = None,
-        rules: Sequence[Callable] | None = None,
-        lang: str = "en",
+        tok: Any = None,  # By default spaCy; else a `Tokenize`, or what it takes
+        rules: Sequence[Callable] | None = None,  # Applied to each text; fastai's by default
+        lang: str = "en",  # spaCy's code for the language
         extensions: Sequence[str] | None = None,  # Of the files counted; `.txt` by default
         folders: Sequence[str] | None = None,  # Count only the files in these subfolders
         output_dir: str | Path | None = None,  # Keep the tokens in a store there
         skip_if_exists: bool = True,  # If false, that store is not used
         output_names: Any = None,  # Has no effect, as in fastai
-        vocab_from: str = "all",
+        vocab_from: str = "all",  # Or "train", to count the training split alone
         **kwargs: Any,  # As for `TextBlock`
     ) -> "TextBlock":
         "A block for the text files under `path`."

@@ -209,7 +209,8 @@ def _pack(column: Any, lists: TfmdLists) -> TokenCorpus | torch.Tensor:
 def _columns_of(lists: TfmdLists) -> list[TokenCorpus | torch.Tensor]:
     if not len(lists):  # Not remembered, so that it stays out of an exported learner
         return [TokenCorpus.from_ids([])]
-    column = apply_to_all(*reversed(recall(lists)), lists.tfms.split_idx)
+    column, remaining = recall(lists)
+    column = apply_to_all(remaining, column, lists.tfms.split_idx)
     if isinstance(column, list) and _is_pair(column[0]):
         remember(lists, lists.tfms.fs, column)
         return [_pack(list(part), lists) for part in zip(*column, strict=True)]

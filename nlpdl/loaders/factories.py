@@ -175,12 +175,12 @@ class TextDataLoaders(DataLoaders):
     def from_csv(
         cls,
         path: str | Path,  # The folder of the file
-        csv_fname: str | Path = "labels.csv",
+        csv_fname: str | Path = "labels.csv",  # Its name; it may be compressed
         header: Any = "infer",  # The header's row, or None if there is none
         delimiter: str | None = None,  # By default a comma, a semicolon or a tab
-        quoting: int = csv.QUOTE_MINIMAL,
+        quoting: int = csv.QUOTE_MINIMAL,  # As for Python's `csv` module
         *,
-        encoding: str = "utf-8-sig",
+        encoding: str = "utf-8-sig",  # Never guessed
         **kwargs: Any,  # As for `from_df`
     ) -> DataLoaders:
         "Loaders for the texts and labels in a CSV file."
@@ -207,14 +207,14 @@ class TextDataLoaders(DataLoaders):
         train: Any = "train",  # The name of the training folder, or several
         valid: Any = "valid",  # The same for validation
         valid_pct: float | None = None,  # If given, split all files under `path` at random
-        seed: int | None = None,
+        seed: int | None = None,  # Of that split, and of the loaders' shuffling
         vocab: Sequence[str] | None = None,  # The labels; by default those of the training files
-        text_vocab: Sequence[str] | None = None,
-        is_lm: bool = False,
-        tok_tfm: Any = None,
-        seq_len: int = 72,
-        splitter: Callable | None = None,
-        backwards: bool = False,
+        text_vocab: Sequence[str] | None = None,  # By default built from the texts
+        is_lm: bool = False,  # Whether the loaders are for a language model
+        tok_tfm: Any = None,  # By default spaCy; else a `Tokenize`, or what it takes
+        seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
+        splitter: Callable | None = None,  # In place of the split by folder or at random
+        backwards: bool = False,  # Reverse each document
         **kwargs: Any,  # Also `encoding`, `extensions`, and `output_dir` to store the tokens
     ) -> DataLoaders:
         "Loaders for a folder of text files, in sorted order, each labelled by the folder it is in."
@@ -242,15 +242,15 @@ class TextDataLoaders(DataLoaders):
         train: TokenCorpus | str | Path,  # A corpus, or the folder of its store
         valid: TokenCorpus | str | Path,  # The same, with the same vocab
         train_targets: Any = None,  # Labels or a second corpus, as for `TokenBudgetLoader`
-        valid_targets: Any = None,
+        valid_targets: Any = None,  # The same for validation
         *,
         is_lm: bool | None = None,  # By default true if there are no targets
-        path: str | Path = ".",
-        seq_len: int = 72,
+        path: str | Path = ".",  # Where a `Learner` keeps its models
+        seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
         backwards: bool = False,  # Reverse each document, in a copy in memory
-        lm_type: LanguageModelType | None = None,
-        bptt: int | None = None,
-        max_tokens: int | None = None,
+        lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
+        bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
+        max_tokens: int | None = None,  # Most cells in a batch of whole texts, padding included
         **kwargs: Any,
     ) -> DataLoaders:
         "Loaders for texts that are tokenized already."

@@ -71,8 +71,9 @@ def _as_vocab(tokens: Sequence[str]) -> Vocab:
     "As in fastai, a plain list with no usual spelling of the unknown token has it first."
     if isinstance(tokens, Vocab):
         return tokens
-    vocab = Vocab(list(tokens))
-    return vocab if vocab.unk_idx is not None else Vocab(list(tokens), unk=vocab[0])
+    if not (vocab := Vocab(tokens)):
+        raise ValueError("the vocab is empty; pass None to build one from the texts")
+    return vocab if vocab.unk_idx is not None else Vocab(vocab, unk=vocab[0])
 
 # %% ../../nbs/loaders/01_numericalize.ipynb #2d902a77
 class Numericalize(Transform):
@@ -101,7 +102,7 @@ class Numericalize(Transform):
     @vocab.setter
     def vocab(self, tokens: Sequence[str] | None) -> None:
         self._table = None if tokens is None else _TokenIds(_as_vocab(tokens))
-        self._tokens = None if tokens is None else list(tokens)
+        self._tokens = None if self._table is None else list(self._table.vocab)
 
     @property
     def o2i(self) -> _TokenIds:
@@ -119,13 +120,20 @@ class Numericalize(Transform):
     def setups(self, texts: Any) -> None:
         if texts is None or self.vocab is not None:
             return
+        if isinstance(texts, TokenBatch):
+            self._build(*_count_rows(texts, np.arange(len(texts))))
+            return
         # fastai's Tokenizer leaves its count of all texts here.
         counter = getattr(texts, "counter", None) or Counter(chain.from_iterable(texts))
         if self.special_toks is None:
             self.special_toks = getattr(texts, "special_toks", None)
         self._build(list(counter), np.fromiter(counter.values(), np.int64))
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(
+        self,
+        items: Any = None,  # Lists of tokens, the result of `Tokenize.batch`, or a `TfmdLists`
+        train_setup: bool = False,  # Count only the training split
+    ) -> None:
         "Build the vocab, if there is none. Behind a `Tokenize`, encode all of `items` as well."
         transforms = list(items.tfms.fs) if isinstance(items, TfmdLists) else []
         if not transforms or type(transforms[-1]) is not Tokenize:
@@ -177,5 +185,5 @@ class Numericalize(Transform):
 
     def __setstate__(self, state: dict) -> None:
         vocab = state.pop("vocab", None)
-        vars(self).update(state)
+        self.__dict__ = state
         self.vocab = None if vocab is None else Vocab(**vocab)

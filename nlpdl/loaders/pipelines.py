@@ -155,7 +155,7 @@ class BulkLists(TfmdLists):
     @property
     def vocab(self) -> Any:
         "fastai would list a tokenizer's own vocab beside that of `Numericalize`."
-        return getattr(self.tfms, "numericalize", self.tfms).vocab
+        return (self.tfms.numericalize if hasattr(self.tfms, "numericalize") else self.tfms).vocab
 
     def _new(self, items: Any, split_idx: int | None = None, **kwargs: Any) -> "BulkLists":
         vocab = items.vocab if isinstance(items, TokenCorpus) else None

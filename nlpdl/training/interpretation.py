@@ -35,8 +35,9 @@ def _results_at(interpretation: Interpretation, indices: Any) -> tuple:
         with_decoded=True,
         act=interpretation.act,
     )
+    pad_idx = loader.pad_idx or 0  # It is None only for an empty dataset.
     inputs = [
-        pad_sequence(list(map(torch.tensor, as_corpus(dataset, position))), True, loader.pad_idx)
+        pad_sequence(list(map(torch.tensor, as_corpus(dataset, position))), True, pad_idx)
         for position in range(loader.n_inp)
     ]
     texts = detuplify(tuple(tensor.as_subclass(TensorText) for tensor in inputs))
