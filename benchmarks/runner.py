@@ -1,4 +1,4 @@
-"""Run benchmarks, each in a fresh process, and write their results to benchmarks/results."""
+"""Run benchmarks, each in a fresh process, and write their results and the page of them."""
 
 import argparse
 import importlib
@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import in_new_process
+from benchmarks.report import write_report
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
@@ -58,3 +59,4 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     for name in names:
         in_new_process(run_one, name)
+    write_report()
