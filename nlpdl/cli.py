@@ -134,8 +134,11 @@ def _demo(args: argparse.Namespace) -> None:
     if args.dialog and args.source:
         raise ValueError("--dialog uses its own dialogs, and takes no SOURCE")
     texts = _read(args) if args.source else None
+    import torch
+
     from nlpdl.demo import dialog_demo, language_model_demo
 
+    torch.set_num_threads(1)  # On a busy machine, threads slow models this small many times over
     if args.dialog:
         dialog_demo()
     else:

@@ -74,7 +74,7 @@ def _quietly(learn: Learner) -> Learner:
 
 def _tokenize_all(texts: Iterable[str]) -> None:
     source, tok = as_source(texts), Tokenize()
-    tok("spaCy loads now, before the clock starts. " * 100)
+    tok("This loads spaCy before the clock starts. " * 100)
     start = time.perf_counter()
     corpus = TokenCorpus.from_texts(source, tok)
     seconds = time.perf_counter() - start
