@@ -1,9 +1,9 @@
 """Language-model batches
 
 One shuffled epoch of IMDB's 25,000 reviews in batches of 64×72, planning included, on one core. The
-peer is the training loader that fastai's `TextDataLoaders.from_df` builds, and `LanguageModelLoader`
-gets the very same ids. Unshuffled batches are compared first. fastai takes minutes for an epoch and
-the same time for every batch, so it is timed on the first 300 batches of one.
+peer is the training loader that fastai's `TextDataLoaders.from_df` builds, and nlpdl's gets the
+very same ids. Unshuffled batches are compared first. fastai takes minutes for an epoch and the same
+time for every batch, so it is timed on the first 300 batches of one.
 
 The floor is a bare numpy gather of as many batches from one flat array, with no documents to
 shuffle, no plan and no tensors. The last row times batches from corpora of synthetic documents of

@@ -187,6 +187,17 @@ def test_progress_bars_logs_and_the_best_model_survive_a_resume(tmp_path):
     assert not resumed.model.training and not unbroken.model.training
 
 
+def test_a_finished_fit_ignores_the_best_model_of_a_later_one(tmp_path):
+    def script(learn):
+        learn.path = tmp_path
+        learn.fit(1, 0.1, cbs=SaveModelCallback())
+        learn.fit(2, 0.1, cbs=SaveModelCallback())
+
+    unbroken = run_script(script, "translation")
+    run_script(script, "translation", Checkpoint(tmp_path), StopAt(2 * len(unbroken.dls.train) + 1))
+    assert weights(run_script(script, "translation", Checkpoint(tmp_path))) == weights(unbroken)
+
+
 def test_a_learner_older_than_its_loaders_resumes(tmp_path):
     def script(learn):
         learn.remove_cb(NlpdlCallback).fit_one_cycle(2)

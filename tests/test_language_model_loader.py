@@ -167,6 +167,13 @@ def test_nonsense_is_refused_by_name(keywords, message):
         LanguageModelLoader([range(100)], **{"bs": 2, **keywords})
 
 
+def test_narrow_numpy_integers_are_settings_like_any_other():
+    def batches(bs, bptt):
+        return whole_rows(LanguageModelLoader([range(999)], bs, bptt, seed=0))[0].tolist()
+
+    assert batches(np.uint8(3), np.uint8(250)) == batches(3, 250)
+
+
 def test_an_epoch_never_copies_the_corpus():
     corpus = TokenCorpus.from_ids([np.arange(40_000) % 1000] * 200)
     LanguageModelLoader([range(100)], bs=2)  # Whatever a first loader imports isn't counted.

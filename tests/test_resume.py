@@ -237,6 +237,15 @@ def test_a_version_1_state_resumes_at_the_same_batch():
     assert next(iter(loader))[0].tolist() == [[54, 55, 56, 57, 58], [33, 34, 35, 36, 37]]
 
 
+@pytest.mark.parametrize("kind", ["classifier", "shapes", "translation", "packed", "sampler"])
+def test_version_1_states_of_batch_plans_resume_at_the_same_batch(kind):
+    "A planner that deals another order would make saved states skip and repeat items."
+    sample = json.loads((FORMATS / "batch_plan_states_v1.json").read_text())[kind]
+    loader = make_loader(kind)
+    loader.load_state_dict(sample["state"])
+    assert as_lists(next(iter(loader))[0]) == sample["next"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

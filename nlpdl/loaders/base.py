@@ -200,7 +200,7 @@ class Loader(TfmdDL):
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         _install_callback()
-        vars(self).update(state, _cursor=Cursor(seed=0))
+        self.__dict__.update(state, _cursor=Cursor(seed=0))
         vars(self._cursor).update(state["_cursor"])
 
     def _custom(self, name: str) -> Callable | None:
@@ -247,7 +247,7 @@ class Loader(TfmdDL):
         def load(indices: list[int]) -> Iterator[Any]:
             batches = self._deliver(plan, indices, workers=self.fake_l.num_workers > 0)
             for index, batch in zip(indices, batches, strict=True):
-                vars(self)["_n_filler"] = self._filler(plan, index)
+                self.__dict__["_n_filler"] = self._filler(plan, index)
                 yield batch
             self.after_iter()
 
@@ -304,7 +304,7 @@ class Loader(TfmdDL):
         if not self.training:
             self._current_plan()  # Planned here, it serves later passes too.
         loader = object.__new__(type(self))
-        vars(loader).update(vars(self), _cursor=copy(self._cursor), _training=False)
+        loader.__dict__.update(vars(self), _cursor=copy(self._cursor), _training=False)
         loader._cursor.rewind()
         return loader
 

@@ -86,7 +86,7 @@ def _check_settings(loader: "LanguageModelLoader") -> None:
 
 def _row_length(corpus: TokenCorpus, bs: int, world_size: int) -> int:
     "Targets in each row."
-    n_rows = bs * world_size
+    n_rows = int(bs) * world_size
     if corpus.n_tokens <= n_rows:
         ranks = f" on each of {world_size} ranks" if world_size > 1 else ""
         raise ValueError(
@@ -182,7 +182,7 @@ class LanguageModelLoader(Loader):
     def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
         if not len(self._corpus):
             return np.empty(0, np.int64)
-        row_length = _row_length(self._corpus, int(self.bs), self.world_size)
+        row_length = _row_length(self._corpus, self.bs, self.world_size)
         if self.seq_len is not None:
             return fixed_window_lengths(row_length, int(self.seq_len), training=self.training)
         return window_lengths(

@@ -133,6 +133,7 @@ class Checkpoint(Callback):
     order = 90  # After the callbacks whose work it saves or replaces
     _target: Path | None = None  # This fit's file, once it trains
     _saved: dict[str, Any] | None = None  # A checkpoint whose epoch is still to come
+    _result: dict[str, Any] | None = None  # Of a fit that had finished already
     _muted: tuple[Callback, ...] = ()
 
     def __init__(
@@ -147,7 +148,8 @@ class Checkpoint(Callback):
 
     def _earlier_fits(self) -> list[str]:
         "How each of the learner's fits with this path ended."
-        return vars(self.learn).setdefault("_checkpointed_fits", {}).setdefault(str(self.file), [])
+        fits = self.learn.__dict__.setdefault("_checkpointed_fits", {})
+        return fits.setdefault(str(self.file), [])
 
     def _begin(self) -> None:
         train, earlier = self.dls.train, self._earlier_fits()
@@ -198,7 +200,8 @@ class Checkpoint(Callback):
 
     def before_fit(self) -> None:
         # `validate` and `get_preds` send this event too, so the work begins in `before_train`.
-        self._target, self._saved, self._cancelled = None, None, False
+        self._target = self._saved = self._result = None
+        self._cancelled = False
 
     def before_epoch(self) -> None:
         if self._muted:
@@ -211,6 +214,7 @@ class Checkpoint(Callback):
             return
         if saved["epoch"] == self.n_epoch:
             self._restore(saved)
+            self._result = saved["shared"]
             self.model.eval()  # As the last validation left it
             self.learn.training, self.learn.epoch = False, self.n_epoch - 1
             self._announce("this fit has finished, so its result was loaded")
@@ -238,7 +242,9 @@ class Checkpoint(Callback):
 
     def after_fit(self) -> None:
         if self._target:
-            if not self._cancelled:
+            if self._result:  # `SaveModelCallback` may just have loaded a later fit's best model.
+                restore_shared_state(self.learn, self._result)
+            elif not self._cancelled:
                 self._save(self.n_epoch)
             self._earlier_fits().append(f"{self._header['run']} after {self.train_iter} steps")
-        self._target = None
+        self._target = self._result = None
