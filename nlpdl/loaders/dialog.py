@@ -164,7 +164,7 @@ class DialogLoader(Loader):
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader with the same vocab, ontology and settings, apart from `kwargs`."
-        own = {"vocab": self.vocab, "ontology": self.ontology, "slots": self._slots}
+        own: dict[str, Any] = {"vocab": self.vocab, "ontology": self.ontology, "slots": self._slots}
         own |= {"ngram": self.ngram, "fold": self.fold}
         if (dataset is None or dataset is self.dataset) and not own.keys() & kwargs.keys():
             own["_features"] = self._features

@@ -29,7 +29,7 @@ from ..plans.cursor import Cursor, whole_number
 def _picked_labels(labels: list[Any], picks: list[int], label_out: int) -> list[float]:
     if not all(-len(labels) <= pick < len(labels) for pick in picks):
         raise ValueError(f"labelIdx picks {picks}, but the turn has {len(labels)} labels")
-    numbers = []
+    numbers: list[Any] = []
     for pick in picks:
         numbers += labels[pick] if isinstance(labels[pick], list) else [labels[pick]]
     if not all(isinstance(number, int | float) and 0 <= number < 2**24 for number in numbers):
