@@ -155,6 +155,18 @@ def test_vocab_from_the_training_split_alone():
     assert dls.vocab == alone.vocab != from_df(is_lm=True).vocab
 
 
+@pytest.mark.parametrize("size", [1, 500])
+def test_tokenizing_in_groups_changes_nothing(monkeypatch, size):
+    expected = from_df(vocab_from="train"), from_df()
+    monkeypatch.setattr("nlpdl.loaders.blocks._GROUP", size)
+    assert_same_data(from_df(vocab_from="train"), expected[0])
+    assert_same_data(from_df(), expected[1])
+    with pytest.raises(ValueError, match="row 30"):
+        from_df(
+            REVIEWS.assign(review=pd.Series([*REVIEWS.review[:30], *"\ud800" * 10], dtype=object))
+        )
+
+
 def test_each_text_is_tokenized_once():
     seen = []
     dls = from_df(rules=[lambda text: seen.append(text) or text], n_workers=0)

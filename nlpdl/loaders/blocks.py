@@ -7,12 +7,13 @@ __all__ = ['choose_loader', 'TextBlock']
 
 # %% ../../nbs/loaders/21_blocks.ipynb #b5c6f3b6
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists
 from fastai.text.core import Tokenizer
@@ -26,12 +27,13 @@ from .language_model import LanguageModelLoader, LanguageModelType
 from .numericalize import Numericalize, Tokenized
 from .pipelines import apply_to_all, entries, learns_from_texts, texts_of
 from .token_budget import TokenBudgetLoader
+from ..parallel import worker_count
 from ..text.files import list_files, read_text
 from ..text.readers import read_files
 from ..text.sources import TextSource
 from ..text.tokenize import Tokenize, as_tokenize
-from ..text.tokens import TokenBatch
-from ..text.vocab import Vocab
+from ..text.tokens import Part, TokenBatch, merge_parts
+from ..text.vocab import Vocab, id_type
 
 # %% ../../nbs/loaders/21_blocks.ipynb #d4b9a392
 def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> Tokenize:
@@ -70,7 +72,33 @@ def _stored_tokens(
     np.add.at(counts, corpus.ids, 1)
     return TokenBatch(corpus.ids, offsets, tokens, counts)
 
-# %% ../../nbs/loaders/21_blocks.ipynb #1bfb35ab
+# %% ../../nbs/loaders/21_blocks.ipynb #33b26895
+_GROUP = 2**22  # Characters
+
+
+def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
+    group, size = [], 0
+    for text in texts:
+        group.append(text)
+        size += len(text) if isinstance(text, str) else 0  # `batch` refuses anything else.
+        if size >= _GROUP:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _tokens_of(texts: Iterable[str], tokenize: Tokenize, n_workers: int | None) -> TokenBatch:
+    if tokenize._runs_in_python or tokenize.vocab is not None:
+        return tokenize.batch(texts, n_workers)
+    parts, n_rows = [], 0
+    for group in _groups(texts):
+        batch = tokenize.batch(group, n_workers, first_row=n_rows)
+        ids, tokens = batch.ids.astype(id_type(len(batch.tokens))), batch.tokens
+        parts.append(Part(ids, np.diff(batch.offsets), pa.array(tokens, pa.large_string())))
+        n_rows += len(group)
+    return batch if len(parts) == 1 else merge_parts(parts, worker_count(n_workers))
+
+# %% ../../nbs/loaders/21_blocks.ipynb #e86d49c2
 @dataclass
 class _BlockTexts:
     "Tokenizes a block's items for `Numericalize`, and says which texts its vocab counts."
@@ -88,7 +116,7 @@ class _BlockTexts:
         counted = items if self.count_all or train_rows is None else train_rows
         if not folder or not all(isinstance(item, Path) for item in inputs):
             texts = texts_of(inputs, encoding)
-            return Tokenized(tokenize.batch(texts, self.n_workers), items, counted)
+            return Tokenized(_tokens_of(texts, tokenize, self.n_workers), items, counted)
 
         # The folder's files come first, if they are needed, and then any other items.
         needs_all = folder.store or (self.count_all and train_rows is not None)
@@ -100,8 +128,8 @@ class _BlockTexts:
             files = read_files(positions, encoding)
             tokens = _stored_tokens(files, tokenize, folder.store, self.n_workers)
         else:
-            texts = [read_text(name, encoding) for name in positions]
-            tokens = tokenize.batch(texts, self.n_workers)
+            read = (read_text(name, encoding) for name in positions)
+            tokens = _tokens_of(read, tokenize, self.n_workers)
         return Tokenized(tokens, items, counted)
 
 # %% ../../nbs/loaders/21_blocks.ipynb #c81a0168
