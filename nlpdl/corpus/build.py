@@ -89,7 +89,7 @@ def _make_shard(
     lengths = np.diff(batch.offsets)
     if vocab is not None:
         return _Parked(folder, final_ids(batch, vocab), lengths), None
-    ids = batch.ids.astype(id_type(len(batch.tokens))) if folder else batch.ids
+    ids = batch.ids.astype(id_type(len(batch.strings))) if folder else batch.ids
     return _Parked(folder, ids, lengths), counts_of(batch)
 
 # %% ../../nbs/corpus/03_build.ipynb #4eaa90fc

@@ -104,9 +104,10 @@ class _Tallied(NamedTuple):
 def _spans(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The positions in each span, one span after another, and where each span ends among them."
     ends = np.cumsum(lengths)
-    positions = np.repeat(starts + lengths - ends, lengths)
-    positions += np.arange(len(positions))
-    return positions, ends
+    steps = np.ones(ends[-1] + 1, np.intp)
+    steps[0] = starts[0]
+    np.add.at(steps, ends[:-1], (starts[1:] - starts[:-1] - lengths[:-1]).astype(np.intp))
+    return np.cumsum(steps, out=steps)[:-1], ends
 
 
 def _tally_chunks(chunked: Chunked, table: Part) -> _Tallied:
@@ -165,11 +166,11 @@ def by_chunks(
     if not parts:
         return merged
     weights = [np.repeat(part.counts, part.table.lengths) for part in parts]
-    counts = np.zeros(len(merged.tokens), np.int64)
+    counts = np.zeros(len(merged.strings), np.int64)
     np.add.at(counts, merged.ids, np.concatenate(weights))
 
     ids = np.empty(counts.sum(), np.int32)
     outs = np.split(ids, np.cumsum([part.sum() for part in weights[:-1]], dtype=np.int64))
     jobs = zip(parts, cut_like(merged.ids, weights), outs, strict=True)
     lengths = map_threads(lambda job: _gather(*job), list(jobs), n_threads)
-    return TokenBatch(ids, np.cumsum(np.concatenate([[0], *lengths])), merged.tokens, counts)
+    return TokenBatch(ids, np.cumsum(np.concatenate([[0], *lengths])), merged.strings, counts)

@@ -109,7 +109,7 @@ Counts = tuple[pa.Array, np.ndarray]  # Tokens, by first appearance, and the cou
 
 def counts_of(batch: TokenBatch) -> Counts:
     "The tokens of `batch` and their counts, in a form that travels and merges fast."
-    return pa.array(batch.tokens, pa.large_string()), batch.counts
+    return batch.strings, batch.counts
 
 
 class TokenTable:

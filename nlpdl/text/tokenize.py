@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from fastcore.basics import defaults
 from fasttransform import Transform
 
@@ -266,7 +265,7 @@ class Tokenize(Transform):
 
 def _parts_of(tok: Tokenize, groups: list[list[str]]) -> list[Part]:
     batches = [tok._split(texts, 0) for texts in groups]
-    return [Part(b.ids, np.diff(b.offsets), pa.array(b.tokens, pa.large_string())) for b in batches]
+    return [Part(b.ids, np.diff(b.offsets), b.strings) for b in batches]
 
 
 def as_tokenize(tok: Any) -> Tokenize:

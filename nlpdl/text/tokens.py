@@ -9,22 +9,39 @@ __all__ = ['TokenBatch', 'Part', 'intern', 'part_from_lists', 'map_threads', 'sl
 # %% ../../nbs/text/11_tokens.ipynb #e92bd433
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from .rules import show_spaces
 
 # %% ../../nbs/text/11_tokens.ipynb #8c5f4077
-@dataclass(eq=False, repr=False)
 class TokenBatch(Sequence[list[str]]):
     "The tokens of each of several texts."
 
-    ids: np.ndarray  # int32 positions in `tokens`, text after text
-    offsets: np.ndarray  # int64; text `i` is `ids[offsets[i] : offsets[i + 1]]`
-    tokens: list[str]  # Distinct, in order of first appearance
-    counts: np.ndarray  # int64 occurrences of each of `tokens`
+    def __init__(
+        self,
+        ids: np.ndarray,  # Positions in `tokens`, text after text
+        offsets: np.ndarray,  # int64; text `i` is `ids[offsets[i] : offsets[i + 1]]`
+        tokens: list[str] | pa.Array,  # Distinct, in order of first appearance
+        counts: np.ndarray,  # int64 occurrences of each of `tokens`
+    ) -> None:
+        self.ids, self.offsets, self.counts = ids, offsets, counts
+        setattr(self, "strings" if isinstance(tokens, pa.Array) else "tokens", tokens)
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        "The distinct tokens."
+        return self.strings.to_pylist()
+
+    @cached_property
+    def strings(self) -> pa.Array:
+        "The same, for Arrow. Each form is made from the other only if it is needed."
+        return pa.array(self.tokens, pa.large_string())
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -110,7 +127,7 @@ def tally(
         numbers = ids[where].astype(np.intp)
         np.minimum.at(first, numbers, np.arange(where.start, where.stop))
         np.add.at(counts, numbers, 1)
-    used = np.argsort(first, kind="stable")[: np.count_nonzero(counts)]
+    used = np.argsort(first)[: np.count_nonzero(counts)]
     return used, counts[used]
 
 
@@ -136,11 +153,14 @@ def merge_parts(parts: Sequence[Part], n_threads: int = 0) -> TokenBatch:
 
     map_threads(renumber, range(len(parts)), n_threads)
     offsets = np.cumsum(np.concatenate([[0], *(part.lengths for part in parts)]), dtype=np.int64)
-    return TokenBatch(ids, offsets, tokens.to_pylist(), counts)
+    return TokenBatch(ids, offsets, tokens, counts)
 
 # %% ../../nbs/text/11_tokens.ipynb #51b692e5
 def map_tokens(batch: TokenBatch, rule: Callable[[str], str]) -> TokenBatch:
     "`batch` with `rule` applied to every token."
+    if rule is show_spaces and not pc.any(pc.match_substring(batch.strings, "▁")).as_py():
+        shown = pc.replace_substring(batch.strings, " ", "▁")  # So no two tokens become one
+        return TokenBatch(batch.ids, batch.offsets, shown, batch.counts)
     tokens = list(map(rule, batch.tokens))
     if len(set(tokens)) == len(tokens):
         return TokenBatch(batch.ids, batch.offsets, tokens, batch.counts)
