@@ -4,13 +4,19 @@ Every token is first compared with fastai's, on all of each corpus. Each timing 
 that has done its imports and nothing else, so it includes building spaCy's tokenizer, on both
 sides, unless the row says otherwise. fastai's `tokenize_texts` uses every core and runs once;
 nlpdl's figure is the median of five processes, and covers strings to a finished `TokenCorpus`.
-"All words seen" is a second call in the same process. Plain spaCy is `tokenizer.pipe` without
-rules, on one core and a tenth of the reviews. `str.split` only finds whitespace, on one core.
+"All words seen" is the best of three later calls in each process. Plain spaCy is `tokenizer.pipe`
+without rules, on one core and a tenth of the reviews. `str.split` only finds whitespace, on one
+core.
+
+On the sentences, most of nlpdl's time is the fixed cost of building spaCy's tokenizer.
 """
 
 import hashlib
-import statistics
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.harness import (
     Result,
@@ -71,52 +77,59 @@ def run_nlpdl(name: str, built_first: bool) -> tuple[Usage, float]:
     return usage, best_time(lambda: TokenCorpus.from_texts(texts, Tokenize(lang=lang)))
 
 
-def compare(name: str, built_first: bool = False) -> tuple[Usage, float, Usage, float]:
-    "nlpdl's first call, its later seconds, fastai's call, and the megabytes."
+class Rates(NamedTuple):
+    "Speeds on one corpus, in MB/s, and the memory that a first call added, in MB."
+
+    task: str
+    first: float  # nlpdl's first call
+    later: float  # Its later calls
+    fastai: float
+    memory: float
+    fastai_memory: float
+
+
+def compare(name: str, built_first: bool = False) -> Rates:
     from nlpdl import Tokenize
 
     lang, texts = load(name)
     theirs, their_digest = in_new_process(run_fastai, name, built_first)
     require_equal(digest(Tokenize(lang=lang).batch(texts)), their_digest, f"tokens of {name}")
-    firsts, laters = zip(
-        *(in_new_process(run_nlpdl, name, built_first) for _ in range(5)), strict=True
-    )
-    first = sorted(firsts, key=lambda usage: usage.seconds)[2]
-    return first, statistics.median(laters), theirs, megabytes(texts)
+    runs = [in_new_process(run_nlpdl, name, built_first) for _ in range(5)]
+    first, later, memory = np.median([(u.seconds, later, u.added_mb) for u, later in runs], axis=0)
+    size = megabytes(texts)
+    rates = [float(size / seconds) for seconds in (first, later, theirs.seconds)]
+    return Rates(f"{name}, {size:.2g} MB", *rates, float(memory), theirs.added_mb)
 
 
-def run() -> Iterator[Result]:
+def beside_fastai(task: str, rate: float, their_rate: float, least_ratio: int = 0) -> Result:
+    result = Result(task, rate, "MB/s", "fastai", their_rate)
+    if least_ratio:
+        result.target, result.met = f"ratio ≥ {least_ratio}", rate >= least_ratio * their_rate
+    return result
+
+
+def reviews() -> Iterator[Result]:
     import spacy
 
-    ours, later, theirs, size = compare("IMDB")
-    rate, their_rate, later_rate = size / ours.seconds, size / theirs.seconds, size / later
-    yield Result(
-        "IMDB, 33 MB", rate, "MB/s", "fastai", their_rate, "ratio ≥ 50", rate >= 50 * their_rate
-    )
-    yield Result("IMDB, peak added memory", ours.added_mb, "MB", "fastai", theirs.added_mb)
-    yield Result(
-        "IMDB, all words seen",
-        later_rate,
-        "MB/s",
-        "fastai",
-        their_rate,
-        "≥ 60 MB/s",
-        later_rate >= 60,
-    )
+    rates = compare("IMDB")
+    yield beside_fastai(rates.task, rates.first, rates.fastai, 50)
+    seen = beside_fastai("IMDB, all words seen", rates.later, rates.fastai)
+    yield replace(seen, target="≥ 60 MB/s", met=rates.later >= 60)
+    yield Result("IMDB, peak added memory", rates.memory, "MB", "fastai", rates.fastai_memory)
 
     texts = imdb_texts()
     tenth, tokenizer = texts[::10], spacy.blank("en").tokenizer
-    spacy_seconds = best_time(lambda: sum(map(len, tokenizer.pipe(tenth))), 1)
-    yield Result(
-        "IMDB, beside plain spaCy", rate, "MB/s", "tokenizer.pipe", megabytes(tenth) / spacy_seconds
-    )
-    split_seconds = best_time(lambda: sum(len(text.split()) for text in texts))
-    yield Result("IMDB, beside the floor", rate, "MB/s", "str.split", size / split_seconds)
+    plain = megabytes(tenth) / best_time(lambda: sum(map(len, tokenizer.pipe(tenth))), 1)
+    yield Result("IMDB, beside plain spaCy", rates.first, "MB/s", "`tokenizer.pipe`", plain)
+    floor = megabytes(texts) / best_time(lambda: sum(len(text.split()) for text in texts))
+    yield Result("IMDB, beside the floor", rates.first, "MB/s", "`str.split`", floor)
 
-    for name, built_first in [*((name, False) for name in CORPORA), ("Russian sentences", True)]:
-        ours, _, theirs, size = compare(name, built_first)
-        task = f"{name}, {size:.2f} MB" + (", tokenizers built beforehand" if built_first else "")
-        result = Result(task, size / ours.seconds, "MB/s", "fastai", size / theirs.seconds)
-        if name.startswith("Russian"):
-            result.target, result.met = "ratio ≥ 15", theirs.seconds >= 15 * ours.seconds
-        yield result
+
+def run() -> Iterator[Result]:
+    yield from reviews()
+    for name in CORPORA:
+        rates = compare(name)
+        yield beside_fastai(rates.task, rates.first, rates.fastai, 15 if "Russian" in name else 0)
+    rates = compare("Russian sentences", built_first=True)
+    yield beside_fastai("Russian, tokenizers built beforehand", rates.first, rates.fastai, 15)
+    yield beside_fastai("Russian, and all words seen", rates.later, rates.fastai, 15)
