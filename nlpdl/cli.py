@@ -49,6 +49,8 @@ def _read(args: argparse.Namespace) -> Any:
 def _tokenizer(args: argparse.Namespace) -> Any:
     from nlpdl.text.tokenize import Tokenize
 
+    if args.token_delimiter is not None and not (args.token_delimiter and args.tok == "space"):
+        raise ValueError("--token-delimiter needs --tok space, and a text that isn't empty")
     tok = _huggingface(args.tok) if args.tok.lower().endswith(".json") else args.tok
     rules: dict[str, Any] = {"rules": [], "post_rules": []} if args.no_rules else {}
     delimiter = "\t" if args.token_delimiter == r"\t" else args.token_delimiter
@@ -59,11 +61,20 @@ def _huggingface(path: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise ImportError('a tokenizer.json needs the extra: pip install "nlpdl[hf]"') from None
+        raise ImportError("a tokenizer.json needs its library: pip install tokenizers") from None
     try:
         return Tokenizer.from_file(path)
     except Exception as error:  # The library raises nothing narrower
         raise ValueError(f"{path} can't be read as a Hugging Face tokenizer: {error}") from None
+
+
+def _load_vocab(path: str, format: str | None) -> Any:
+    from nlpdl.text.vocab import Vocab
+
+    try:
+        return Vocab.load(path, format)
+    except ValueError as error:  # --encoding is that of the sources, so it would be no help
+        raise ValueError(re.sub("pass its encoding.*", "save it as UTF-8", str(error))) from None
 
 
 def _work_options(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, Any]:
@@ -72,14 +83,13 @@ def _work_options(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, Any
         try:
             from distributed import Client
         except ImportError:
-            raise ImportError('--scheduler needs the extra: pip install "nlpdl[dask]"') from None
+            raise ImportError("--scheduler needs Dask: pip install distributed") from None
         options["executor"] = cleanup.enter_context(Client(args.scheduler)).get_executor()
     return options | {"min_freq": args.min_freq, "max_vocab": args.max_vocab}
 
 # %% ../nbs/81_cli.ipynb #2b081b99
 def _prepare(args: argparse.Namespace) -> None:
     from nlpdl.corpus.core import TokenCorpus
-    from nlpdl.text.vocab import Vocab
 
     texts, vocab = _read(args), None
     if args.vocab and os.path.isdir(args.vocab):
@@ -87,21 +97,21 @@ def _prepare(args: argparse.Namespace) -> None:
         if vocab is None:
             raise ValueError(f"the store {args.vocab} has no vocab")
     elif args.vocab:
-        vocab = Vocab.load(args.vocab, args.vocab_format)
+        vocab = _load_vocab(args.vocab, args.vocab_format)
     with ExitStack() as cleanup:
         tok, options = _tokenizer(args), _work_options(args, cleanup)
         corpus = TokenCorpus.from_texts(texts, tok, vocab=vocab, path=args.out, **options)
     print(f"{args.out}: {len(corpus):,} documents, {corpus.n_tokens:,} tokens")
 
 
-def _check_is_no_source(out: str, sources: list[str]) -> None:
+def _check_is_no_source(out: str, sources: list[str], files: list[str]) -> None:
     "`nlpdl vocab *.txt`, with OUT forgotten, would write over the last of the texts."
     if os.path.isdir(out):
         raise IsADirectoryError(f"{out} is a folder; OUT is the vocab file to write")
     if not os.path.exists(out):
         return
-    if any(os.path.exists(source) and os.path.samefile(source, out) for source in sources):
-        raise FileExistsError(f"{out} is a source; give another name for the vocab file")
+    if any(os.path.samefile(file, out) for file in files):
+        raise FileExistsError(f"{out} is a source; write the vocab outside the sources")
     kinds = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in [*sources, out]}
     if len(sources) > 1 and len(kinds) == 1:
         raise FileExistsError(f"{out} looks like one more source; delete it to write a vocab there")
@@ -110,9 +120,10 @@ def _check_is_no_source(out: str, sources: list[str]) -> None:
 def _vocab(args: argparse.Namespace) -> None:
     from nlpdl.text.vocab import Vocab
 
-    _check_is_no_source(args.out, args.source)
     texts = _read(args)
-    special = {"reserved": args.reserved or args.reserve, "unk": args.unk, "pad": args.pad}
+    _check_is_no_source(args.out, args.source, texts.paths)
+    reserved = _load_vocab(args.reserved, None) if args.reserved else args.reserve
+    special = {"reserved": reserved, "unk": args.unk, "pad": args.pad}
     with ExitStack() as cleanup:
         vocab = Vocab.build(texts, _tokenizer(args), **special, **_work_options(args, cleanup))
     vocab.save(args.out, args.vocab_format)

@@ -76,6 +76,17 @@ def test_vocab_on_this_machine_and_on_a_cluster():
     assert Vocab.load("chars.json") == Vocab.build(TEXTS, "char", reserved=["<pad>"], unk="<unk>")
 
 
+def test_output_inside_the_source_folder_never_becomes_a_source(capsys):
+    Path("notes").mkdir()
+    Path("notes/a.md").write_text("a warm film")
+    for _ in range(2):
+        assert run("prepare notes notes/store --tok space --min-freq 1") == 0
+        assert documents("notes/store") == ["a warm film"] and capsys.readouterr().err == ""
+    assert run("vocab notes notes/vocab.txt") == 0
+    assert run("vocab notes notes/vocab.txt") == 1
+    assert "is a source" in capsys.readouterr().err
+
+
 def test_reading_options(capsys):
     Path("old.dat").write_bytes('1:"café\n2:\n'.encode("cp1252"))
     reading = "--encoding cp1252 --delimiter : --header none --quoting none --text-col 1"
@@ -119,7 +130,11 @@ def test_info_describes_a_store_and_verify_finds_a_changed_byte(capsys):
         ("vocab a.txt out --tok words", 1, "words"),
         ("vocab a.txt out --tok absent.json", 1, "can't be read as a Hugging Face tokenizer"),
         ("vocab a.txt a.txt", 1, "is a source"),
-        ("vocab old.txt few.txt a.txt", 1, "looks like one more source"),
+        ("vocab 'a*.txt' a.txt", 1, "is a source"),
+        ("prepare a.txt out --token-delimiter ,", 1, "--token-delimiter needs --tok space"),
+        ("prepare a.txt out --vocab old.txt", 1, "save it as UTF-8"),
+        ("vocab a.txt out --reserved old.txt", 1, "save it as UTF-8"),
+        ("vocab few.txt empty.txt a.txt", 1, "looks like one more source"),
         ("vocab a.txt .", 1, "is a folder"),
         ("prepare a.txt . --tok space", 1, "store"),
         ("prepare a.txt out --tok space --vocab few.txt", 1, "not in the vocab"),

@@ -141,6 +141,8 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.csv", "review\nWarm, funny\nDull, slow\n", ["Warm, funny", "Dull, slow"]),
         ("a.csv", 'text\na;b\nc,d\n"e,\n""f"""\n', ["a;b", "c,d", 'e,\n"f"']),
         ("a.csv", "My export\n\ntext\nWarm\n", ["Warm"]),
+        ("a.csv", "Reviews, May\ntext,label\nWarm,pos\nDull,neg\n", ["Warm", "Dull"]),
+        ("a.csv", "id, word\n1,text\n2,noun\n", ["text", "noun"]),
         ("a.csv", "id,word\n1,text\n2,noun\n", ["text", "noun"]),
         ("a.csv", 'id,body\n1,"Hi\n\nText\nso"\n2,ok\n', ["Hi\n\nText\nso", "ok"]),
         ("a.csv", "id,body\n1,| text | n |\n2,a;text\n", ["| text | n |", "a;text"]),
@@ -351,6 +353,12 @@ def as_parquet(save, texts):
     return path
 
 
+def as_indexed_parquet(save, texts):
+    frame = pd.DataFrame({"body": texts}, index=[f"id{n}" for n in range(len(texts))])
+    frame.to_parquet(path := save("a.parquet", ""))
+    return path
+
+
 def reversed_dataset(texts):
     from datasets import Dataset
 
@@ -363,6 +371,7 @@ SOURCES = {
     "one column": lambda save, texts: save("a.csv", pd.DataFrame({"a": texts}).to_csv(index=False)),
     "jsonl": lambda save, texts: save("a.jsonl", json_lines(texts)),
     "parquet": as_parquet,
+    "parquet with pandas' index": as_indexed_parquet,
     "numpy": lambda save, texts: np.array(texts, dtype=object),
     "pandas": lambda save, texts: pd.Series(texts, index=range(len(texts), 0, -1)),
     "pandas with NA": lambda save, texts: pd.Series(texts, dtype="string"),

@@ -23,11 +23,11 @@ from filelock import FileLock
 
 from .contents import Contents, Piece, data_fingerprint, map_array
 from ..progress import Progress
+from ..text.files import STORE_MANIFEST
 from ..text.vocab import Vocab
 from ..text.vocab_files import check_version, parse_json, vocab_from_json, vocab_to_json
 
 # %% ../../nbs/corpus/02_store.ipynb #219babb3
-_MANIFEST = "nlpdl-store.json"
 _FORMAT, _VERSION = "nlpdl-store", 1
 _SUFFIXES = {"ids": "bin", "offsets": "bin", "vocab": "json", "tokenizer": "json"}
 _ID_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
@@ -63,11 +63,11 @@ def _is_well_formed(manifest: dict[str, Any]) -> bool:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    file = folder / _MANIFEST
+    file = folder / STORE_MANIFEST
     if not folder.exists():
         raise FileNotFoundError(f"there is no store at {folder}: the folder doesn't exist")
     if not file.is_file():
-        raise FileNotFoundError(f"{folder} is not a finished store: it has no {_MANIFEST}")
+        raise FileNotFoundError(f"{folder} is not a finished store: it has no {STORE_MANIFEST}")
     manifest = parse_json(file.read_bytes(), file)
     check_version(manifest, _FORMAT, _VERSION, file)
     if not _is_well_formed(manifest):
@@ -98,9 +98,9 @@ def _check_writable(folder: Path) -> None:
     if folder.is_dir():
         names = os.listdir(folder)
         is_ours = [name.startswith(".nlpdl-") or _DATA_FILE.fullmatch(name) for name in names]
-        if _MANIFEST in names:
-            _check_not_newer(folder / _MANIFEST)
-        if _MANIFEST in names or all(is_ours):
+        if STORE_MANIFEST in names:
+            _check_not_newer(folder / STORE_MANIFEST)
+        if STORE_MANIFEST in names or all(is_ours):
             return
     raise FileExistsError(f"{folder} exists and is not a store; choose a new or empty folder")
 
@@ -156,12 +156,12 @@ def _sync_names(folder: Path) -> None:
 
 def _publish(scratch: Path, manifest: dict[str, Any]) -> None:
     folder = scratch.parent
-    _write_file(scratch / _MANIFEST, _as_json(_sealed(manifest)))
+    _write_file(scratch / STORE_MANIFEST, _as_json(_sealed(manifest)))
     names = {kind: _file_name(kind, digest) for kind, digest in manifest["sha256"].items()}
     for kind, name in names.items():
         (scratch / kind).replace(folder / name)
     _sync_names(folder)
-    (scratch / _MANIFEST).replace(folder / _MANIFEST)
+    (scratch / STORE_MANIFEST).replace(folder / STORE_MANIFEST)
     _sync_names(folder)
     for old in set(filter(_DATA_FILE.fullmatch, os.listdir(folder))) - set(names.values()):
         with suppress(PermissionError):  # Windows keeps a file that is still mapped
@@ -249,8 +249,8 @@ def verify_store(path: str | os.PathLike, progress: bool = True) -> None:
     "Raise a `ValueError` that names the file, if any byte of the store has changed."
     folder = Path(path).expanduser()
     contents, manifest = open_store(folder), _read_manifest(folder)
-    if (folder / _MANIFEST).read_bytes() != _as_json(manifest):
-        raise _damaged(folder / _MANIFEST, "has been edited")
+    if (folder / STORE_MANIFEST).read_bytes() != _as_json(manifest):
+        raise _damaged(folder / STORE_MANIFEST, "has been edited")
     with Progress((contents.ids.nbytes + contents.offsets.nbytes) / 1e6, progress, "MB") as bar:
         for kind in ("offsets", "ids"):
             file, digest = folder / _file_name(kind, manifest["sha256"][kind]), hashlib.sha256()

@@ -159,6 +159,8 @@ def arrow_text_position(schema: Any, text_col: str | int | None, source: str) ->
 
     kinds = [kind.value_type if types.is_dictionary(kind) else kind for kind in schema.types]
     textual = [i for i, kind in enumerate(kinds) if str(kind) in _ARROW_STRINGS]
+    # pandas saves a DataFrame's index as a column of this name.
+    textual = [i for i in textual if not schema.names[i].startswith("__index_level_")]
     return text_position(schema.names, text_col, textual, source)
 
 

@@ -31,6 +31,11 @@ def extent(cells: list[str]) -> int:
     return count
 
 
+def _is_spaced(cells: list[str]) -> bool:
+    later = cells[1 : extent(cells)]
+    return bool(later) and all(cell.startswith(" ") for cell in later)
+
+
 @dataclass
 class Layout:
     "The first rows of a table, as one delimiter splits them."
@@ -48,8 +53,7 @@ class Layout:
     @property
     def is_spaced(self) -> bool:
         "Whether a space follows each delimiter in the first row, as it does in a sentence."
-        later = self.rows[0][1 : extent(self.rows[0])]
-        return bool(later) and all(cell.startswith(" ") for cell in later)
+        return _is_spaced(self.rows[0])
 
 
 def _layouts(lines: list[str], delimiter: str, quoting: int) -> list[Layout]:
@@ -135,8 +139,9 @@ def _is_below_title(layout: Layout, above: list[list[str]], lines: list[str]) ->
         return is_apart or len(above) == 1
     if 2 * sum(len(row) > 1 for row in layout.rows) <= len(layout.rows):
         return False
-    is_narrower = all(extent(row) < max(width, 2) or row[0].startswith("#") for row in above)
-    return is_narrower or (is_apart and not looks_like_data(layout.rows))
+    wide = [row for row in above if extent(row) >= max(width, 2) and not row[0].startswith("#")]
+    is_prose = not layout.is_spaced and all(map(_is_spaced, wide))
+    return not wide or ((is_apart or is_prose) and not looks_like_data(layout.rows))
 
 
 def _named(layouts: list[Layout], names: Collection[str], lines: list[str]) -> Iterator[Layout]:

@@ -117,6 +117,11 @@ class FileSource(TextSource):
         return chain.from_iterable(self._files)
 
     @property
+    def paths(self) -> list[str]:
+        "Of the files, in order."
+        return [file.path for file in self._files]
+
+    @property
     def size(self) -> int:
         return sum(map(_text_size, self._files))
 
