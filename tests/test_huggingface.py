@@ -86,6 +86,14 @@ def test_skipped_ids_another_vocab_and_a_changed_tokenizer(tmp_path):
     assert as_lists(other) == [[1, 0, 1]] and other.decode(0) == "b xxunk b"
 
 
+def test_a_store_built_with_a_users_rule_keeps_the_decoder(tmp_path):
+    pieces = {"[UNK]": 0, "token": 1, "##ize": 2}
+    made = tokenizers.Tokenizer(tokenizers.models.WordPiece(pieces))
+    made.decoder = tokenizers.decoders.WordPiece()
+    TokenCorpus.from_texts(["Tokenize"], Tokenize(made, rules=[str.lower]), path=tmp_path)
+    assert TokenCorpus.open(tmp_path).decode(0) == "tokenize"
+
+
 def test_a_definition_that_tokenizers_cannot_read_leaves_the_ids_usable(tmp_path):
     made = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     settings = Tokenize(made).settings() | {"definition": '{"version": "99.0"}'}
@@ -128,4 +136,4 @@ def test_the_same_with_tokenizers_1(data):
     )
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "6 passed" in result.stdout
+    assert "7 passed" in result.stdout

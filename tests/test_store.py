@@ -63,6 +63,13 @@ def test_a_store_keeps_the_vocab_and_the_tokenizer(folder):
     assert isinstance(stored._contents.ids.base, np.memmap)
 
 
+def test_a_store_decodes_without_the_users_rules(folder):
+    built = TokenCorpus.from_texts(["a b"], Tokenize("char", rules=[str.upper]), min_freq=1)
+    built.save(folder)
+    stored = TokenCorpus.open(folder)
+    assert stored.tokenizer is None and stored.decode(0) == built.decode(0) == "A B"
+
+
 def test_a_path_may_start_at_home(tmp_path, monkeypatch):
     for name in ["HOME", "USERPROFILE"]:
         monkeypatch.setenv(name, str(tmp_path))

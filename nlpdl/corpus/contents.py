@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ..text.huggingface import HuggingFaceSplitter
 from ..text.tokenize import Tokenize
 from ..text.vocab import Vocab, id_type
 
@@ -70,6 +71,16 @@ class Contents:
     def fingerprint(self) -> str:
         "A digest of the arrays. It is the same in memory and in a store."
         return data_fingerprint(array_digest(self.ids), array_digest(self.offsets))
+
+    @cached_property
+    def join(self) -> Callable[[list[str]], str]:
+        "Makes text of tokens. A store can do this even if it lacks a user's rules to tokenize by."
+        if self.tokenizer is not None:
+            return self.tokenizer.decode
+        settings = self.settings or {}
+        if "definition" in settings:
+            return HuggingFaceSplitter.from_settings(settings).join
+        return settings.get("sep", " ").join
 
     def document(self, row: int) -> np.ndarray:
         "The ids of one document, as a new int64 array."

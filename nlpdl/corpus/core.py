@@ -243,7 +243,7 @@ class TokenCorpus:
 
     def decode(self, i: int) -> str:
         "Document `i` as text, special tokens included."
-        ids, vocab, tok = self[operator.index(i)], self.vocab, self.tokenizer
+        ids, vocab = self[operator.index(i)], self.vocab
         if vocab is None:
             raise ValueError("this corpus has no vocab to decode with; make it with vocab=")
         if len(stray := ids[(ids < 0) | (ids >= len(vocab))]):
@@ -251,8 +251,7 @@ class TokenCorpus:
                 f"document {i:,} has the id {stray[0]:,}, but the vocab has {len(vocab):,} tokens;"
                 " the vocab is the wrong one, or the files are damaged"
             )
-        tokens = list(map(vocab.__getitem__, ids.tolist()))
-        return " ".join(tokens) if tok is None else tok.decode(tokens)
+        return self._contents.join(list(map(vocab.__getitem__, ids.tolist())))
 
     def fingerprint(self) -> str:
         "A short digest that tells this data from other data, in any process."

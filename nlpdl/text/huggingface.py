@@ -89,7 +89,7 @@ _GROUP_CHARACTERS = 2**21
 
 def _tokens_in_order(tokenizer: Any) -> list[str]:
     "The token of each id, with a placeholder for an id that the tokenizer skips."
-    if hasattr(tokenizer, "decode_tokens"):  # In 1.0, this takes a fifth of the time
+    if hasattr(tokenizer, "decode_tokens"):  # In 1.0, this is faster than `get_vocab`
         listed = list(map(tokenizer.id_to_token, range(tokenizer.get_vocab_size())))
         if all(listed):
             return listed
@@ -157,7 +157,7 @@ class HuggingFaceSplitter(Splitter):
             from tokenizers import Tokenizer
         except ImportError as error:
             raise ImportError(
-                'this tokenizer needs Hugging Face\'s: pip install "nlpdl[hf]"'
+                "this tokenizer needs Hugging Face's library: pip install tokenizers"
             ) from error
         try:
             tokenizer = Tokenizer.from_str(settings["definition"])
