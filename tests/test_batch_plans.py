@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nlpdl import batch_by_size, batch_fixed_shapes, best_shapes, pack_sequences
 from nlpdl.corpus.indexed import read_index
-from nlpdl.plans import budget
+from nlpdl.plans import kernels
 
 LENGTHS = st.lists(st.integers(0, 12), max_size=40)
 SHAPES = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 12)), max_size=4)
@@ -81,11 +81,29 @@ def test_compiled_kernels_equal_interpreted_ones(monkeypatch):
         return [(plan.offsets.tolist(), plan.shapes) for plan in (by_size, by_shape)]
 
     interpreted = plans()
-    monkeypatch.setattr(budget, "_COMPILE_FROM", 0)
+    monkeypatch.setattr(kernels, "_COMPILE_FROM", 0)
     assert plans() == interpreted
     for index in (-1, 5000, 2**62):
         with pytest.raises(IndexError, match=f"index {index} is outside"):
             batch_by_size([0, index], lengths, 300)
+
+
+def test_a_kernel_is_compiled_even_where_it_cannot_be_cached():
+    import numba
+
+    # Without a source file numba finds no place for a cache, as in a read-only installation.
+    namespace = {"__name__": "uncached"}
+    exec("def total(items): return items.sum()", namespace)
+    with pytest.raises(RuntimeError, match="cannot cache"):
+        numba.njit(namespace["total"], cache=True)
+    total = kernels.compiled(namespace["total"])
+    assert total(np.arange(5)) == 10 and total.signatures
+
+
+def test_lengths_may_lie_at_any_offset_of_a_file():
+    lengths = np.frombuffer(b"header" + np.array([3, 1, 2]).tobytes(), np.int64, offset=6)
+    assert not lengths.flags.aligned
+    assert as_lists(batch_by_size(range(3), lengths, 4)) == [[0], [1, 2]]
 
 
 def test_a_last_batch_that_is_no_multiple_is_kept():
@@ -127,6 +145,7 @@ def test_batches_are_safe_from_later_changes_to_the_indices():
         (lambda: batch_by_size([0, 1], [1, -2], 8), "item 1 has a negative length"),
         (lambda: batch_by_size([0, 2], [1, 1], 8), "index 2 is outside"),
         (lambda: batch_by_size([0], [1.5], 8), "num_tokens must be .* integers"),
+        (lambda: batch_by_size([0], [1], "8"), "max_tokens must be a whole number"),
         (lambda: batch_by_size([0], [1], 8, bsz_mult=0), "bsz_mult must be at least 1"),
         (lambda: batch_fixed_shapes([1, 0], [9, 2], [(1, 8)]), "item 0 has 9 tokens"),
         (lambda: batch_fixed_shapes([0], [1], []), "one or more"),

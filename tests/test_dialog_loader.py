@@ -120,6 +120,26 @@ def test_bad_settings_are_refused_at_once():
         DialogLoader(DIALOGS, bs=0)
     with pytest.raises(TypeError, match="read_dialogs"):
         DialogLoader("train.json")
+    with pytest.raises(TypeError, match=r"pass \[\] for none"):
+        DialogDataLoaders.from_files(DIALOGS, None)
+    assert len(DialogDataLoaders.from_files(DIALOGS, []).valid) == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Turn([None], [1.0]), "must be a str, not None"),
+        (lambda: Turn(["yes"], [1.0], None), "system must be a str"),
+        (lambda: Turn(["yes"], [float("nan")]), "the score of 'yes' is nan"),
+        (lambda: text2bow(["yes"], {"yes": 0}), "must be a str"),
+        (lambda: nbest_text2bow("yes", [1.0], {"yes": 0}), "not one str"),
+        (lambda: nbest_text2bow(["yes"], [], {"yes": 0}), "1 hypotheses, but 0 scores"),
+        (lambda: nbest_text2bow(["yes"], [1.0], {"yes": 0}, 0), "ngram must be at least 1"),
+    ],
+)
+def test_what_is_no_scored_text_is_refused(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
 
 
 def test_new_keeps_the_vocab_and_ontology_and_lets_go_of_the_dialogs():

@@ -205,17 +205,34 @@ def test_files_as_people_save_them(tmp_path, format):
         ('[{"dialogue": [', "not valid JSON.*line 1"),
         ("", "not valid JSON"),
         ("[" * 200_000, "nested too deeply"),
+        ("[" + "1" * 5000 + "]", "not valid JSON"),
         ("[]", "holds no dialogs"),
         ('{"MUL0001": {"log": []}}', "should be a list"),
         ('[{"text": "hello"}]', "not dialogs of a known format"),
         ('[{"dialogue": [{"asr": [["a", NaN]]}]}]', "dialog 0: turn 0: nan is not a valid score"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_other_files_are_refused_by_name(tmp_path, text, message):
     (path := tmp_path / "odd.json").write_text(text)
     with pytest.raises(ValueError, match=f"odd.json.*{message}"):
         read_dialogs(path)
+
+
+@pytest.mark.parametrize("name", ["log.json", "label.json", "ontology*.json"])
+def test_each_file_of_a_corpus_may_nest_500_levels_and_is_named_past_the_limit(tmp_path, name):
+    flist = write_dstc(tmp_path)
+    clean, file = read_dialogs(flist), min(tmp_path.rglob(name))
+    fields = file.read_text("utf-8").removeprefix("{")
+
+    def nest(depth):
+        file.write_text('{"notes": ' + "[" * depth + "]" * depth + "," + fields, "utf-8")
+
+    nest(500)
+    assert read_dialogs(flist) == clean
+    nest(10**6)
+    with pytest.raises(ValueError, match=f"{file.name}: .* nested too deeply"):
+        read_dialogs(flist)
 
 
 def places(node, path=()):

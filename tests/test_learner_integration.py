@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -14,9 +15,9 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from torch import nn
 from torch.nn.functional import cross_entropy
-from training_cases import LOADERS, as_lists, make_corpus, make_learner, make_loader
+from training_cases import LOADERS, VOCAB, as_lists, make_corpus, make_learner, make_loader
 
-from nlpdl import TokenBudgetLoader
+from nlpdl import DialogLoader, TokenBudgetLoader, TokenCorpus
 from nlpdl.training.integration import NlpdlCallback
 
 
@@ -45,6 +46,24 @@ def test_start_epoch_and_later_fits_get_their_epochs(kind):
     learn.validate(0)
     learn.get_preds(dl=learn.dls.train)
     assert fit(learn, 1).batches == epochs[2]
+
+
+def test_validation_data_with_other_ids_or_classes_gets_a_warning():
+    def loader(vocab, labels):
+        return TokenBudgetLoader(TokenCorpus.from_ids([[2], [3]], vocab), labels, bs=2)
+
+    train = loader(VOCAB, ["neg", "pos"])
+    learn = Learner(DataLoaders(train, train), nn.EmbeddingBag(len(VOCAB), 2))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "this loader numbers")
+        learn.validate(dl=loader(VOCAB, ["neg", "neg"]))
+    for other in loader(VOCAB, ["pos", "pos"]), loader(VOCAB[::-1], ["neg", "pos"]):
+        with pytest.warns(UserWarning, match="otherwise than the training loader"):
+            learn.validate(dl=other)
+
+    learn = make_learner("dialog")
+    with pytest.warns(UserWarning, match="otherwise than the training loader"):
+        learn.validate(dl=DialogLoader(learn.dls.valid_ds, list(learn.dls.vocab)[::-1]))
 
 
 def test_lr_find_leaves_the_loader_where_it_was(tmp_path):

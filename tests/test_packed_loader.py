@@ -117,3 +117,9 @@ def test_on_distilgpt2_each_documents_loss_equals_its_loss_alone(imdb_sample):
         model.set_attn_implementation("eager")
         added = packed_attention_mask(position_ids, dtype=model.dtype)
         assert packed_losses(added) == pytest.approx(alone, abs=1e-4)
+
+
+def test_a_bad_batch_size_is_refused_at_once_under_either_name():
+    for name in "bs", "batch_size":
+        with pytest.raises(ValueError, match="bs must be at least 1"):
+            PackedLoader([[2, 3]], **{name: 0})

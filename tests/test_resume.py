@@ -52,6 +52,13 @@ def test_resuming_anywhere_equals_the_unbroken_run(make):
             assert [epoch(resumed), epoch(resumed)] == [epoch(unbroken), epoch(unbroken)]
 
 
+@pytest.mark.parametrize("kind", LOADERS)
+def test_other_data_cannot_be_assigned_under_a_plan(make):
+    loader = make()
+    with pytest.raises(AttributeError, match=r"new\(dataset\)"):
+        loader.dataset = make(data_seed=1).dataset
+
+
 @pytest.mark.parametrize("kind", EVERY_KIND)
 def test_only_a_whole_pass_moves_to_the_next_epoch(make):
     loader, other = make(seed=3), make(seed=3)

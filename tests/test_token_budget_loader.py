@@ -13,6 +13,7 @@ from fastai.text.all import (
     CrossEntropyLossFlat,
     DataBlock,
     DataLoaders,
+    Datasets,
     IndexSplitter,
     Learner,
     Pad_Chunk,
@@ -141,12 +142,20 @@ def test_texts_that_are_too_long():
         ({"max_tokens": 64, "padding": "chunks"}, "can't hold one chunk"),
         ({"bs": 2, "padding": "chunks"}, "item 1 is empty"),
         ({"bs": 2, "padding": "left", "before_batch": Pad_Chunk()}, "contradicts Pad_Chunk"),
+        ({"bs": 2, "targets": [[2], [2, 2]], "target_pad_idx": 1.5}, "target_pad_idx must be"),
         ({"bs": 2, "targets": [1]}, "2 texts but 1 targets"),
     ],
 )
 def test_bad_settings_are_named_at_once(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         TokenBudgetLoader([[2, 3, 4], []], **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool])
+def test_filler_rows_are_marked_whatever_the_type_of_the_labels(dtype):
+    pipelines = [[lambda n: torch.full([2 - n], 5)], [lambda n: torch.tensor(n, dtype=dtype)]]
+    _, labels = TokenBudgetLoader(Datasets([0, 1], pipelines), shapes=[(3, 4)]).one_batch()
+    assert labels.tolist() == [0, 1, -100]
 
 
 def test_a_vocab_without_padding_needs_pad_idx():

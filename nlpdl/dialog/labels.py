@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .features import IGNORED
 from .records import DONTCARE, NONE, Dialog, Ontology, State
+from ..plans.batches import IGNORED
 
 # %% ../../nbs/dialog/08_labels.ipynb #fdcdcdf7
 UNKNOWN = -1  # The label of a gold value outside the ontology

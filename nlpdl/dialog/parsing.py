@@ -28,12 +28,12 @@ def located(place: object) -> Iterator[None]:
         raise ValueError(f"{place}: {error}") from None
 
 # %% ../../nbs/dialog/02_parsing.ipynb #a072f1fd
-_KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number"}
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
 def expect(
     value: Any,
-    kind: type,  # dict, list, str or int
+    kind: type,  # dict, list or str
     what: str,  # What the value is, for the message
 ) -> Any:
     "`value`, if it is of that kind."
@@ -60,9 +60,10 @@ def take(
 # %% ../../nbs/dialog/02_parsing.ipynb #f8c56807
 def read_json(path: Path, encoding: str) -> Any:
     "The content of a JSON file."
+    text = read_text(path, encoding)
     try:
-        return json.loads(read_text(path, encoding))
-    except json.JSONDecodeError as error:
+        return json.loads(text)
+    except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     except RecursionError:
         raise ValueError(f"{path}: its JSON is nested too deeply to be a dialog file") from None

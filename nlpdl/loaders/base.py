@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from copy import copy
 from difflib import get_close_matches
 from functools import partial
-from importlib import import_module
 from itertools import chain, islice
 from types import MethodType
 from typing import Any, Self
@@ -86,7 +85,7 @@ def _repeats_order(new: "Loader", old: "Loader") -> bool:
 # %% ../../nbs/loaders/04_base.ipynb #41b8620d
 def _install_callback() -> None:
     "Add nlpdl's callback to fastai's defaults. Its module imports this one, so it comes late."
-    import_module("nlpdl.training.integration")
+    from nlpdl.training import integration  # noqa: F401
 
 
 class Loader(TfmdDL):
@@ -188,6 +187,8 @@ class Loader(TfmdDL):
     world_size = property(lambda self: self._cursor.world_size, doc="The number of processes.")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "dataset" and vars(self).get(name, value) is not value:
+            raise AttributeError("a loader keeps its dataset; for other data call .new(dataset)")
         if name in ("shuffle", "drop_last", *self._settings) and "_cursor" in vars(self):
             self._planned = (None, None)
             self._cursor.rewind()

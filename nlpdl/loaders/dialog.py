@@ -16,7 +16,7 @@ from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 from fastcore.foundation import L
 
-from ..dialog.features import IGNORED, AnyVocab, TurnFeatures, dialog_vocab, featurize, index_of
+from ..dialog.features import AnyVocab, TurnFeatures, dialog_vocab, featurize, index_of
 from ..dialog.labels import decode_state, encode_states
 from ..dialog.ontology import OntologySource, read_ontology
 from ..dialog.readers import read_dialogs
@@ -31,7 +31,7 @@ from nlpdl.dialog.records import (
 )
 from ..display import Table
 from .base import Loader
-from ..plans.batches import Batches
+from ..plans.batches import IGNORED, Batches
 from nlpdl.plans.buckets import (
     as_buckets,
     best_buckets,
@@ -39,7 +39,7 @@ from nlpdl.plans.buckets import (
     bucket_widths,
     ordered_batches,
 )
-from ..plans.cursor import whole_number
+from ..plans.checks import whole_number
 from ..text.vocab import as_vocab
 
 # %% ../../nbs/loaders/30_dialog.ipynb #20754401
@@ -239,6 +239,8 @@ class DialogDataLoaders(DataLoaders):
         "Loaders of two files, folders or `.flist`s."
 
         def read(source: DialogSource) -> Iterable[Dialog]:
+            if source is None:  # `new(None)` would validate on the training dialogs.
+                raise TypeError("train and valid must be paths or dialogs; pass [] for none")
             if not isinstance(source, str | PathLike):
                 return source
             options: dict[str, Any] = {"root": root, "format": format, "normalize": normalize}

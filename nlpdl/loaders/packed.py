@@ -16,9 +16,9 @@ from fastcore.foundation import L
 from ..display import Table, shorten
 from .base import Loader, as_tensor
 from .datasets import as_corpus, as_dataset
-from .padding import DEFAULT_PAD_IDX, IGNORED
-from ..plans.batches import join_ranges, offsets_of
-from ..plans.cursor import whole_number
+from .padding import DEFAULT_PAD_IDX
+from ..plans.batches import IGNORED, join_ranges, offsets_of
+from ..plans.checks import whole_number
 from ..plans.packing import PackedRows, pack_sequences
 
 # %% ../../nbs/loaders/07_packed.ipynb #e8a8cee9
@@ -67,7 +67,8 @@ class PackedLoader(Loader):
             pad_idx = DEFAULT_PAD_IDX if vocab is None else vocab.pad_idx or 0
         self.seq_len = whole_number("seq_len", seq_len)
         self.pad_idx = whole_number("pad_idx", pad_idx, least=0)
-        super().__init__(dataset, whole_number("bs", bs), shuffle, **kwargs)
+        super().__init__(dataset, bs, shuffle, **kwargs)
+        self.bs: int = whole_number("bs", self.bs)  # It may have come as `batch_size`.
 
     def _plan(self, rng: np.random.Generator, order: np.ndarray | None) -> _Plan:
         lengths, bs = as_corpus(self.dataset).lengths, whole_number("bs", self.bs)
@@ -134,7 +135,7 @@ def packed_attention_mask(
     dtype: torch.dtype = torch.bool,  # A float type gives a mask to add to the scores
 ) -> torch.Tensor:  # `[bs, 1, length, length]`; True, or 0, where a query may attend to a key
     "The block-diagonal attention mask of packed rows."
-    documents = (position_ids.as_subclass(torch.Tensor) == 0).cumsum(dim=-1)
+    documents = (torch.as_tensor(position_ids).as_subclass(torch.Tensor) == 0).cumsum(dim=-1)
     allowed = (documents.unsqueeze(-1) == documents.unsqueeze(-2)).unsqueeze(-3)
     allowed = allowed.tril() if causal else allowed
     if not dtype.is_floating_point:

@@ -24,10 +24,9 @@ from ..corpus.core import TokenCorpus
 from ..display import Table
 from .base import Loader, as_tensor
 from .datasets import as_columns, as_dataset
-from .padding import IGNORED, Padder, pad_idx_of
-from ..plans.batches import Batches
-from ..plans.budget import as_limit
-from ..plans.cursor import whole_number
+from .padding import Padder, pad_idx_of
+from ..plans.batches import IGNORED, Batches
+from ..plans.checks import as_limit, whole_number
 from ..plans.epochs import Budget, BudgetPlanner, make_budget
 from ..plans.shapes import as_shapes
 
@@ -58,6 +57,7 @@ def _item_lengths(columns: list[Column], budget: Budget) -> np.ndarray:
 
 
 def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
+    labels = labels if labels.is_floating_point() else labels.long()  # A bool can't hold -100.
     filler = labels.new_full((n_rows - len(labels), *labels.shape[1:]), IGNORED)
     return torch.cat([labels, filler])
 
@@ -127,6 +127,8 @@ class TokenBudgetLoader(Loader):
         self.shapes = None if shapes is None else as_shapes(shapes)
         self.padding, self.seq_len = padding, seq_len
         self.pad_idx = None if pad_idx is None else whole_number("pad_idx", pad_idx, IGNORED)
+        if target_pad_idx is not None:
+            target_pad_idx = whole_number("target_pad_idx", target_pad_idx, IGNORED)
         self.target_pad_idx = target_pad_idx
         super().__init__(dataset, as_limit("bs", bs), shuffle, **kwargs)
         self._planner()

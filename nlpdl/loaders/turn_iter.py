@@ -23,7 +23,8 @@ from ..dialog.readers import each_turn, parse_dialogs
 from ..dialog.records import Dialog, Turn
 from ..plans.batches import Batches
 from ..plans.buckets import as_buckets, best_buckets, bucket_batches, bucket_widths
-from ..plans.cursor import Cursor, whole_number
+from ..plans.checks import whole_number
+from ..plans.cursor import Cursor
 
 # %% ../../nbs/loaders/31_turn_iter.ipynb #1e10c5e1
 def _picked_labels(labels: list[Any], picks: list[int], label_out: int) -> list[float]:
@@ -89,8 +90,9 @@ class DSTTurnIter:
         world_size: int | None = None,  # All processes; by default from the process group
         encoding: str = "utf-8-sig",
     ) -> None:
-        self.vocab, self.batch_size = vocab, whole_number("batch_size", batch_size)
-        self.label_out = whole_number("label_out", label_out)
+        batch_size = whole_number("batch_size", batch_size)
+        label_out = whole_number("label_out", label_out)
+        self.vocab, self.batch_size, self.label_out = vocab, batch_size, label_out
         picks = [whole_number("labelIdx", pick, -6) for pick in np.ravel(labelIdx).tolist()]
         dialogs, labels = _read(Path(path), picks, label_out, encoding)
         if not dialogs:

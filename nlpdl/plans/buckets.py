@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from .batches import Batches
-from .cursor import whole_number
+from .checks import whole_number
 
 # %% ../../nbs/plans/20_buckets.ipynb #c75a3fc9
 def best_buckets(

@@ -15,8 +15,8 @@ from itertools import pairwise
 import numpy as np
 
 from .batches import Batches, longest_first
-from .budget import Integers, as_lengths, as_limit, batch_by_size
-from .cursor import whole_number
+from .budget import batch_by_size
+from .checks import Integers, as_lengths, as_limit, whole_number
 from .shapes import Shape, as_shapes, batch_fixed_shapes, fit_shapes
 
 # %% ../../nbs/plans/13_epochs.ipynb #6c14eb31

@@ -15,8 +15,7 @@ from typing import Any, overload
 import numpy as np
 
 from .batches import Batches, longest_first, offsets_of
-from .budget import Integers, as_lengths
-from .cursor import whole_number
+from .checks import Integers, as_lengths, whole_number
 
 # %% ../../nbs/plans/14_packing.ipynb #937c2035
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self
 
-from .budget import Integers
+from .checks import Integers
 from .cursor import Cursor
 from .epochs import BudgetPlanner, make_budget
 

@@ -11,15 +11,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from .batches import Batches, offsets_of
-from nlpdl.plans.budget import (
-    Integers,
-    NumTokens,
-    as_integers,
-    as_lengths,
-    lengths_in_order,
-    run_kernel,
-)
-from .cursor import whole_number
+from .budget import NumTokens, lengths_in_order
+from .checks import Integers, as_integers, as_lengths, whole_number
+from .kernels import run_kernel
 
 # %% ../../nbs/plans/12_shapes.ipynb #04f4c61d
 Shape = tuple[int, int]

@@ -16,7 +16,7 @@ from fastcore.foundation import L
 
 from ..loaders.packed import PackedLoader, is_padding
 from ..loaders.token_budget import TokenBudgetLoader
-from ..plans.cursor import whole_number
+from ..plans.checks import whole_number
 from .integration import find_callbacks
 
 # %% ../../nbs/training/11_callbacks.ipynb #65f52d18
@@ -124,4 +124,4 @@ class Throughput(Callback):
 
     def after_fit(self) -> None:
         self.learn.remove_cbs([_Departures, _Arrivals])
-        vars(self).pop("_arrivals", None)  # It would go into an exported learner.
+        self.__dict__.pop("_arrivals", None)  # It would go into an exported learner.

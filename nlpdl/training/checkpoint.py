@@ -21,7 +21,7 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from ..loaders.base import Loader
-from ..plans.cursor import whole_number
+from ..plans.checks import whole_number
 from .integration import NlpdlCallback, find_callbacks, is_shared
 from .merging import from_all_ranks
 from nlpdl.training.snapshot import (

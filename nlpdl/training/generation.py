@@ -12,7 +12,7 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from ..loaders.language_model import LanguageModelType
-from ..plans.cursor import whole_number
+from ..plans.checks import whole_number
 from ..text.rules import BOS, PAD, TK_MAJ, TK_REP, TK_UP, TK_WREP, UNK
 
 # %% ../../nbs/training/12_generation.ipynb #957246b7

@@ -7,8 +7,11 @@ __all__ = ['find_callbacks', 'is_shared', 'NlpdlCallback']
 
 # %% ../../nbs/training/03_integration.ipynb #568f0b41
 import sys
+import warnings
+from collections.abc import Iterable
 from copy import copy
 from functools import partial
+from operator import ne
 from typing import Any
 
 import torch
@@ -47,6 +50,23 @@ def _progress(epoch: int, n_epoch: int, step: int, n_steps: int) -> float:
 
 def _own_loaders(learn: Learner) -> list[Loader]:
     return [dl for dl in getattr(learn.dls, "loaders", ()) if isinstance(dl, Loader)]
+
+# %% ../../nbs/training/03_integration.ipynb #bfd7130d
+def _vocabs(dl: Loader) -> list[Any]:
+    "What the numbers in each element of an item stand for."
+    return [getattr(part, "vocab", None) for part in getattr(dl.dataset, "tls", [dl])]
+
+
+def _warn_of_other_ids(train: Loader, dl: Loader) -> None:
+    for trained, own in zip(_vocabs(train), _vocabs(dl), strict=False):
+        comparable = isinstance(trained, Iterable) and isinstance(own, Iterable)
+        if comparable and own is not trained and any(map(ne, trained, own)):
+            warnings.warn(
+                "this loader numbers its tokens or classes otherwise than the training loader, so "
+                "its results are wrong; build its data with the training vocab and classes, or use "
+                "dls.test_dl",
+                stacklevel=2,
+            )
 
 # %% ../../nbs/training/03_integration.ipynb #97c9fac3
 def _wrap_foreign(trainer: Any, dl: Any) -> Any:
@@ -169,6 +189,8 @@ class NlpdlCallback(Callback):
 
     def before_validate(self) -> None:
         if isinstance(self.learn.dl, Loader):
+            if isinstance(train := getattr(self.dls, "train", None), Loader):
+                _warn_of_other_ids(train, self.learn.dl)
             self.learn.dl = _validation_loader(self.learn.dl)
             self._skipped, self._unit, self._validated = 0, 1.0, self.learn.dl.epoch
             _share_buffers(self.learn.model)

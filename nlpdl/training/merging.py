@@ -18,6 +18,7 @@ from fastai.metrics import AccumMetric
 from fastai.torch_core import apply, to_concat, to_cpu
 from torch.nn.functional import pad
 
+from ..plans.batches import IGNORED
 from ..plans.cursor import process_group
 
 # %% ../../nbs/training/02_merging.ipynb #841c5652
@@ -120,5 +121,5 @@ def pad_predictions(gatherer: GatherPredsCallback, *, inputs: bool) -> None:
     "Give the batches in `gatherer` one width, so that they join into one tensor."
     for name in _collected(gatherer):
         if name != "inputs" or inputs:
-            fill = -100 if name == "targets" else 0
+            fill = IGNORED if name == "targets" else 0
             setattr(gatherer, name, _to_same_width(getattr(gatherer, name), fill))

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from fastai.learner import Learner, Metric
 
+from ..plans.batches import IGNORED
+
 # %% ../../nbs/training/10_metrics.ipynb #0820ecd8
 class _TokenMetric(Metric):
     "The mean of a score over the target tokens."
@@ -28,7 +30,7 @@ class _TokenMetric(Metric):
         logits, targets = self._read(learn)
         loss = getattr(learn.loss_func, "func", learn.loss_func)
         loader_pad_idx = getattr(learn.dl, "target_pad_idx", None)
-        real = targets != -100
+        real = targets != IGNORED
         for ignored in {self.pad_idx, loader_pad_idx, getattr(loss, "ignore_index", None)} - {None}:
             real &= targets != ignored
         scores = self._score(logits, targets.masked_fill(~real, 0))

@@ -19,12 +19,13 @@ from fastai.learner import Learner, Metric
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..dialog.features import IGNORED, featurize
+from ..dialog.features import featurize
 from ..dialog.labels import UNKNOWN, decode_state
 from ..dialog.records import Dialog, State
 from ..loaders.dialog import DialogLoader, as_dialogs
+from ..plans.batches import IGNORED
 from ..plans.buckets import bucket_batches
-from ..plans.cursor import whole_number
+from ..plans.checks import whole_number
 from .belief import BeliefTracker
 
 # %% ../../nbs/training/32_tracker.ipynb #384fdae9

@@ -13,13 +13,15 @@ import torch
 from fastai.learner import AvgLoss, AvgMetric, Metric
 from fastai.metrics import LossMetric
 
+from ..plans.batches import IGNORED
+
 # %% ../../nbs/training/01_weighting.ipynb #82565761
 def count_targets(targets: torch.Tensor, loss_func: Any = None) -> torch.Tensor:
     "How many of each row's targets a mean loss averages over."
     if targets.is_floating_point() or targets.dtype == torch.bool:
         return torch.ones(len(targets), dtype=torch.int64)
-    ignored = getattr(getattr(loss_func, "func", loss_func), "ignore_index", -100)
-    return ((targets != -100) & (targets != ignored)).reshape(len(targets), -1).sum(1)
+    ignored = getattr(getattr(loss_func, "func", loss_func), "ignore_index", IGNORED)
+    return ((targets != IGNORED) & (targets != ignored)).reshape(len(targets), -1).sum(1)
 
 # %% ../../nbs/training/01_weighting.ipynb #c89a9f9d
 _BY_ROWS = (AvgLoss.accumulate, AvgMetric.accumulate, LossMetric.accumulate)
