@@ -40,7 +40,7 @@ def corpus():
 
 
 @given(
-    st.lists(st.lists(st.sampled_from([*"abcdefgh", "xxbos"]), min_size=1), min_size=2),
+    st.lists(st.lists(st.sampled_from([*"abcdefgh", "xxbos", "xxfake"]), min_size=1), min_size=2),
     st.integers(1, 4),
     st.integers(1, 20),
     st.randoms(),
@@ -73,6 +73,21 @@ def test_setup_on_a_batch_of_tokens():
     ours.setup(batch)
     theirs.setup(list(batch))
     assert ours.vocab == theirs.vocab
+
+
+@pytest.mark.parametrize("vocab", [None, ["xxunk", "a", "xxfake", "xxfake"]])
+def test_a_literal_xxfake_gets_fastais_id_also_after_pickling(vocab):
+    tokens = ["a", "xxfake"] * 3
+    ours, theirs = Numericalize(vocab), stock.Numericalize(vocab)
+    lists = stock.TfmdLists([" ".join(tokens)], [Tokenize("space"), ours])
+    theirs.setup([tokens])
+    for ids in lists[0], ours(tokens), pickle.loads(pickle.dumps(ours))(tokens):
+        assert ids.tolist() == theirs(tokens).tolist()
+
+
+def test_setup_on_texts_that_are_not_tokenized_warns():
+    with pytest.warns(UserWarning, match="holds characters.*TfmdLists"):
+        stock.Pipeline([Tokenize(), Numericalize()]).setup(TEXTS)
 
 
 def test_unknown_words_leave_no_trace_and_an_empty_text_is_int64():

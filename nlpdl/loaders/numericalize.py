@@ -6,9 +6,9 @@
 __all__ = ['Tokenized', 'Numericalize']
 
 # %% ../../nbs/loaders/01_numericalize.ipynb #22b46ff9
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from ..corpus.core import TokenCorpus
 from .pipelines import BulkLists, apply_to_all, entries, has_twin, remember, texts_of
 from ..text.tokenize import Tokenize
 from ..text.tokens import TokenBatch
-from ..text.vocab import Vocab, check_limits, fastai_vocab
+from ..text.vocab import FAKE, Vocab, check_limits, fastai_vocab
 
 # %% ../../nbs/loaders/01_numericalize.ipynb #7315e83f
 class Tokenized(NamedTuple):
@@ -52,6 +52,20 @@ def _count_rows(batch: TokenBatch, rows: np.ndarray) -> tuple[list[str], np.ndar
         ids = np.concatenate([batch.ids[:0], *(batch.ids[start:end] for start, end in bounds)])
         seen, counts = pd.unique(ids), np.bincount(ids)
     return [batch.tokens[index] for index in seen.tolist()], counts[seen]
+
+
+def _count_lists(texts: Iterable[Iterable[str]]) -> Counter[str]:
+    counter, has_strings = Counter[str](), False
+    for tokens in texts:
+        has_strings |= isinstance(tokens, str)
+        counter.update(tokens)
+    if has_strings:  # `Pipeline.setup` gives every transform the same items.
+        warnings.warn(
+            "Numericalize was set up on strings, so its vocab holds characters; give it lists of "
+            "tokens, or put it behind Tokenize in a TfmdLists",
+            stacklevel=2,
+        )
+    return counter
 
 # %% ../../nbs/loaders/01_numericalize.ipynb #00c961e9
 class _TokenIds(dict[str, int]):
@@ -124,7 +138,7 @@ class Numericalize(Transform):
             self._build(*_count_rows(texts, np.arange(len(texts))))
             return
         # fastai's Tokenizer leaves its count of all texts here.
-        counter = getattr(texts, "counter", None) or Counter(chain.from_iterable(texts))
+        counter = getattr(texts, "counter", None) or _count_lists(texts)
         if self.special_toks is None:
             self.special_toks = getattr(texts, "special_toks", None)
         self._build(list(counter), np.fromiter(counter.values(), np.int64))
@@ -160,6 +174,8 @@ class Numericalize(Transform):
     def _build(self, tokens: list[str], counts: np.ndarray) -> None:
         special = defaults.text_spec_tok if self.special_toks is None else self.special_toks
         self.vocab = list(fastai_vocab(tokens, counts, self.min_freq, self.max_vocab, special))
+        # To fastai this word is unknown in a vocab that it built, though not in one it was given.
+        self.o2i[FAKE] = self.o2i.vocab.unk_idx or 0
 
     def _ids(self, tokens: Iterable[str]) -> np.ndarray:
         if isinstance(tokens, str) or not isinstance(tokens, Iterable):
@@ -169,6 +185,9 @@ class Numericalize(Transform):
     def _encode_all(self, tokens: Any) -> TokenCorpus:
         vocab = self.o2i.vocab
         if isinstance(tokens, TokenBatch):
+            if FAKE in tokens.tokens:
+                names = [vocab[self.o2i[x]] if x == FAKE else x for x in tokens.tokens]
+                tokens = TokenBatch(tokens.ids, tokens.offsets, names, tokens.counts)
             return TokenCorpus.from_batch(tokens, vocab)
         return TokenCorpus.from_ids([self._ids(text) for text in entries(tokens)], vocab)
 
@@ -181,9 +200,11 @@ class Numericalize(Transform):
         state.pop("_tokenize_items", None)
         roles = {"unk": table.vocab.unk_idx, "pad": table.vocab.pad_idx}
         named = {role: tokens[index] for role, index in roles.items() if index is not None}
-        return state | {"vocab": {"tokens": tokens, **named}}
+        return state | {"vocab": {"tokens": tokens, **named}, "fake_id": table.get(FAKE)}
 
     def __setstate__(self, state: dict) -> None:
-        vocab = state.pop("vocab", None)
+        vocab, fake_id = state.pop("vocab", None), state.pop("fake_id", None)
         self.__dict__ = state
         self.vocab = None if vocab is None else Vocab(**vocab)
+        if fake_id is not None:
+            self.o2i[FAKE] = fake_id
