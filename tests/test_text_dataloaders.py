@@ -135,6 +135,42 @@ def test_batch_sizes_and_shuffling_are_fastais():
         assert [y.tolist() for _, y in loader] == [y.tolist() for _, y in expected]
 
 
+@pytest.mark.parametrize(
+    "tok_tfm, read",
+    [
+        (str.split, str),
+        (lambda text: text.split(), str),
+        (stock.noop, str.split),
+        (None, str.split),
+    ],
+    ids=["method", "lambda", "noop", "None"],
+)
+def test_a_blocks_function_takes_one_item_as_in_fastai(tok_tfm, read):
+    def build(block_type):
+        block = stock.DataBlock(
+            (block_type(tok_tfm), stock.CategoryBlock),
+            get_x=lambda row: read(row.review),
+            get_y=stock.ColReader("label"),
+            splitter=stock.ColSplitter(),
+        )
+        return block.dataloaders(REVIEWS, bs=4)
+
+    ours, theirs = build(TextBlock), build(stock.TextBlock)
+    assert_same_data(ours, theirs)
+    assert served(ours.valid) == items_of(theirs.valid_ds)
+
+
+def test_rows_of_integers_that_are_no_texts_are_not_padded():
+    block = stock.DataBlock(
+        (TextBlock.from_df("review"), stock.TransformBlock),
+        get_x=stock.ColReader("text"),
+        get_y=lambda row: torch.tensor([row.funny, row.long]),
+        splitter=stock.ColSplitter(),
+    )
+    targets = [target for _, target in served(block.dataloaders(REVIEWS, bs=4).valid)]
+    assert targets == REVIEWS[REVIEWS.is_valid][["funny", "long"]].to_numpy().tolist()
+
+
 def test_several_target_blocks():
     blocks = [stock.CategoryBlock, stock.RegressionBlock]
     dls = from_df(label_col=["label", "stars"], y_block=blocks)
@@ -195,6 +231,7 @@ def test_each_text_is_tokenized_once():
         ({"vocab_from": "valid"}, ValueError, "vocab_from"),
         ({"text_col": "body"}, (KeyError, ValueError), "review"),
         ({"valid_col": "label"}, ValueError, "label"),
+        ({"label_col": None}, ValueError, "is_lm=True"),
         ({"valid_col": None, "valid_pct": 1}, ValueError, "training split"),
         ({"tok_tfm": Tokenize(), "rules": []}, ValueError, "Tokenize"),
     ],

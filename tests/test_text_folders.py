@@ -1,4 +1,4 @@
-"""`from_folder` and `from_csv` beside fastai's, and the idioms of fastai's tutorials and book."""
+"""`from_folder` beside fastai's, and the idioms of fastai's tutorials and book."""
 
 import os
 from functools import partial
@@ -109,10 +109,9 @@ def test_a_store_spares_tokenizing_whatever_the_limits(folder, tmp_path):
     store = tmp_path / "store"
     assert_same_data(from_folder(folder, output_dir=store), from_folder(folder))
     written = {file: file.stat().st_mtime_ns for file in store.glob("[!.]*")}
-    options = {"min_freq": 5, "vocab_from": "train"}
-    assert_same_data(
-        from_folder(folder, output_dir=store, **options), from_folder(folder, **options)
-    )
+    for options in {"min_freq": 5, "vocab_from": "train"}, {"text_vocab": ["xxunk", "film"]}:
+        stored = from_folder(folder, output_dir=store, **options)
+        assert_same_data(stored, from_folder(folder, **options))
     assert written and written == {file: file.stat().st_mtime_ns for file in store.glob("[!.]*")}
 
 
@@ -133,9 +132,33 @@ def test_a_language_model_needs_no_label_folders(tmp_path):
     assert (len(dls.train_ds), len(dls.valid_ds)) == (30, 10) and "word0" in dls.vocab
 
 
+def test_several_training_folders(folder):
+    write(folder / "more" / "pos" / "0.txt", "the film")
+    dls = from_folder(folder, train=["train", "more"])
+    assert (len(dls.train_ds), len(dls.valid_ds)) == (31, 10)
+
+
+def test_the_vocab_counts_every_file_also_if_a_getter_reads_the_items(folder):
+    def build(**getter):
+        block = TextBlock.from_folder(folder, is_lm=True)
+        files = stock.get_text_files(folder / "train")
+        return stock.DataBlock(block, splitter=stock.EndSplitter(), **getter).datasets(files)
+
+    read, named = build(get_x=lambda file: file.read_text()), build()
+    assert "zebra" in read.vocab and read.vocab == named.vocab
+    assert items_of(read) == items_of(named)
+
+
 def test_a_missing_folder_is_named(folder):
-    with pytest.raises(FileNotFoundError, match="no folder 'training'"):
+    with pytest.raises(FileNotFoundError, match="no folder 'training'.*valid_pct="):
         from_folder(folder, train="training")
+    with pytest.raises(FileNotFoundError, match=r"no file with extensions='\.md'.*imdb"):
+        from_folder(folder, extensions=".md")
+
+
+def test_a_path_may_start_at_home(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert from_folder("~/imdb").path == folder
 
 
 def test_files_as_people_save_them(tmp_path):
@@ -211,76 +234,3 @@ def test_the_books_mid_level_chapter(folder):
         )
 
     assert_same_batches(loaders(Numericalize).valid, loaders(stock.Numericalize).valid)
-
-
-TABLE = REVIEWS[["review", "funny", "tags", "stars", "is_valid"]]
-
-
-@pytest.mark.parametrize(
-    "saved, options",
-    [
-        ({}, {"seed": 2}),
-        ({"header": False}, {"header": None, "valid_col": 4}),
-        (
-            {"sep": "|"},
-            {"delimiter": "|", "label_col": "stars", "y_block": stock.RegressionBlock, "seed": 0},
-        ),
-    ],
-    ids=["defaults", "no header", "delimiter"],
-)
-def test_from_csv_equals_fastais(tmp_path, saved, options):
-    TABLE.to_csv(tmp_path / "labels.csv", index=False, **saved)
-    ours = TextDataLoaders.from_csv(tmp_path, bs=4, **options)
-    assert_same_data(ours, stock.TextDataLoaders.from_csv(tmp_path, bs=4, **options))
-    assert ours.path == tmp_path
-
-
-def from_csv(path, content, **options):
-    write(path / "labels.csv", content)
-    columns = {"text_col": "review", "label_col": "funny", "valid_col": "is_valid", "bs": 2}
-    return TextDataLoaders.from_csv(path, **columns | options)
-
-
-CLEAN = TABLE.to_csv(index=False, lineterminator="\n")
-SAVED = {
-    "excel": "\ufeff" + TABLE.to_csv(index=False, sep=";", lineterminator="\r\n").rstrip(),
-    "tabs": TABLE.to_csv(index=False, sep="\t"),
-    "title": "Reviews of 2020\n\n" + CLEAN.replace("\n", "\n\n", 3),
-    "header": CLEAN.replace("review,funny", " Review ,FUNNY", 1),
-    "flags": CLEAN.replace(",True\n", ",TRUE\n", 3).replace(",True\n", ",1\n", 3),
-}
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_a_csv_as_people_save_it(tmp_path, form):
-    assert_same_data(from_csv(tmp_path, SAVED[form]), from_csv(tmp_path, CLEAN))
-
-
-def test_csv_texts_stay_text(tmp_path):
-    content = 'review,funny,is_valid\nNA,1,0\n007,0,0\nnull,1,0\n"a\nb",0,0\n1.50,1,1\n'
-    dls = from_csv(tmp_path, content, rules=[], min_freq=1)
-    texts = [dls.train_ds.decode(item)[0] for item in [*dls.train_ds, *dls.valid_ds]]
-    assert texts == ["NA", "007", "null", "a \n b", "1.50"] and dls.vocab[1] == [0, 1]
-
-
-def test_csv_faults_are_named_or_skipped(tmp_path):
-    content = "review,funny,is_valid\ncafé,1,0\n,0,0\nfun,,0\ndull,0,0\nfine,1,1\n"
-    with pytest.raises(ValueError, match="labels.csv isn't UTF-8.*encoding="):
-        from_csv(tmp_path, content.encode("cp1252"))
-    with pytest.raises(ValueError, match="row 1, column 'review'"):
-        from_csv(tmp_path, content)
-    with pytest.warns(UserWarning, match="2"):
-        dls = from_csv(
-            tmp_path, content.encode("cp1252"), encoding="cp1252", missing="skip", min_freq=1
-        )
-    assert [dls.train_ds.decode(item) for item in dls.train_ds] == [
-        ("xxbos café", "1"),
-        ("xxbos dull", "0"),
-    ]
-
-
-def test_an_empty_cell_of_several_labels_means_none(tmp_path):
-    content = "review,tags,is_valid\na,1 2,0\nb,,0\nc,2,1\n"
-    dls = from_csv(tmp_path, content, label_col="tags", label_delim=" ")
-    assert dls.vocab[1] == ["1", "2"]
-    assert [labels for _, labels in items_of(dls.train_ds)] == [[1, 1], [0, 0]]

@@ -6,20 +6,22 @@
 __all__ = ['choose_loader', 'TextBlock']
 
 # %% ../../nbs/loaders/21_blocks.ipynb #b5c6f3b6
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists
 from fastai.text.core import Tokenizer
 from fastai.text.data import Pad_Chunk, reverse_text
 from fastcore.foundation import L
-from fasttransform import Transform
+from fasttransform import Pipeline, Transform
 
 from ..corpus.core import TokenCorpus
 from .inputs import JoinFields, ReadFile
@@ -46,6 +48,13 @@ def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> T
             "tok is a Tokenize or a Tokenizer: give it the rules, lang and sep instead"
         )
     return tok
+
+
+def _is_item_transform(tok: Any) -> bool:
+    is_function = inspect.isroutine(tok) or isinstance(tok, partial | Pipeline)
+    return (
+        tok is None or is_function or (isinstance(tok, Transform) and not isinstance(tok, Tokenize))
+    )
 
 # %% ../../nbs/loaders/21_blocks.ipynb #f3625d80
 @dataclass
@@ -93,8 +102,8 @@ def _tokens_of(texts: Iterable[str], tokenize: Tokenize, n_workers: int | None) 
     parts, n_rows = [], 0
     for group in _groups(texts):
         batch = tokenize.batch(group, n_workers, first_row=n_rows)
-        ids, tokens = batch.ids.astype(id_type(len(batch.tokens))), batch.tokens
-        parts.append(Part(ids, np.diff(batch.offsets), pa.array(tokens, pa.large_string())))
+        ids = batch.ids.astype(id_type(len(batch.strings)))
+        parts.append(Part(ids, np.diff(batch.offsets), batch.strings))
         n_rows += len(group)
     return batch if len(parts) == 1 else merge_parts(parts, worker_count(n_workers))
 
@@ -114,12 +123,17 @@ class _BlockTexts:
         inputs = list(entries(apply_to_all(before[:-1] if is_next else before, lists.items)))
         items, encoding, folder = np.arange(len(inputs)), self.reader.encoding, self.folder
         counted = items if self.count_all or train_rows is None else train_rows
+        counts_files = self.count_all and train_rows is not None
         if not folder or not all(isinstance(item, Path) for item in inputs):
-            texts = texts_of(inputs, encoding)
+            texts: Iterable[str] = texts_of(inputs, encoding)
+            if folder and counts_files:  # As when a getter reads the files
+                names = folder.files()
+                texts = chain(texts, (read_text(name, encoding) for name in names))
+                counted = len(inputs) + np.arange(len(names))
             return Tokenized(_tokens_of(texts, tokenize, self.n_workers), items, counted)
 
         # The folder's files come first, if they are needed, and then any other items.
-        needs_all = folder.store or (self.count_all and train_rows is not None)
+        needs_all = folder.store or counts_files
         positions = {name: row for row, name in enumerate(folder.files() if needs_all else ())}
         n_files = len(positions)
         items = np.array([positions.setdefault(str(item), len(positions)) for item in inputs])
@@ -172,7 +186,7 @@ class TextBlock(TransformBlock):
 
     def __init__(
         self,
-        tok_tfm: Any,  # A `Tokenize`, what it takes, or fastai's `Tokenizer`
+        tok_tfm: Any,  # A `Tokenize`, what it takes, or a transform or function for one item
         vocab: Sequence[str] | None = None,  # By default built from the texts
         is_lm: bool = False,  # Whether the loaders are for a language model
         seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
@@ -181,7 +195,7 @@ class TextBlock(TransformBlock):
         min_freq: int = 3,  # Rarer tokens are unknown
         max_vocab: int = 60000,  # Most tokens in the vocab
         special_toks: Sequence[str] | None = None,  # First in the vocab; fastai's by default
-        vocab_from: str = "train",  # Count "train" or "all"; fastai's `Tokenizer` decides itself
+        vocab_from: str = "train",  # Or "all"; only behind a `Tokenize`
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
         max_tokens: int | None = None,  # Most cells in a classifier's batch, padding included
@@ -193,7 +207,7 @@ class TextBlock(TransformBlock):
         numericalize = Numericalize(vocab, min_freq, max_vocab, special_toks)
         self._texts = _BlockTexts(ReadFile(encoding), vocab_from == "all", n_workers)
         numericalize._tokenize_items = self._texts
-        if isinstance(tok_tfm, Transform) and not isinstance(tok_tfm, Tokenize):
+        if _is_item_transform(tok_tfm):
             transforms = [tok_tfm, numericalize]
         else:
             transforms = [self._texts.reader, as_tokenize(tok_tfm), numericalize]

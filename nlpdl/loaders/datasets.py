@@ -184,6 +184,12 @@ def _is_ids(entry: Any) -> bool:
     return not len(entry) or np.asarray(entry).dtype.kind in "iu"
 
 
+def _are_labels(values: list, lists: TfmdLists) -> bool:
+    "Whether these rows of integers can be stacked, and nothing marks them as texts."
+    is_marked = isinstance(values[0], TensorText) or hasattr(lists, "numericalize")
+    return not is_marked and len(set(map(len, values))) == 1
+
+
 def _vocab_of(lists: TfmdLists) -> Vocab | None:
     numericalize = getattr(lists, "numericalize", None)
     if isinstance(numericalize, Numericalize):
@@ -191,12 +197,14 @@ def _vocab_of(lists: TfmdLists) -> Vocab | None:
     return None if numericalize is None else Vocab(list(numericalize.vocab))
 
 
-def _pack(column: Any, lists: TfmdLists) -> TokenCorpus | torch.Tensor:
+def _pack(column: Any, lists: TfmdLists, is_first: bool) -> TokenCorpus | torch.Tensor:
     "Turn a Python object for each item into flat arrays."
-    if isinstance(column, TokenCorpus) or (torch.is_tensor(column) and not _is_ids(column[0])):
+    if isinstance(column, TokenCorpus):
+        return column
+    if torch.is_tensor(column) and not (is_first and _is_ids(column[0])):
         return column
     values = list(entries(column))
-    if _is_ids(values[0]):
+    if _is_ids(values[0]) and (is_first or not _are_labels(values, lists)):
         return TokenCorpus.from_ids([np.asarray(ids) for ids in values], _vocab_of(lists))
     if np.asarray(values[0]).dtype.kind not in "biuf":
         raise TypeError(
@@ -206,15 +214,16 @@ def _pack(column: Any, lists: TfmdLists) -> TokenCorpus | torch.Tensor:
     return torch.stack([torch.as_tensor(value) for value in values])
 
 
-def _columns_of(lists: TfmdLists) -> list[TokenCorpus | torch.Tensor]:
+def _columns_of(lists: TfmdLists, is_first: bool) -> list[TokenCorpus | torch.Tensor]:
     if not len(lists):  # Not remembered, so that it stays out of an exported learner
         return [TokenCorpus.from_ids([])]
     column, remaining = recall(lists)
     column = apply_to_all(remaining, column, lists.tfms.split_idx)
     if isinstance(column, list) and _is_pair(column[0]):
         remember(lists, lists.tfms.fs, column)
-        return [_pack(list(part), lists) for part in zip(*column, strict=True)]
-    column = _pack(column, lists)
+        parts = enumerate(zip(*column, strict=True))
+        return [_pack(list(part), lists, is_first and i == 0) for i, part in parts]
+    column = _pack(column, lists, is_first)
     remember(lists, lists.tfms.fs, column)
     return [column]
 
@@ -225,16 +234,15 @@ def _lists_of(dataset: Datasets | TfmdLists) -> list[TfmdLists]:
 
 def as_columns(dataset: Datasets | TfmdLists) -> list[TokenCorpus | torch.Tensor]:
     "Each element of the dataset's items: a corpus for texts, a stacked tensor for labels."
-    return [column for lists in _lists_of(dataset) for column in _columns_of(lists)]
+    numbered = enumerate(_lists_of(dataset))
+    return [column for i, lists in numbered for column in _columns_of(lists, is_first=i == 0)]
 
 
-def as_corpus(dataset: Datasets | TfmdLists, position: int = 0) -> TokenCorpus:
-    "The ids at `position` of every item."
-    column = (
-        _columns_of(_lists_of(dataset)[0])[0] if position == 0 else as_columns(dataset)[position]
-    )
+def as_corpus(dataset: Datasets | TfmdLists) -> TokenCorpus:
+    "The ids of every item's first element."
+    column = _columns_of(_lists_of(dataset)[0], is_first=True)[0]
     if not isinstance(column, TokenCorpus):
-        raise TypeError(f"element {position} of each item must be a sequence of integer ids")
+        raise TypeError("element 0 of each item must be a sequence of integer ids")
     return column
 
 

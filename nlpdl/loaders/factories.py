@@ -73,8 +73,14 @@ def _column_keys(df: pd.DataFrame, wanted: Any) -> list[str | int]:
     return [label if isinstance(label, str) else df.columns.get_loc(label) for label in labels]
 
 
+def _tidy_labels(cell: str, delimiter: str) -> str:
+    return delimiter.join(filter(None, map(str.strip, cell.split(delimiter))))
+
+
 def _label_blocks(keys: list, label_delim: str | None, y_block: Any) -> tuple[list, list]:
     "The blocks of the targets, and a getter for each."
+    if not keys:
+        raise ValueError("a classifier needs a label_col; for a language model, pass is_lm=True")
     if y_block is None:
         y_block = MultiCategoryBlock if len(keys) > 1 or label_delim else CategoryBlock
     blocks = list(L(y_block))
@@ -196,9 +202,10 @@ class TextDataLoaders(DataLoaders):
             quoting=quoting,
             encoding=encoding,
         )
-        # An empty list of labels is not a missing one.
-        df = df.fillna({find_column(df.columns, column): "" for column in lists_of_labels})
-        return cls.from_df(df, path, **kwargs)
+        for name in (find_column(df.columns, column) for column in lists_of_labels):
+            cells = df[name].fillna("")  # An empty list of labels is not a missing one.
+            df[name] = [_tidy_labels(cell, kwargs["label_delim"]) for cell in cells]
+        return cls.from_df(df, Path(path).expanduser(), **kwargs)
 
     @classmethod
     def from_folder(
@@ -218,7 +225,7 @@ class TextDataLoaders(DataLoaders):
         **kwargs: Any,  # Also `encoding`, `extensions`, and `output_dir` to store the tokens
     ) -> DataLoaders:
         "Loaders for a folder of text files, in sorted order, each labelled by the folder it is in."
-        path, extensions = Path(path), kwargs.get("extensions") or [".txt"]
+        path, extensions = Path(path).expanduser(), kwargs.get("extensions") or [".txt"]
         if valid_pct is None:
             train, valid = list(L(train)), list(L(valid))
             files = _files_in(path, train, valid, extensions)
@@ -226,6 +233,9 @@ class TextDataLoaders(DataLoaders):
         else:
             files = list_files(path, extensions)
             splitter = splitter or RandomSplitter(valid_pct, seed)
+        if not files:
+            where = path if valid_pct is not None else f"the folders {train + valid} of {path}"
+            raise FileNotFoundError(f"there is no file with extensions={extensions!r} in {where}")
         options = _take_block_keywords(kwargs, TextBlock.from_folder) | {"tok": tok_tfm}
         block = TextBlock.from_folder(path, text_vocab, is_lm, seq_len, backwards, **options)
         return _from_blocks(

@@ -15,11 +15,18 @@ from fastai.text.data import TensorText
 from fastcore.basics import detuplify
 from torch.nn.utils.rnn import pad_sequence
 
-from ..loaders.datasets import as_corpus, take_rows
+from ..corpus.core import TokenCorpus
+from ..loaders.datasets import as_columns, take_rows
 from ..loaders.token_budget import TokenBudgetLoader
 
 # %% ../../nbs/training/20_interpretation.ipynb #3a8a6d2c
 _fastai_results_at = Interpretation.__getitem__
+
+
+def _stacked(column: TokenCorpus | torch.Tensor, pad_idx: int) -> torch.Tensor:
+    if not isinstance(column, TokenCorpus):
+        return column
+    return pad_sequence(list(map(torch.tensor, column)), True, pad_idx).as_subclass(TensorText)
 
 
 def _results_at(interpretation: Interpretation, indices: Any) -> tuple:
@@ -27,7 +34,8 @@ def _results_at(interpretation: Interpretation, indices: Any) -> tuple:
     loader = interpretation.dl
     if not isinstance(loader, TokenBudgetLoader):
         return _fastai_results_at(interpretation, indices)
-    positions = np.atleast_1d(np.arange(len(interpretation.losses))[np.asarray(indices)])
+    indices = indices if isinstance(indices, slice) else np.asarray(indices)
+    positions = np.atleast_1d(np.arange(len(interpretation.losses))[indices])
     # The losses are in the order of the items, without any that the loader skips.
     dataset = take_rows(loader.dataset, np.sort(loader.get_idxs())[positions])
     predictions, targets, decoded = interpretation.learn.get_preds(
@@ -36,12 +44,14 @@ def _results_at(interpretation: Interpretation, indices: Any) -> tuple:
         act=interpretation.act,
     )
     pad_idx = loader.pad_idx or 0  # It is None only for an empty dataset.
-    inputs = [
-        pad_sequence(list(map(torch.tensor, as_corpus(dataset, position))), True, pad_idx)
-        for position in range(loader.n_inp)
-    ]
-    texts = detuplify(tuple(tensor.as_subclass(TensorText) for tensor in inputs))
-    return texts, predictions, targets, decoded, interpretation.losses[positions.tolist()]
+    inputs = tuple(_stacked(column, pad_idx) for column in as_columns(dataset)[: loader.n_inp])
+    return (
+        detuplify(inputs),
+        predictions,
+        targets,
+        decoded,
+        interpretation.losses[positions.tolist()],
+    )
 
 
 def install() -> None:
