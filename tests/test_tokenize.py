@@ -1,16 +1,18 @@
+import functools
 import os
 import pickle
 import random
 import subprocess
 import sys
 import threading
+import types
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pyarrow as pa
 import pytest
-from fastai.text.core import BaseTokenizer
+from fastai.text.core import BaseTokenizer, WordTokenizer
 from fasttransform import Pipeline
 from hypothesis import given
 from hypothesis import strategies as st
@@ -184,6 +186,37 @@ def test_a_pickle_keeps_every_argument_and_names_no_internals():
         assert twin.settings() == tok.settings() and twin.split_idx == 1
         assert twin("A-b|a-b z.B.", split_idx=1) == tok("A-b|a-b z.B.", split_idx=1)
         assert pickled.count(b"nlpdl") == 1
+
+
+def test_fingerprints_follow_modules_class_data_and_cached_functions():
+    def module_rule(change):
+        module = types.ModuleType("cleaning")
+        module.__file__, module.clean = "cleaning.py", lambda text: text + change
+        return lambda text: module.clean(text)
+
+    def class_rule(change):
+        members = {"table": {"a": change}, "__call__": lambda self, text: self.table.get(text)}
+        return type("Rule", (), members)()
+
+    def cached_rule(change):
+        return functools.cache(lambda text: text + change)
+
+    for make in (module_rule, class_rule, cached_rule):
+        first, same, other = (Tokenize("space", rules=[make(x)]).fingerprint() for x in "aab")
+        assert first == same != other, make
+
+
+def test_a_tokenizer_class_gets_the_language_and_a_function_of_one_text_gets_advice():
+    assert Tokenize(WordTokenizer, lang="fr", rules=[])("L'été") == ["L'", "été"]
+    with pytest.raises(TypeError, match="map"):
+        Tokenize(str.split)("a b")
+
+
+def test_threads_leave_arrows_allocator_as_it_was():
+    usual, tok = pa.default_memory_pool().backend_name, Tokenize("space")
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(map(len, pool.map(tok.batch, [made_up_texts(50)] * 40)))) == 1
+    assert pa.default_memory_pool().backend_name == usual
 
 
 def test_fingerprints_follow_the_code_of_rules():

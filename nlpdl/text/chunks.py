@@ -7,7 +7,7 @@ __all__ = ['strings_between', 'bytes_and_bounds', 'Chunked', 'chunk_texts', 'in_
 
 # %% ../../nbs/text/13_chunks.ipynb #4ea6218a
 from collections.abc import Callable, Generator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -144,13 +144,13 @@ def in_parts(f: Callable[[list[str]], _T], texts: list[str], n_threads: int) -> 
 
 @contextmanager
 def _system_memory() -> Generator[None, None, None]:
-    "Arrow's own allocator clears so many fresh pages for a thread that it adds a fifth to a job."
-    usual = pa.default_memory_pool()
-    pa.set_memory_pool(pa.system_memory_pool())
-    try:
+    "Arrow's own allocator clears megabytes of fresh pages for each thread, which is slow."
+    usual, system = pa.default_memory_pool(), pa.system_memory_pool()
+    with ExitStack() as restore:
+        if usual.backend_name != system.backend_name:  # Else it may be another thread's doing
+            pa.set_memory_pool(system)
+            restore.callback(pa.set_memory_pool, usual)
         yield
-    finally:
-        pa.set_memory_pool(usual)
 
 
 @_system_memory()

@@ -25,7 +25,7 @@ from ..progress import Progress
 from .buffers import whitespace_mask
 from .chunks import strings_between
 from .readers import as_source
-from .sources import Part, TextSource
+from .sources import SourcePart, TextSource
 from .splitters import SpaceSplitter
 from .tokenize import Tokenize, as_tokenize
 from .tokens import TokenBatch, group_by_size, intern, map_threads
@@ -48,7 +48,7 @@ def _in_this_process(
         yield result, size
 
 
-def _in_a_worker(work: _Work, tok: Tokenize, parts: list[Part]) -> list[tuple[Any, int, int]]:
+def _in_a_worker(work: _Work, tok: Tokenize, parts: list[SourcePart]) -> list[tuple[Any, int, int]]:
     (part,) = parts
     texts = list(part)
     try:

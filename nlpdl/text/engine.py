@@ -43,9 +43,8 @@ def _case_markers(chunks: pa.Array) -> np.ndarray:
     capitalized = chunks.take(rows)
     markers = np.zeros(len(chunks), np.int32)
     for marker, form in ((2, pc.ascii_capitalize), (1, pc.ascii_upper)):
-        markers[rows[pc.equal(capitalized, form(capitalized)).to_numpy(zero_copy_only=False)]] = (
-            marker
-        )
+        has_form = pc.equal(capitalized, form(capitalized)).to_numpy(zero_copy_only=False)
+        markers[rows[has_form]] = marker
     return markers
 
 
@@ -74,14 +73,15 @@ def _linked_to_previous(chunked: Chunked, table: Part, links: Links) -> np.ndarr
     "Positions of the chunks that are linked to the one before."
     ends = np.cumsum(table.lengths)
     filled = np.flatnonzero(table.lengths)
-    lefts, rights = np.full((2, len(ends)), -1, np.int32)
-    for side, known, at in (
-        (lefts, links.lefts, ends - 1),
-        (rights, links.rights, ends - table.lengths),
-    ):
-        side[filled] = (
-            pc.index_in(table.tokens, known).fill_null(-1).to_numpy()[table.ids[at[filled]]]
-        )
+
+    def find(known: pa.Array, positions: np.ndarray) -> np.ndarray:
+        "For each distinct chunk, where its token at `positions` is in `known`, or -1."
+        found = np.full(len(ends), -1, np.int32)
+        numbers = pc.index_in(table.tokens, known).fill_null(-1).to_numpy()
+        found[filled] = numbers[table.ids[positions[filled]]]
+        return found
+
+    lefts, rights = find(links.lefts, ends - 1), find(links.rights, ends - table.lengths)
     may_follow, ids = rights >= 0, chunked.ids
     places = np.concatenate(
         [np.flatnonzero(may_follow.take(ids[s])) + s.start for s in slices(len(ids))]

@@ -10,13 +10,16 @@ import dis
 import hashlib
 import io
 import pickle
+import re
 import sysconfig
 import uuid
+from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 # %% ../../nbs/text/18_fingerprint.ipynb #2dfe5e59
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_CACHED: Any = type(cache(len))
 
 
 def _instructions(code: CodeType) -> list[tuple[str, str]]:
@@ -34,6 +37,18 @@ def _instructions(code: CodeType) -> list[tuple[str, str]]:
     return steps
 
 
+def _members(owner: type | ModuleType) -> list[Any]:
+    "The code and the plain data in a class or a module."
+    members = {name: getattr(value, "__func__", value) for name, value in vars(owner).items()}
+    code = FunctionType | _CACHED | ModuleType
+    data = str | bytes | int | float | tuple | list | set | frozenset | dict | re.Pattern
+    return [
+        value
+        for name, value in members.items()
+        if isinstance(value, code if name.startswith("__") else code | data)
+    ]
+
+
 class _Describer(pickle.Pickler):
     "Writes out what pickle would only name, and sorts what it would write in any order."
 
@@ -42,19 +57,20 @@ class _Describer(pickle.Pickler):
         self._seen: set[int] = set()
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, ModuleType):
-            return value.__name__
         if isinstance(value, set | frozenset):
             return repr(sorted(map(repr, value)))
-        if not isinstance(value, FunctionType | type):
+        if isinstance(value, _CACHED):
+            return [value.__wrapped__]
+        if not isinstance(value, FunctionType | type | ModuleType):
             return None
         if id(value) in self._seen:
-            return value.__qualname__
+            return value.__name__
         self._seen.add(id(value))
         if isinstance(value, type):
-            members = [getattr(member, "__func__", member) for member in vars(value).values()]
-            kinds = FunctionType | str | int | float | tuple | list | set
-            return value.__qualname__, value.__bases__, [m for m in members if isinstance(m, kinds)]
+            return value.__qualname__, value.__bases__, _members(value)
+        if isinstance(value, ModuleType):
+            is_library = (getattr(value, "__file__", None) or _LIBRARIES[0]).startswith(_LIBRARIES)
+            return value.__name__, [] if is_library else _members(value)
         steps = _instructions(value.__code__)
         if value.__code__.co_filename.startswith(_LIBRARIES):
             names = []
@@ -70,6 +86,6 @@ def fingerprint_of(value: object) -> str:
     description = io.BytesIO()
     try:
         _Describer(description).dump(value)
-    except (TypeError, ValueError, RecursionError, pickle.PicklingError):
+    except (AttributeError, TypeError, ValueError, RecursionError, pickle.PicklingError):
         return uuid.uuid4().hex
     return hashlib.sha256(description.getvalue()).hexdigest()

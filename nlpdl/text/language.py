@@ -103,6 +103,13 @@ class Links(NamedTuple):
     linked: np.ndarray  # bool, `[len(lefts), len(rights)]`
 
 
+def _number(groups: dict[str, set[str]]) -> tuple[pa.Array, dict[str, np.ndarray]]:
+    "The tokens of all the groups, and the positions of each group's among them."
+    tokens = {token: row for row, token in enumerate(set().union(*groups.values()))}
+    positions = {key: np.array([tokens[token] for token in group]) for key, group in groups.items()}
+    return pa.array(tokens, pa.large_string()), positions
+
+
 def _find_links(defaults: Any, special_cases: dict[str, list[str]]) -> Links:
     cases = [text for text in special_cases if text == text.strip()]
     patterns = _tokenize_together(_build_tokenizer(defaults, {}), cases)
@@ -112,20 +119,12 @@ def _find_links(defaults: Any, special_cases: dict[str, list[str]]) -> Links:
         as_last[pattern[-1]].add(special_cases[text][-1])
         as_first[pattern[0]].add(special_cases[text][0])
     pairs = {pair for pattern in patterns for pair in pairwise(pattern)}
-    lefts: dict[str, int] = {}
-    rights: dict[str, int] = {}
-    rows = {
-        a: [lefts.setdefault(t, len(lefts)) for t in {a, *as_last[a]}]
-        for a in {a for a, _ in pairs}
-    }
-    columns = {
-        b: [rights.setdefault(t, len(rights)) for t in {b, *as_first[b]}]
-        for b in {b for _, b in pairs}
-    }
+    lefts, rows = _number({left: {left, *as_last[left]} for left, _ in pairs})
+    rights, columns = _number({right: {right, *as_first[right]} for _, right in pairs})
     linked = np.zeros((len(lefts), len(rights)), bool)
     for left, right in pairs:
-        linked[np.array(rows[left])[:, None], columns[right]] = True
-    return Links(pa.array(lefts, pa.large_string()), pa.array(rights, pa.large_string()), linked)
+        linked[rows[left][:, None], columns[right]] = True
+    return Links(lefts, rights, linked)
 
 # %% ../../nbs/text/14_language.ipynb #79bab805
 _MOST_WORDS = 200_000

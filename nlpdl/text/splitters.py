@@ -112,6 +112,12 @@ class SegmenterSplitter(Splitter):
         return {"tok": "spacy", "lang": self.lang, "special_toks": list(self.special_tokens)}
 
 # %% ../../nbs/text/17_splitters.ipynb #ee3355d5
+_ADVICE = (
+    "tok must take a list of texts and give a list of tokens for each; "
+    "for a function f of one text, pass lambda texts: map(f, texts)"
+)
+
+
 @dataclass
 class ObjectSplitter(Splitter):
     "A tokenizer in fastai's style."
@@ -119,12 +125,13 @@ class ObjectSplitter(Splitter):
     tokenizer: Any
 
     def _split_all(self, texts: list[str]) -> list[list[str]]:
-        results = list(self.tokenizer(texts))
+        try:
+            results = list(self.tokenizer(texts))
+        except (TypeError, AttributeError, ValueError) as error:
+            error.add_note(_ADVICE)
+            raise
         if len(results) != len(texts) or any(isinstance(result, str) for result in results):
-            raise TypeError(
-                f"{self.tokenizer!r} must take a list of texts and give a list of tokens for each; "
-                "for a function f of one text, pass lambda texts: map(f, texts)"
-            )
+            raise TypeError(_ADVICE)
         return [list(tokens) for tokens in results]
 
     def split(self, text: str) -> list[str]:

@@ -34,7 +34,9 @@ def _choose_splitter(
     if delimiter is not None and not (tok == "space" and isinstance(delimiter, str) and delimiter):
         raise ValueError(f'delimiter={delimiter!r} must be a non-empty string, with tok="space"')
     if isinstance(tok, type):
-        tok = tok()
+        tok = tok() if lang == "en" else tok(lang=lang)
+    if isinstance(tok, Tokenize):
+        raise TypeError("tok is a Tokenize already; use it as it is")
     if isinstance(tok, Splitter):
         return tok
     if is_huggingface(tok):
@@ -123,7 +125,7 @@ class Tokenize(Transform):
         self,
         tok: Any = "spacy",  # "spacy", "space", "char" or a tokenizer object
         *,
-        lang: str = "en",  # spaCy's code for the language
+        lang: str = "en",  # For "spacy" or a tokenizer's class: the code of the language
         rules: Sequence[Rule] | None = None,  # Applied to each text; `[]` for none
         delimiter: str | None = None,  # For "space"; by default any whitespace
         post_rules: Sequence[Rule] | None = None,  # Applied to each token; `[]` for none
@@ -132,7 +134,8 @@ class Tokenize(Transform):
     ) -> None:
         super().__init__()
         self.splitter = _choose_splitter(tok, lang, delimiter, special_toks)
-        usual, usual_post = [], []
+        usual: list[Rule] = []
+        usual_post: list[Rule] = []
         if isinstance(self.splitter, SpacySplitter | SegmenterSplitter | ObjectSplitter):
             usual = getattr(defaults, "text_proc_rules", [apply_default_rules])
             usual_post = getattr(defaults, "text_postproc_rules", [show_spaces])
@@ -251,7 +254,7 @@ class Tokenize(Transform):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Tokenize.__init__(self, **_with_rules(state["arguments"]))
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
 
     def __repr__(self) -> str:
         shown = self.settings().items()

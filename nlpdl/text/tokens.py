@@ -47,6 +47,8 @@ class TokenBatch(Sequence[list[str]]):
         return len(self.offsets) - 1
 
     def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice) and not -len(self) <= index < len(self):
+            raise IndexError(f"there is no text {index:,} in a batch of {len(self):,}")
         rows = range(len(self))[index]
         if isinstance(rows, range):
             return [self[row] for row in rows]
