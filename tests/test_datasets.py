@@ -85,8 +85,8 @@ def test_a_literal_xxfake_gets_fastais_id_also_after_pickling(vocab):
         assert ids.tolist() == theirs(tokens).tolist()
 
 
-def test_setup_on_texts_that_are_not_tokenized_warns():
-    with pytest.warns(UserWarning, match="holds characters.*TfmdLists"):
+def test_setup_on_texts_that_are_not_tokenized_is_refused():
+    with pytest.raises(TypeError, match="lists of tokens.*TfmdLists"):
         stock.Pipeline([Tokenize(), Numericalize()]).setup(TEXTS)
 
 

@@ -6,7 +6,6 @@
 __all__ = ['Tokenized', 'Numericalize']
 
 # %% ../../nbs/loaders/01_numericalize.ipynb #22b46ff9
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -55,16 +54,15 @@ def _count_rows(batch: TokenBatch, rows: np.ndarray) -> tuple[list[str], np.ndar
 
 
 def _count_lists(texts: Iterable[Iterable[str]]) -> Counter[str]:
-    counter, has_strings = Counter[str](), False
+    counter = Counter[str]()
     for tokens in texts:
-        has_strings |= isinstance(tokens, str)
+        if isinstance(tokens, str):
+            raise TypeError(
+                f"Numericalize is set up on lists of tokens, but got {tokens!r:.60}; call "
+                "setup(Tokenize().batch(texts)), or use TfmdLists(texts, transforms), since "
+                "Pipeline.setup gives every transform the raw items"
+            )
         counter.update(tokens)
-    if has_strings:  # `Pipeline.setup` gives every transform the same items.
-        warnings.warn(
-            "Numericalize was set up on strings, so its vocab holds characters; give it lists of "
-            "tokens, or put it behind Tokenize in a TfmdLists",
-            stacklevel=2,
-        )
     return counter
 
 # %% ../../nbs/loaders/01_numericalize.ipynb #00c961e9
