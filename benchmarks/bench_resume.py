@@ -24,9 +24,9 @@ import numpy as np
 from benchmarks.harness import Result, best_time, require_equal
 from nlpdl import LanguageModelLoader, PackedLoader, TokenBudgetLoader, TokenCorpus
 from nlpdl.corpus.contents import Contents
-from nlpdl.plans.batches import offsets_of
 from nlpdl.plans.cursor import Cursor
 from nlpdl.plans.epochs import BudgetPlanner, make_budget
+from nlpdl.ragged import offsets_of
 
 MAX_TOKENS, N_RANKS = 4096, 512
 

@@ -239,3 +239,9 @@ def test_corpora_with_other_vocabs_are_refused(corpus):
         TextDataLoaders.from_corpus(corpus, other)
     with pytest.raises(ValueError, match="vocab"):
         TextDataLoaders.from_corpus(corpus, corpus, bs=2).test_dl(other)
+
+
+def test_a_filtered_series_of_ids_is_read_by_position():
+    ids = pd.Series([[2, 3, 4], [5, 6]], index=[7, 9])
+    x, y = LanguageModelLoader(ids, bs=1, seq_len=4).one_batch()
+    assert (x.tolist(), y.tolist()) == ([[2, 3, 4, 5]], [[3, 4, 5, 6]])

@@ -12,7 +12,7 @@ import nlpdl
 
 PACKAGE = Path(nlpdl.__file__).parent
 LAYERS = [
-    *["display", "progress", "jobs", "parallel", "text", "corpus", "plans", "dialog"],
+    *["ragged", "display", "progress", "jobs", "parallel", "text", "corpus", "plans", "dialog"],
     *["loaders", "training", "demo", "cli"],
 ]
 MODULES = {

@@ -19,9 +19,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .contents import Contents, Piece, data_fingerprint, offsets_from
+from .contents import Contents, Piece, data_fingerprint
 from .store import open_store, scratch_folder, write_store
 from ..parallel import worker_count
+from ..ragged import offsets_of
 from ..text.counting import Counts, TokenTable, counts_of, map_parts
 from ..text.rules import SPECIAL_TOKENS
 from ..text.sources import TextSource
@@ -156,7 +157,7 @@ class Build:
             pieces = list(stream) or [(np.empty(0, id_type(len(vocab))), np.empty(0, np.int64))]
         columns = zip(*pieces, strict=True)
         ids, lengths = pieces[0] if len(pieces) == 1 else map(np.concatenate, columns)
-        return Contents(ids, offsets_from(lengths), vocab, self.tok)
+        return Contents(ids, offsets_of(lengths), vocab, self.tok)
 
     def _recipe(self) -> str | None:
         if (source := self.source.fingerprint()) is None:

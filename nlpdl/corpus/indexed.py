@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .contents import Contents, array_digest, data_fingerprint, map_array, offsets_from
+from .contents import Contents, array_digest, data_fingerprint, map_array
+from ..ragged import offsets_of
 from ..text.vocab import Vocab
 
 # %% ../../nbs/corpus/04_indexed.ipynb #ef5004ad
@@ -67,7 +68,7 @@ def read_index(file: Path) -> tuple[np.dtype, np.ndarray]:
     dtype = np.dtype(types[code])
     lengths = content[start : start + 4 * n].view("<i4")
     positions = content[start + 4 * n : start + 12 * n].view("<i8")
-    offsets = offsets_from(lengths)
+    offsets = offsets_of(lengths)
     wrong = np.flatnonzero((lengths < 0) | (positions != offsets[:-1] * dtype.itemsize))
     if len(wrong):
         raise ValueError(

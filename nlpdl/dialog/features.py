@@ -20,9 +20,10 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .records import DONTCARE, Dialog, Dialogs, check_hypotheses
-from ..plans.batches import IGNORED, offsets_of
+from ..plans.batches import IGNORED
 from ..plans.checks import whole_number
 from ..plans.kernels import compiled
+from ..ragged import offsets_of
 from ..text.vocab import Vocab, as_vocab
 
 # %% ../../nbs/dialog/07_features.ipynb #9b192696

@@ -135,7 +135,7 @@ def as_dataset(
             raise ValueError("a fastai dataset brings its own targets; leave out targets=")
         return data
     columns = [data]
-    if not isinstance(data, TokenCorpus) and len(data) and _is_pair(data[0]):
+    if not isinstance(data, TokenCorpus) and len(data) and _is_pair(next(entries(data))):
         columns = [list(column) for column in zip(*entries(data), strict=True)]
     if targets is not None:
         _check_count(data, targets)

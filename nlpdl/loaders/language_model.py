@@ -24,9 +24,9 @@ from ..corpus.core import TokenCorpus
 from ..display import Table
 from .base import Loader, as_tensor
 from .datasets import as_corpus, as_dataset
-from ..plans.batches import offsets_of
 from ..plans.checks import whole_number
 from ..plans.windows import Stream, WindowPlan, fixed_window_lengths, window_lengths
+from ..ragged import offsets_of
 
 # %% ../../nbs/loaders/04_language_model.ipynb #a8b5a25b
 class LanguageModelType(Enum):

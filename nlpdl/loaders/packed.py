@@ -17,9 +17,10 @@ from ..display import Table, shorten
 from .base import Loader, as_tensor
 from .datasets import as_corpus, as_dataset
 from .padding import DEFAULT_PAD_IDX
-from ..plans.batches import IGNORED, join_ranges, offsets_of
+from ..plans.batches import IGNORED
 from ..plans.checks import whole_number
 from ..plans.packing import PackedRows, pack_sequences
+from ..ragged import join_ranges, offsets_of
 
 # %% ../../nbs/loaders/07_packed.ipynb #e8a8cee9
 def is_padding(batch: Any, pad_idx: int) -> torch.Tensor:

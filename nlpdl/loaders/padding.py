@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..corpus.core import TokenCorpus
-from ..plans.batches import offsets_of
+from ..ragged import offsets_of
 
 # %% ../../nbs/loaders/05_padding.ipynb #2b045ab1
 DEFAULT_PAD_IDX = 1  # fastai's

@@ -12,6 +12,7 @@ import numpy as np
 
 from .batches import Batches
 from .checks import whole_number
+from ..ragged import offsets_of
 
 # %% ../../nbs/plans/20_buckets.ipynb #c75a3fc9
 def best_buckets(
@@ -20,7 +21,7 @@ def best_buckets(
 ) -> list[int]:  # Ascending; the last is the greatest length
     "The buckets that serve `lengths` at the least cost. Time is quadratic in the distinct lengths."
     widths, counts = np.unique(lengths, return_counts=True)
-    before = np.concatenate([[0], np.cumsum(counts)])
+    before = offsets_of(counts)
     costs, cuts = np.zeros(len(widths) + 1), [0]
     for end, width in enumerate(widths, 1):
         sizes = before[end] - before[:end]

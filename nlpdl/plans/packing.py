@@ -14,8 +14,9 @@ from typing import Any, overload
 
 import numpy as np
 
-from .batches import Batches, longest_first, offsets_of
+from .batches import Batches, longest_first
 from .checks import Integers, as_lengths, whole_number
+from ..ragged import offsets_of
 
 # %% ../../nbs/plans/14_packing.ipynb #937c2035
 @dataclass(frozen=True)

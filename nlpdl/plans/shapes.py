@@ -10,10 +10,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .batches import Batches, offsets_of
+from .batches import Batches
 from .budget import NumTokens, lengths_in_order
 from .checks import Integers, as_integers, as_lengths, whole_number
 from .kernels import run_kernel
+from ..ragged import offsets_of
 
 # %% ../../nbs/plans/12_shapes.ipynb #04f4c61d
 Shape = tuple[int, int]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .batches import join_ranges, offsets_of
+from ..ragged import join_ranges, offsets_of
 
 # %% ../../nbs/plans/02_windows.ipynb #a4013743
 _DEVIATION = 5

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from ..ragged import offsets_of
 from .buffers import TEXT_START, join_texts, whitespace_mask
 from nlpdl.text.tokens import (
     Part,
@@ -75,14 +76,14 @@ def chunk_texts(
     join: Callable[[list[str]], bytes] = join_texts,  # Makes a buffer of some texts
 ) -> Chunked:
     "Cut `texts` into chunks and number those."
-    blocks, tables, lengths = [], [], [np.zeros(1, np.int64)]
+    blocks, tables, lengths = [], [], []
     for group in group_by_size(texts, _BLOCK):
         chunks, sizes = _cut(join(group))
         block, table = intern(chunks)
         blocks.append(block.astype(np.min_scalar_type(len(table))))
         tables.append(table)
         lengths.append(sizes)
-    offsets = np.cumsum(np.concatenate(lengths))
+    offsets = offsets_of(np.concatenate(lengths))
     if len(blocks) == 1:
         return Chunked(block.copy(), offsets, table)
     encoded = pa.chunked_array(tables).dictionary_encode().chunks
@@ -173,4 +174,4 @@ def by_chunks(
     outs = np.split(ids, np.cumsum([part.sum() for part in weights[:-1]], dtype=np.int64))
     jobs = zip(parts, cut_like(merged.ids, weights), outs, strict=True)
     lengths = map_threads(lambda job: _gather(*job), list(jobs), n_threads)
-    return TokenBatch(ids, np.cumsum(np.concatenate([[0], *lengths])), merged.strings, counts)
+    return TokenBatch(ids, offsets_of(np.concatenate(lengths)), merged.strings, counts)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..ragged import offsets_of
 from .buffers import join_texts, join_with_rules
 from nlpdl.text.chunks import (
     Chunked,
@@ -31,7 +32,7 @@ from .tokens import Part, Splitter, TokenBatch, intern, part_from_lists, slices
 def _without_leading_space(chunks: pa.Array) -> pa.Array:
     data, bounds = bytes_and_bounds(chunks)
     has_space = data[bounds[:-1]] == ord(" ")
-    removed = np.concatenate([[0], np.cumsum(has_space)])
+    removed = offsets_of(has_space)
     return strings_between(np.delete(data, bounds[:-1][has_space]), bounds - removed)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..ragged import offsets_of
 from .chunks import bytes_and_bounds, strings_between
 from .language import Language
 from .tokens import intern
@@ -167,5 +168,5 @@ def split_chunks(
     numbers, distinct = intern(shapes)
     tokens = pa.array(language.split_each(distinct.to_pylist()), pa.list_(pa.string()))
     widths = pa.ListArray.from_arrays(tokens.offsets, pc.binary_length(tokens.values)).take(numbers)
-    cuts = origins[np.concatenate([[0], np.cumsum(widths.values.to_numpy())])]
+    cuts = origins[offsets_of(widths.values.to_numpy())]
     return strings_between(bytes_and_bounds(chunks)[0], cuts), np.diff(widths.offsets.to_numpy())

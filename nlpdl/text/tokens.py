@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..ragged import offsets_of
 from .rules import show_spaces
 
 # %% ../../nbs/text/11_tokens.ipynb #8c5f4077
@@ -154,7 +155,7 @@ def merge_parts(parts: Sequence[Part], n_threads: int = 0) -> TokenBatch:
             part_ids[index][where] = table.take(parts[index].ids[where])
 
     map_threads(renumber, range(len(parts)), n_threads)
-    offsets = np.cumsum(np.concatenate([[0], *(part.lengths for part in parts)]), dtype=np.int64)
+    offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
     return TokenBatch(ids, offsets, tokens, counts)
 
 # %% ../../nbs/text/11_tokens.ipynb #51b692e5
