@@ -2,9 +2,6 @@
 
 import os
 import shutil
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import fastai.distributed  # noqa: F401 (it adds `distrib_ctx`)
@@ -13,32 +10,21 @@ import torch
 from fastai.callback.core import Callback
 from training_cases import (
     LOADERS,
+    LOOPBACK,
     as_lists,
     fresh_processes,
     make_learner,
     make_loader,
     make_turn_iter,
+    torchrun,
     uneven_size,
 )
 
 from nlpdl import Checkpoint
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
 
 def launch(folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = [Path(__file__).with_name("distributed_script.py"), folder]
-    environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen([*torchrun, *address, *script], env=environment, cwd=folder) as process:
-        try:
-            assert process.wait(400) == 0
-        finally:
-            process.terminate()  # torchrun then ends its workers.
+    torchrun(folder, Path(__file__).with_name("distributed_script.py"), folder)
     return [torch.load(folder / f"rank{rank}.pth", weights_only=False) for rank in range(2)]
 
 

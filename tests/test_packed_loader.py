@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from fastai.text.all import Callback, CrossEntropyLossFlat, DataLoaders, Learner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recipes import recipes_in
 
 from nlpdl import PackedLoader, Throughput, TokenCorpus, TokenPerplexity, packed_attention_mask
 
@@ -117,6 +118,10 @@ def test_on_distilgpt2_each_documents_loss_equals_its_loss_alone(imdb_sample):
         model.set_attn_implementation("eager")
         added = packed_attention_mask(position_ids, dtype=model.dtype)
         assert packed_losses(added) == pytest.approx(alone, abs=1e-4)
+        names = globals() | locals()
+        exec(*recipes_in("loaders/09_packed"), names)
+    mean = np.average(alone, weights=np.array(lengths) - 1)
+    assert names["loss"].item() == pytest.approx(mean, abs=1e-4)
 
 
 def test_a_bad_batch_size_is_refused_at_once_under_either_name():

@@ -1,28 +1,18 @@
 """The manual's recipes for real translation data, on Multi30k and IWSLT14."""
 
-import re
 from itertools import islice
-from pathlib import Path
 
-import nbformat
 import numpy as np
+from recipes import cells_of, recipes_in
 
 from nlpdl import TokenBudgetLoader, TokenCorpus, Vocab
-
-
-def cells_and_recipe(name):
-    "A notebook's cells, and the one block of code in its prose."
-    path = Path(__file__).parents[1] / "nbs" / f"{name}.ipynb"
-    cells = [cell.source for cell in nbformat.read(path, as_version=4).cells]
-    (recipe,) = re.findall(r"```python\n(.*?)```", "\n".join(cells), flags=re.DOTALL)
-    return cells, recipe
 
 
 def test_fairseqs_files_go_into_a_loader(data, tmp_path, monkeypatch):
     (tmp_path / "data-bin").symlink_to(data / "fairseq" / "iwslt14.tokenized.de-en")
     monkeypatch.chdir(tmp_path)
     names = {"Vocab": Vocab, "TokenCorpus": TokenCorpus}
-    exec(cells_and_recipe("guides/01_migration")[1], names)
+    exec(*recipes_in("guides/01_migration"), names)
 
     english = Vocab.load("data-bin/dict.en.txt", format="fairseq")
     source, target = names["source"], TokenCorpus.open_indexed("data-bin/valid.de-en.en", english)
@@ -37,7 +27,7 @@ def test_the_validation_loss_falls_on_multi30k(data, tmp_path, monkeypatch):
             (tmp_path / name).write_bytes(b"".join(islice(file, n_lines)))
     monkeypatch.chdir(tmp_path)
 
-    cells, recipe = cells_and_recipe("tutorials/03_translation")
+    cells, (recipe,) = cells_of("tutorials/03_translation"), recipes_in("tutorials/03_translation")
     (imports,) = (cell for cell in cells if cell.startswith("import "))
     (model,) = (cell for cell in cells if cell.startswith("class Translator"))
     names = {}

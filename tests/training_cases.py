@@ -2,6 +2,10 @@
 
 import json
 import multiprocessing
+import os
+import socket
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -130,3 +134,21 @@ def fresh_processes():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fastai.text.all", "torch._dynamo", "nlpdl.all"])
     return context
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def torchrun(folder, *script):
+    "Run a script in two processes."
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen([*launcher, *address, *script], env=environment, cwd=folder) as process:
+        try:
+            assert process.wait(400) == 0
+        finally:
+            process.terminate()  # torchrun then ends its workers.
