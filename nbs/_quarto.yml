@@ -8,6 +8,8 @@ format:
     toc: true
     keep-md: true  # Or Quarto deletes the Markdown twin, which has the name of its own scratch file
     code-overflow: wrap
+    grid:
+      body-width: 960px  # Fits 100 columns of code
   commonmark:
     variant: +pipe_tables
     wrap: preserve

@@ -53,6 +53,7 @@ def write_markdown(notebook: Path) -> None:
     text = (SITE / f"{page}.md").read_text("utf-8")
     text = SOURCE_LINK.sub("", text.partition("DO NOT EDIT! -->")[2]).strip()
     text = CODE_OR_LINK.sub(lambda found: relink(found[2], page) if found[2] else found[0], text)
+    text = text.replace(" data-fig-alt=", " alt=")
     title = "".join(json.loads(notebook.read_text("utf-8"))["cells"][0]["source"])
     notice = f"<!-- Generated from {notebook.relative_to(ROOT).as_posix()} by make docs. -->"
     path.parent.mkdir(parents=True, exist_ok=True)
