@@ -58,7 +58,7 @@ def mark_character_repeats(text: str) -> str:
 def mark_word_repeats(text: str) -> str:
     "`no no no` becomes ` xxwrep 3 no `."
     return _WORD_RUN.sub(
-        lambda run: f" {TK_WREP} {len(run[2].split()) + 1} {run[1]} {run[3]}", text
+        lambda run: f" {TK_WREP} {run[2].count(run[1]) + 1} {run[1]} {run[3]}", text
     )
 
 # %% ../../nbs/text/09_rules.ipynb #4d771c9c
