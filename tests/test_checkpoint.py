@@ -19,7 +19,8 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import OptimWrapper, ranger
 from fastai.torch_core import set_seed
-from training_cases import as_lists, fresh_processes, make_learner
+from processes import fresh_processes
+from training_cases import as_lists, make_learner
 
 from nlpdl import Checkpoint, LanguageModelLoader, WindowLR
 from nlpdl.training.checkpoint import _read

@@ -8,11 +8,11 @@ import fastai.distributed  # noqa: F401 (it adds `distrib_ctx`)
 import pytest
 import torch
 from fastai.callback.core import Callback
+from processes import fresh_processes
 from training_cases import (
     LOADERS,
     LOOPBACK,
     as_lists,
-    fresh_processes,
     make_learner,
     make_loader,
     make_turn_iter,

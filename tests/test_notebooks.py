@@ -1,16 +1,59 @@
+"""Every notebook runs, in a process and a folder of its own."""
+
+import os
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import nbformat
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
+from processes import fresh_processes
 
 NBS = Path(__file__).parents[1] / "nbs"
-NOTEBOOKS = sorted(path for path in NBS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+NOTEBOOKS = sorted(
+    path.relative_to(NBS).as_posix()
+    for path in NBS.rglob("*.ipynb")
+    if ".ipynb_checkpoints" not in path.parts
+)
+TUTORIALS = [name for name in NOTEBOOKS if name.startswith(("index", "tutorials/"))]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.relative_to(NBS).as_posix())
-def test_notebook_runs(path, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def run_cells(sources, folder):
+    "The first cell that fails, with its traceback."
+    os.chdir(folder)
+    os.environ["IPYTHONDIR"] = str(folder / ".ipython")
+    shell = InteractiveShell.instance()
+    for source in sources:
+        result = shell.run_cell(source, store_history=True)
+        if error := result.error_before_exec or result.error_in_exec:
+            return "\n".join([source, *traceback.format_exception(error)])
+    return None
+
+
+def failure_of(sources, folder):
+    with ProcessPoolExecutor(1, fresh_processes()) as pool:
+        return pool.submit(run_cells, sources, folder).result()
+
+
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_tutorial_runs_in_jupyter(name, tmp_path):
+    notebook = nbformat.read(NBS / name, as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert all(cell.execution_count for cell in code)
+    assert all(cell.execution_count for cell in code_cells(notebook))
+
+
+@pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name not in TUTORIALS])
+def test_notebook_runs(name, tmp_path):
+    sources = [cell.source for cell in code_cells(nbformat.read(NBS / name, as_version=4))]
+    failure = failure_of(sources, tmp_path)
+    assert failure is None, failure
+
+
+def test_a_failing_cell_is_noticed(tmp_path):
+    assert "ZeroDivisionError" in failure_of(["x = 0", "1 / x", "x"], tmp_path)

@@ -1,7 +1,6 @@
 """One small loader and learner of each kind, for the tests of resuming and of several processes."""
 
 import json
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -127,13 +126,6 @@ def as_lists(batch):
     if hasattr(batch, "bucket_key"):
         return as_lists([*batch.data, *batch.label])
     return [as_lists(part) for part in batch] if isinstance(batch, list | tuple) else batch
-
-
-def fresh_processes():
-    "Starts processes from one that has imported all this and never trained, which saves seconds."
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fastai.text.all", "torch._dynamo", "nlpdl.all"])
-    return context
 
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
