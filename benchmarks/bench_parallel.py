@@ -1,12 +1,11 @@
 """Parallel map
 
 The CPU-bound work is pure Python, in 400 items of uneven cost, sized to take about 10 s in one
-thread. The short items are the 25,000 IMDB reviews, each reduced to its number of distinct words;
-there the peer is fastcore's `parallel`, which sends items one by one. Every parallel time includes
-starting and ending the workers.
+thread; the two sides take turns, and each has its best of five. The short items are the 25,000 IMDB
+reviews, each reduced to its number of distinct words; there the peer is fastcore's `parallel`,
+which sends items one by one. Every parallel time includes starting and ending the workers.
 """
 
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -40,15 +39,11 @@ def cpu_bound(seconds: float) -> Iterator[Result]:
     steps_per_second = 10**6 / best_time(partial(spin, 10**6))
     usual = steps_per_second * seconds / N_ITEMS
     items = [int(usual * (0.2 + 0.4 * (n % 5))) for n in range(N_ITEMS)]
-    start = time.perf_counter()
-    expected = spin_all(items)
-    serial = time.perf_counter() - start
-
-    def ours() -> None:
-        found = parallel_chunks(spin_all, items, N_WORKERS, progress=False)
-        require_equal(found, expected, "CPU-bound work")
-
-    parallel = best_time(ours, repeats=2)
+    theirs = partial(spin_all, items)
+    ours = partial(parallel_chunks, spin_all, items, N_WORKERS, progress=False)
+    require_equal(ours(), theirs(), "CPU-bound work")
+    times = [(best_time(theirs, 1), best_time(ours, 1)) for _ in range(5)]
+    serial, parallel = map(min, zip(*times, strict=True))
     yield Result(
         f"`parallel_chunks` on {N_WORKERS} workers, {serial:.0f} s of CPU-bound work",
         N_ITEMS / parallel,
@@ -71,7 +66,7 @@ def short_items(texts: list[str]) -> Iterator[Result]:
         len(texts) / best_time(ours),
         "items/s",
         "fastcore's `parallel`",
-        len(texts) / best_time(theirs, repeats=1),
+        len(texts) / best_time(theirs),
     )
 
 

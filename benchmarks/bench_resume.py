@@ -59,7 +59,7 @@ def planning_and_resuming(name: str, make: Callable[[], Any], sorting: float) ->
     met = planning < 3 * sorting
     yield Result(f"{name}: plan an epoch", planning, "s", "np.argsort", sorting, "ratio < 3", met)
     times = [
-        (best_time(first_batch, 1), best_time(partial(first_batch, state), 1)) for _ in range(5)
+        (best_time(first_batch, 1), best_time(partial(first_batch, state), 1)) for _ in range(15)
     ]
     starting, resuming = np.min(times, axis=0).tolist()
     task, peer = f"{name}: resume at the last batch", "start at the first"
