@@ -12,12 +12,14 @@ from tokenizers import Tokenizer, models
 from ulmfit_tools import TINY, items_of, made_up_reviews, tiny_classifier
 
 from nlpdl import (
+    Dialog,
     LanguageModelLoader,
     LanguageModelType,
     TextDataLoaders,
     Throughput,
     TokenAccuracy,
     TokenPerplexity,
+    Turn,
     WindowLR,
     bilm_learner,
 )
@@ -116,3 +118,36 @@ def test_a_classifier_of_version_1_loads():
 def test_a_language_model_of_version_1_loads():
     learn = load("language_model_v1.pkl")
     assert learn.predict("A GREAT", 2, temperature=0.1, no_bar=True) == "a GREAT film !"
+
+
+def test_a_bidirectional_model_of_version_1_loads():
+    learn = load("bidirectional_v1.pkl")
+    assert learn.predict("a film", 3, temperature=1e-4) == "a film do n't i"
+    assert learn.predict("a film", 3, temperature=1e-4, backwards=True) == "! < br a film"
+
+
+def test_packed_loaders_of_version_1_load():
+    new = load("packed_v1.pkl").dls.test_dl(["A GREAT film!", "Dull."])
+    assert [part[0, :12].tolist() for part in new.one_batch()] == [
+        [2, 25, 7, 33, 20, 11, 2, 8, 34, 27, 1, 1],
+        [0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 0, 0],
+        [25, 7, 33, 20, 11, -100, 8, 34, 27, -100, -100, -100],
+    ]
+
+
+def test_a_hugging_face_classifier_of_version_1_loads():
+    learn = load("huggingface_v1.pkl")
+    new = learn.dls.test_dl(["A GREAT films!"])
+    assert new.dataset[0][0].tolist() == [2, 7, 8, 5, 14, 13, 3]
+    assert new.decode_batch(new.one_batch()) == [("[CLS] a great films! [SEP]",)]
+    probabilities = learn.predict("A GREAT films!")[2].tolist()
+    assert probabilities == pytest.approx([0.4327, 0.3634, 0.2039], abs=1e-4)
+
+
+def test_a_tracker_of_version_1_loads():
+    turns = [
+        Turn(["thai food", "uh food"], [0.7, 0.2], "welcomemsg"),
+        Turn(["in the north"], [0.9], "request area"),
+    ]
+    states = load("tracker_v1.pkl").track([Dialog("new", turns)])
+    assert states == [[{"food": "thai"}, {"food": "thai", "area": "north"}]]
