@@ -27,7 +27,7 @@ from benchmarks.harness import (
     megabytes,
     require_equal,
 )
-from nlpdl.text.readers import read_texts
+from nlpdl.io.readers import read_texts
 
 FORMATS = ["txt", "txt.gz", "csv", "tsv", "jsonl", "parquet"]
 RUNS = {

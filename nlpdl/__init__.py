@@ -9,10 +9,12 @@ __all__ = []
 from importlib import import_module
 from typing import Any
 
+from .moved import install as _keep_old_paths
+
 # %% ../nbs/90_api.ipynb #7bbb9ce0
 _MODULES = {
     "parallel": ["parallel_chunks", "iter_chunks"],
-    "text.readers": ["read_texts"],
+    "io.readers": ["read_texts"],
     "text.tokenize": ["Tokenize"],
     "text.vocab": ["Vocab"],
     "corpus.core": ["TokenCorpus"],
@@ -28,20 +30,22 @@ _MODULES = {
     "loaders.language_model": ["LanguageModelType", "LanguageModelLoader"],
     "loaders.token_budget": ["TokenBudgetLoader"],
     "loaders.packed": ["PackedLoader", "packed_attention_mask"],
-    "loaders.dialog": ["DialogLoader", "DialogDataLoaders"],
+    "loaders.dialogs": ["DialogLoader"],
+    "factories.dialogs": ["DialogDataLoaders"],
     "loaders.turn_iter": ["DSTTurnIter"],
-    "loaders.blocks": ["TextBlock"],
-    "loaders.factories": ["TextDataLoaders"],
-    "training.patching": ["patch_fastai"],
+    "factories.blocks": ["TextBlock"],
+    "factories.text": ["TextDataLoaders"],
+    "loaders.adapter.patching": ["patch_fastai"],
     "training.metrics": ["TokenPerplexity", "TokenAccuracy"],
     "training.callbacks": ["Throughput", "WindowLR"],
     "training.checkpoint": ["Checkpoint"],
-    "training.generation": ["generate"],
-    "training.bilm": ["bilm_learner"],
-    "training.tracker": ["dialog_learner", "JointGoalAccuracy"],
+    "models.generation": ["generate"],
+    "models.bilm": ["bilm_learner"],
+    "models.tracker": ["dialog_learner", "JointGoalAccuracy"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)
+_keep_old_paths()
 
 # %% ../nbs/90_api.ipynb #883c35c5
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ _QUOTING = {"auto": csv.QUOTE_MINIMAL, "all": csv.QUOTE_ALL, "none": csv.QUOTE_N
 
 
 def _read(args: argparse.Namespace) -> Any:
-    from nlpdl.text.readers import folder_files, read_texts
+    from nlpdl.io.readers import folder_files, read_texts
 
     paths = args.source
     if args.unit == "line":  # Said outright, it holds for a folder's files too

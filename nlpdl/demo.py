@@ -24,13 +24,13 @@ from fastai.text.all import (
 from .corpus.core import TokenCorpus
 from .dialog.synthetic import synthetic_dialogs
 from .display import Table, shorten
-from .loaders.dialog import DialogDataLoaders
-from .loaders.factories import TextDataLoaders
-from .text.readers import as_source
+from .factories.dialogs import DialogDataLoaders
+from .factories.text import TextDataLoaders
+from .io.readers import as_source
+from .models.generation import generate
+from .models.tracker import dialog_learner
 from .text.tokenize import Tokenize
-from .training.generation import generate
 from .training.metrics import TokenPerplexity
-from .training.tracker import dialog_learner
 
 # %% ../nbs/80_demo.ipynb #3cd1d0de
 _SAMPLE = 500_000  # Characters to train on

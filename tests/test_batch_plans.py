@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nlpdl import batch_by_size, batch_fixed_shapes, best_shapes, pack_sequences
+from nlpdl import batch_by_size, batch_fixed_shapes, best_shapes, kernels, pack_sequences
 from nlpdl.corpus.indexed import read_index
-from nlpdl.plans import kernels
 
 LENGTHS = st.lists(st.integers(0, 12), max_size=40)
 SHAPES = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 12)), max_size=4)

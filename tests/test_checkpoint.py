@@ -23,8 +23,8 @@ from processes import fresh_processes
 from training_cases import as_lists, make_learner
 
 from nlpdl import Checkpoint, LanguageModelLoader, WindowLR
+from nlpdl.loaders.adapter.callback import NlpdlCallback
 from nlpdl.training.checkpoint import _read
-from nlpdl.training.integration import NlpdlCallback
 
 FORMATS = Path(__file__).parent / "formats"
 

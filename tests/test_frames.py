@@ -5,8 +5,8 @@ import csv
 import pandas as pd
 import pytest
 
-from nlpdl.text.columns import find_column
-from nlpdl.text.frames import drop_missing, parse_flags, read_table
+from nlpdl.io.columns import find_column
+from nlpdl.io.frames import drop_missing, parse_flags, read_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus.store import scratch_folder, write_store
-from nlpdl.text import huggingface
+from nlpdl.text.splitters import huggingface
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 IS_CLASSIC = not hasattr(tokenizers.Tokenizer, "compile")

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from training_cases import LOADERS, VOCAB, as_lists, make_corpus, make_learner, make_loader
 
 from nlpdl import DialogLoader, TokenBudgetLoader, TokenCorpus
-from nlpdl.training.integration import NlpdlCallback
+from nlpdl.loaders.adapter.callback import NlpdlCallback
 
 
 class Seen(Callback):

@@ -12,8 +12,9 @@ import nlpdl
 
 PACKAGE = Path(nlpdl.__file__).parent
 LAYERS = [
-    *["ragged", "display", "progress", "jobs", "parallel", "text", "corpus", "plans", "dialog"],
-    *["loaders", "training", "demo", "cli"],
+    *["moved", "checks", "ragged", "kernels", "atomic", "display", "progress", "jobs", "parallel"],
+    *["io", "text", "corpus", "plans", "dialog"],
+    *["loaders", "factories", "training", "models", "demo", "cli"],
 ]
 MODULES = {
     ".".join(["nlpdl", *path.relative_to(PACKAGE).with_suffix("").parts]): path
@@ -46,8 +47,7 @@ def test_each_layer_imports_only_earlier_ones():
         for imported in own_imports(module)
         if layer_of(imported) > layer_of(module)
     }
-    # Whoever holds a loader needs the Learner's side of it, however the loader was imported.
-    assert upward == {("nlpdl.loaders.base", "nlpdl.training.integration")}
+    assert upward == set()
 
 
 def test_imports_load_no_more_than_they_need():

@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from nlpdl import read_texts
-from nlpdl.text.files import list_files
-from nlpdl.text.readers import as_source
+from nlpdl.io.files import list_files
+from nlpdl.io.readers import as_source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -194,7 +194,7 @@ def test_vocab_from_the_training_split_alone():
 @pytest.mark.parametrize("size", [1, 500])
 def test_tokenizing_in_groups_changes_nothing(monkeypatch, size):
     expected = from_df(vocab_from="train"), from_df()
-    monkeypatch.setattr("nlpdl.loaders.blocks._GROUP", size)
+    monkeypatch.setattr("nlpdl.factories.blocks._GROUP", size)
     assert_same_data(from_df(vocab_from="train"), expected[0])
     assert_same_data(from_df(), expected[1])
     with pytest.raises(ValueError, match="row 30"):

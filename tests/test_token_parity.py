@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nlpdl import Tokenize
-from nlpdl.text.language import language_class, splits_on_spaces
+from nlpdl.text.engine.language import language_class, splits_on_spaces
 from nlpdl.text.rules import apply_default_rules
 
 RULES = pytest.mark.parametrize("rules", [None, []], ids=["default rules", "no rules"])

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nlpdl import Tokenize
-from nlpdl.text import language
+from nlpdl.text.engine import language
 from nlpdl.text.rules import SPECIAL_TOKENS
 
 KINDS = pytest.mark.parametrize("kind", ["spacy", "space", "char"])

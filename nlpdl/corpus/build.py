@@ -21,11 +21,11 @@ import numpy as np
 
 from .contents import Contents, Piece, data_fingerprint
 from .store import open_store, scratch_folder, write_store
+from ..io.sources import TextSource
 from ..parallel import worker_count
 from ..ragged import offsets_of
 from ..text.counting import Counts, TokenTable, counts_of, map_parts
 from ..text.rules import SPECIAL_TOKENS
-from ..text.sources import TextSource
 from ..text.tokenize import Tokenize
 from ..text.tokens import TokenBatch, map_threads, slices
 from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, ranked, vocab_fields

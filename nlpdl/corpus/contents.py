@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..ragged import offsets_of
-from ..text.huggingface import HuggingFaceSplitter
+from ..text.splitters.huggingface import HuggingFaceSplitter
 from ..text.tokenize import Tokenize
 from ..text.vocab import Vocab, id_type
 

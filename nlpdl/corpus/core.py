@@ -28,7 +28,7 @@ from nlpdl.corpus.contents import (
 from .indexed import open_pair
 from .store import open_store, scratch_folder, write_store
 from ..display import Table, histogram_html
-from ..text.readers import as_source
+from ..io.readers import as_source
 from ..text.tokenize import Tokenize, as_tokenize
 from ..text.tokens import TokenBatch
 from ..text.vocab import Vocab, as_vocab, check_limits

@@ -22,8 +22,8 @@ import numpy as np
 from filelock import FileLock
 
 from .contents import Contents, Piece, data_fingerprint, map_array
+from ..io.files import STORE_MANIFEST
 from ..progress import Progress
-from ..text.files import STORE_MANIFEST
 from ..text.vocab import Vocab
 from ..text.vocab_files import check_version, parse_json, vocab_from_json, vocab_to_json
 

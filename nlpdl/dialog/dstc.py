@@ -22,7 +22,7 @@ from nlpdl.dialog.parsing import (
     take_texts,
 )
 from .records import DONTCARE, NONE, Dialog, Turn
-from ..text.files import list_files, read_text
+from ..io.files import list_files, read_text
 
 # %% ../../nbs/dialog/04_dstc.ipynb #ee4b6e66
 def _hypothesis_pairs(entries: list[Any]) -> list[tuple[str, Any]]:

@@ -19,10 +19,10 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
+from ..checks import whole_number
 from .records import DONTCARE, Dialog, Dialogs, check_hypotheses
+from ..kernels import compiled
 from ..plans.batches import IGNORED
-from ..plans.checks import whole_number
-from ..plans.kernels import compiled
 from ..ragged import offsets_of
 from ..text.vocab import Vocab, as_vocab
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from .records import NONE, State
 from ..display import shorten
-from ..text.files import extension, read_text
+from ..io.files import extension, read_text
 
 # %% ../../nbs/dialog/02_parsing.ipynb #adf45e92
 @contextmanager

@@ -85,7 +85,7 @@ def _repeats_order(new: "Loader", old: "Loader") -> bool:
 # %% ../../nbs/loaders/05_base.ipynb #41b8620d
 def _install_callback() -> None:
     "Add nlpdl's callback to fastai's defaults. Its module imports this one, so it comes late."
-    from nlpdl.training import integration  # noqa: F401
+    from nlpdl.loaders.adapter import callback  # noqa: F401
 
 
 class Loader(TfmdDL):

@@ -20,11 +20,11 @@ from fastai.text.data import LMTensorText, TensorText
 from fastai.torch_core import batch_to_samples
 from fastcore.foundation import L
 
+from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
 from .base import Loader, as_tensor
 from .datasets import as_corpus, as_dataset
-from ..plans.checks import whole_number
 from ..plans.windows import Stream, WindowPlan, fixed_window_lengths, window_lengths
 from ..ragged import offsets_of
 

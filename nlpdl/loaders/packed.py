@@ -13,12 +13,12 @@ import torch
 from fastai.text.data import LMTensorText, TensorText
 from fastcore.foundation import L
 
+from ..checks import whole_number
 from ..display import Table, shorten
 from .base import Loader, as_tensor
 from .datasets import as_corpus, as_dataset
 from .padding import DEFAULT_PAD_IDX
 from ..plans.batches import IGNORED
-from ..plans.checks import whole_number
 from ..plans.packing import PackedRows, pack_sequences
 from ..ragged import join_ranges, offsets_of
 

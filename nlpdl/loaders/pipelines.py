@@ -23,7 +23,7 @@ from fastcore.imports import noop
 from fasttransform import Transform, compose_tfms
 
 from ..corpus.core import TokenCorpus
-from ..text.files import read_text
+from ..io.files import read_text
 from ..text.tokenize import Tokenize
 
 # %% ../../nbs/loaders/01_pipelines.ipynb #b8b72738

@@ -20,13 +20,13 @@ from fastai.torch_core import TitledStr, batch_to_samples
 from fastcore.foundation import L
 from fasttransform import Pipeline, retain_type
 
+from ..checks import as_limit, whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
 from .base import Loader, as_tensor
 from .datasets import as_columns, as_dataset
 from .padding import Padder, pad_idx_of
 from ..plans.batches import IGNORED, Batches
-from ..plans.checks import as_limit, whole_number
 from ..plans.epochs import Budget, BudgetPlanner, make_budget
 from ..plans.shapes import as_shapes
 
