@@ -1,23 +1,59 @@
 """nbdev's last step on each notebook, before Quarto makes it a page."""
 
 import re
+from functools import reduce
 
+from fastcore.nbio import NbCell, mk_cell
+from nbdev.config import nbpath2html
 from nbdev.process import Processor
+from nbdev.showdoc import show_doc
+
+import nlpdl
+from scripts.pages import home_of, internal, modules
 
 _MODULE_PATH = re.compile(r"(?<![\w/.])(?:__main__|collections\.abc|typing|nlpdl(?:\.[a-z_]+)+)\.")
-_LAST_HEADING = re.compile(r"(?:^|\n)## [^\n]*\s*\Z")
+_SKIPPED_OR_NAME = re.compile(
+    r"^ *(```+).*?^ *\1$|^#[^\n]*|\[[^\]\n]*\]\([^)]*\)|`(\w+)(?:\.\w+)?(?:\(\))?`|`[^`]*`",
+    re.M | re.S,
+)
 
 
-class TidyPage(Processor):
-    "Shorten the types in signatures, and drop headings that had only private code under them."
+def link_public_names(text: str) -> str:
+    "Link each public name to its entry, except in headings, in code and in other links."
 
-    def end(self) -> None:
-        cells = [cell for cell in self.nb.cells if cell.source]
-        for cell, following in zip(cells, [*cells[1:], None], strict=True):
-            if cell.cell_type == "markdown":
-                if following is None or following.source.startswith("## "):
-                    cell.source = _LAST_HEADING.sub("", cell.source)
-            elif "show_doc(" in cell.source or cell.get("has_sd"):
-                for output in cell.outputs:
-                    if text := output.get("data", {}).get("text/markdown"):
-                        output["data"]["text/markdown"] = _MODULE_PATH.sub("", "".join(text))
+    def link(found: re.Match) -> str:
+        if found[2] not in nlpdl.__all__:
+            return found[0]
+        return f"[{found[0]}](/{nbpath2html(home_of(found[2])).as_posix()}#{found[2].lower()})"
+
+    return _SKIPPED_OR_NAME.sub(link, text)
+
+
+def _entries(names: list[str]) -> list[NbCell]:
+    "The signature and parameters of each name that is public, or a member of one that is."
+    paths = [name.split(".") for name in names if name.partition(".")[0] in nlpdl.__all__]
+    texts = [show_doc(reduce(getattr, path, nlpdl))._repr_markdown_() for path in paths]
+    return [mk_cell(_MODULE_PATH.sub("", text), "markdown") for text in texts]
+
+
+class Page(Processor):
+    "Document the public names alone, and show the source: folded away where there are such names."
+
+    def begin(self) -> None:
+        directives = (cell.directives_.get("default_exp") for cell in self.nb.cells)
+        self.is_internal = modules().get(next(filter(None, directives), "")) in internal()
+        self.nb.cells = [
+            new for cell in self.nb.cells if cell.source for new in self._in_place_of(cell)
+        ]
+
+    def _in_place_of(self, cell: NbCell) -> list[NbCell]:
+        if cell.cell_type == "markdown":
+            cell.source = link_public_names(cell.source)
+        elif "default_exp" in cell.directives_:
+            return []
+        elif shown := re.findall(r"^show_doc\(([\w.]+)", cell.source, re.M):
+            return _entries(shown)
+        elif cell.directives_.keys() & {"export", "exporti"} and not self.is_internal:
+            cell.source = f'#| code-fold: true\n#| code-summary: "Source"\n{cell.source}'
+            return [*_entries(re.findall(r"^(?:def|class) (\w+)", cell.source, re.M)), cell]
+        return [cell]

@@ -9,9 +9,13 @@ from pathlib import Path
 from nbdev.config import nbpath2html
 
 from scripts.links import broken_links, github_anchor
+from scripts.pages import NBS, internal, notebooks
 
-ROOT = Path(__file__).resolve().parents[1]
-NBS, SITE, DOCS = ROOT / "nbs", ROOT / "_site", ROOT / "docs"
+ROOT = NBS.parent
+SITE, DOCS = ROOT / "_site", ROOT / "docs"
+# On GitHub, contributors read these notebooks themselves, so they have no Markdown.
+INTERNAL = {nbpath2html(notebook): NBS / notebook for notebook in internal()}
+FOLDED_SOURCE = re.compile(r"<details[^>]*>\s*<summary>Source</summary>.*?\n</details>\n*", re.S)
 SOURCE_LINK = re.compile(r'(?:<p>)?<a href="[./]*(blob/[^"]+)"([^>]*>source</a>)(?:</p>)?\n*')
 CODE_OR_LINK = re.compile(
     r'^ *(```+).*?^ *\1$|(?:(?<=\]\()|(?<=<img src="))(?![a-z]+:|#)([^)"\s]+)', re.M | re.S
@@ -26,8 +30,9 @@ def settle_source_links(page: Path) -> None:
 
 
 def markdown_path(page: Path) -> Path:
-    "Where a page of the site, named relative to it, is kept as Markdown."
-    return ROOT / "README.md" if page == Path("index.html") else DOCS / page.with_suffix(".md")
+    "Where the repository keeps a page of the site, named relative to it."
+    others = INTERNAL | {Path("index.html"): ROOT / "README.md"}
+    return others.get(page, DOCS / page.with_suffix(".md"))
 
 
 def relink(link: str, page: Path) -> str:
@@ -48,14 +53,17 @@ def relink(link: str, page: Path) -> str:
 
 def write_markdown(notebook: Path) -> None:
     "Copy a notebook's Markdown twin out of the site, with the summary that Quarto leaves out."
-    page = nbpath2html(notebook.relative_to(NBS))
+    page = nbpath2html(notebook)
     path = markdown_path(page)
     text = (SITE / f"{page}.md").read_text("utf-8")
     text = SOURCE_LINK.sub("", text.partition("DO NOT EDIT! -->")[2]).strip()
     text = CODE_OR_LINK.sub(lambda found: relink(found[2], page) if found[2] else found[0], text)
-    text = text.replace(" data-fig-alt=", " alt=")
-    title = "".join(json.loads(notebook.read_text("utf-8"))["cells"][0]["source"])
-    notice = f"<!-- Generated from {notebook.relative_to(ROOT).as_posix()} by make docs. -->"
+    text, n_folded = FOLDED_SOURCE.subn("", text.replace(" data-fig-alt=", " alt="))
+    title = "".join(json.loads((NBS / notebook).read_text("utf-8"))["cells"][0]["source"])
+    if n_folded:
+        link = Path(os.path.relpath(NBS / notebook, path.parent)).as_posix()
+        title += f"\n\n[The notebook]({link}) has this page with its source code."
+    notice = f"<!-- Generated from nbs/{notebook.as_posix()} by make docs. -->"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{notice}\n\n{title}\n\n{text}\n", "utf-8")
 
@@ -65,9 +73,8 @@ def main() -> None:
     for page in pages:
         settle_source_links(page)
     shutil.rmtree(DOCS, ignore_errors=True)
-    for notebook in NBS.rglob("*.ipynb"):
-        if ".ipynb_checkpoints" not in notebook.parts:
-            write_markdown(notebook)
+    for notebook in set(notebooks()) - set(internal()):
+        write_markdown(notebook)
     if broken := broken_links([*pages, ROOT / "README.md", *DOCS.rglob("*.md")]):
         raise SystemExit("\n".join(["These links are broken:", *broken]))
 
