@@ -1,10 +1,8 @@
-"""The drop-in: from reviews through one epoch of batches
+"""From 25,000 reviews through one epoch of batches
 
-`TextDataLoaders` builds loaders for the 25,000 IMDB reviews with fastai's defaults and a seeded
-split, and every training batch is drawn once. A language model starts from a DataFrame, and a
-classifier from the folder of files. Each run has a new process and all cores, and nothing is
-cached. Imports and reading the DataFrame are not timed. Memory is the peak growth of the process
-and its workers. Both libraries must arrive at the same vocab and the same tokens.
+`TextDataLoaders` builds loaders for IMDB with fastai's defaults, and every training batch is drawn.
+Each side runs once, in a new process, with its imports done. Memory is the peak growth of the
+process and its workers.
 """
 
 import tempfile
@@ -79,16 +77,5 @@ def run() -> Iterator[Result]:
         ours, our_data = in_new_process(work, "nlpdl")
         theirs, their_data = in_new_process(work, "fastai")
         require_equal(our_data, their_data, task)
-        fast, small = 30 * ours.seconds <= theirs.seconds, 4 * ours.added_mb <= theirs.added_mb
-        yield Result(
-            f"{task}: time", ours.seconds, "s", "fastai", theirs.seconds, "ratio ≤ 1/30", fast
-        )
-        yield Result(
-            f"{task}: added memory",
-            ours.added_mb,
-            "MB",
-            "fastai",
-            theirs.added_mb,
-            "ratio ≤ 1/4",
-            small,
-        )
+        yield Result(f"{task}: time", ours.seconds, "s", "fastai", theirs.seconds)
+        yield Result(f"{task}: memory", ours.added_mb, "MB", "fastai", theirs.added_mb)

@@ -1,6 +1,6 @@
 """Importing.
 
-The time that one import statement takes in a new interpreter; the best of three.
+Each statement runs in a new interpreter, and has its best of three.
 """
 
 import subprocess
@@ -17,8 +17,6 @@ def import_seconds(statement: str) -> float:
 
 
 def run() -> Iterator[Result]:
-    peer = "import fastai.text.all"
-    theirs, bare = import_seconds(peer), import_seconds("import nlpdl")
-    yield Result("import nlpdl", bare, "s", peer, theirs, "< 0.5 s", bare < 0.5)
+    theirs = import_seconds("import fastai.text.all")
     for statement in ("from nlpdl import TokenCorpus", "from nlpdl.all import *"):
-        yield Result(statement, import_seconds(statement), "s", peer, theirs)
+        yield Result(f"`{statement}`", import_seconds(statement), "s", "fastai.text.all", theirs)

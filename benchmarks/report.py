@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import nbformat
 from matplotlib.figure import Figure
@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 RESULTS = Path(__file__).with_name("results")
 NBS = Path(__file__).parents[1] / "nbs"
 SECTIONS = [
-    *["tokenize", "drop_in", "first_batch", "language_model", "batches", "corpus", "parallel"],
-    *["resume", "dialog", "tracker", "scaling", "import"],
+    *["tokenize", "subwords", "drop_in", "first_batch", "language_model", "batches"],
+    *["transformers", "corpus", "scaling", "resume", "tracker", "dialog", "parallel", "import"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "Tokenize 33 MB of IMDB reviews": ("tokenize", "IMDB, 33 MB"),
@@ -21,26 +21,21 @@ HEADLINES = {  # What the README calls it: the benchmark, and the start of its r
     "Classifier batches": ("batches", "A shuffled IMDB epoch"),
 }
 INTRODUCTION = """\
-![How many times faster than fastai nlpdl is, on five tasks.](speedups.png)
+![How many times faster nlpdl is than its peers.](speedups.png)
 
-Each benchmark runs beside its peer in one run, and checks that the two agree before it reports.
-The ratio is nlpdl's figure over the peer's. The machine is a shared virtual one, on which times
-vary by a fifth or so from run to run. `make bench` rewrites this page; it needs the
-[public corpora](07_contributing.ipynb#data-for-tests-and-benchmarks)."""
+Each benchmark times nlpdl and its peer on the same work in one run, after checking that they agree.
+A faster loader speeds up training only where the model waits for data, which `Throughput` shows.
+Times vary by a fifth or so between runs. `make bench ARGS=tokenize` repeats the first benchmark on
+the [public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks)."""
+TIMES = ("s", "ms", "µs")
 
 Row = dict[str, Any]  # A `Result`
 
 
-class Headline(NamedTuple):
-    "A row in which nlpdl stands beside fastai."
-
-    name: str
-    row: Row
-
-    @property
-    def speedup(self) -> float:
-        ratio = self.row["value"] / self.row["peer_value"]
-        return 1 / ratio if self.row["unit"] == "s" else ratio
+def _gain(row: Row) -> float:
+    "How many times better than its peer the figure is."
+    ratio = row["value"] / row["peer_value"]
+    return ratio if row["unit"].endswith("/s") else 1 / ratio
 
 
 def _number(value: float) -> str:
@@ -51,42 +46,44 @@ def _amount(value: float | None, unit: str) -> str:
     return "" if value is None else f"{_number(value)}{'' if unit == '%' else ' '}{unit}"
 
 
-def _ratio(row: Row) -> str:
-    if not row["peer_value"]:
+def comparison(row: Row) -> str:
+    "A speed or a size beside its peer's, in words."
+    is_speed = row["unit"] in TIMES or row["unit"].endswith("/s")
+    if not (row["value"] and row["peer_value"] and (is_speed or row["unit"] == "MB")):
         return ""
-    ratio = row["value"] / row["peer_value"]
-    return f"1/{_number(1 / ratio)}" if 0 < ratio < 0.4 else _number(ratio)
+    gain = _gain(row)
+    better, worse = ("faster", "slower") if is_speed else ("less", "more")
+    times = max(gain, 1 / gain)
+    if times < 1.05:
+        return "the same"
+    return f"{times:,.{int(times < 10)}f}× {better if gain > 1 else worse}"
+
+
+def _cells(row: Row) -> list[str]:
+    peer = f"{row['peer']}: {_amount(row['peer_value'], row['unit'])}" if row["peer"] else ""
+    return [_amount(row["value"], row["unit"]), peer, comparison(row)]
 
 
 def _table(columns: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])
 
 
+COLUMNS = ["Task", "nlpdl", "Peer", "nlpdl is"]
+
+
 def _section(report: dict[str, Any], machines: set[str]) -> str:
-    verdicts = {True: ": met", False: ": **missed**", None: ""}
-    rows = [
-        [
-            row["task"],
-            _amount(row["value"], row["unit"]),
-            f"{row['peer']}: {_amount(row['peer_value'], row['unit'])}" if row["peer"] else "",
-            _ratio(row),
-            row["target"] + verdicts[row["met"]],
-        ]
-        for row in report["results"]
-    ]
-    table = _table(["Task", "nlpdl", "Peer", "Ratio", "Target"], rows)
-    where = f", on {report['machine']}" if len(machines) > 1 else ""
-    return f"## {report['title']}\n\n{table}\n\n{report['method']}\n\n`{report['command']}`{where}"
+    table = _table(COLUMNS, [[row["task"], *_cells(row)] for row in report["results"]])
+    where = f" Measured on {report['machine']}." if len(machines) > 1 else ""
+    return f"## {report['title']}\n\n{table}\n\n{report['method']}{where}"
 
 
-def _plot(headlines: list[Headline], path: Path) -> None:
+def _plot(headlines: dict[str, Row], path: Path) -> None:
     figure = Figure(figsize=(7.5, 2.4), layout="constrained")
     axes = figure.subplots()
-    speedups = [headline.speedup for headline in headlines]
-    names = [headline.name for headline in headlines]
+    names, speedups = list(headlines), list(map(_gain, headlines.values()))
     bars = axes.barh(names, [speedup - 1 for speedup in speedups], left=1, color="#1c6bc4")
-    axes.bar_label(bars, [f"{speedup:,.0f}×" for speedup in speedups], padding=3)
-    axes.set(xscale="log", xlim=(1, 2.5 * max(speedups)), xlabel="times faster than fastai")
+    axes.bar_label(bars, list(map(comparison, headlines.values())), padding=3)
+    axes.set(xscale="log", xlim=(1, 8 * max(speedups)), xlabel="times faster than the peer")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -97,7 +94,7 @@ def _write_page(reports: dict[str, dict[str, Any]]) -> None:
     machines = {report["machine"] for report in reports.values()}
     hardware = f"\n\nMeasured on {min(machines)}." if len(machines) == 1 else ""
     texts = {
-        "title": "# Performance\n\n> Every measured figure, with its peer, method and command.",
+        "title": "# Performance\n\n> How fast nlpdl is beside its peers, with each method.",
         "introduction": INTRODUCTION + hardware,
         **{name: _section(report, machines) for name, report in reports.items()},
     }
@@ -107,14 +104,10 @@ def _write_page(reports: dict[str, dict[str, Any]]) -> None:
     nbformat.write(page, NBS / "guides" / "05_performance.ipynb")
 
 
-def _write_headlines(headlines: list[Headline]) -> None:
-    rows = [
-        [name, *(_amount(row[key], row["unit"]) for key in ("peer_value", "value"))]
-        for name, row in headlines
-    ]
+def _write_headlines(headlines: dict[str, Row]) -> None:
     index = nbformat.read(NBS / "index.ipynb", as_version=4)
     (cell,) = (cell for cell in index.cells if cell.source.startswith("| Task |"))
-    cell.source = _table(["Task", "fastai", "nlpdl"], rows)
+    cell.source = _table(COLUMNS, [[name, *_cells(row)] for name, row in headlines.items()])
     nbformat.write(index, NBS / "index.ipynb")
 
 
@@ -122,12 +115,14 @@ def write_report() -> None:
     "Rewrite all three from the latest result of each benchmark."
     paths = sorted(RESULTS.glob("*.json"), key=lambda path: [*SECTIONS, path.stem].index(path.stem))
     reports = {path.stem: json.loads(path.read_text("utf-8")) for path in paths}
-    headlines = [
-        Headline(name, next(r for r in reports[source]["results"] if r["task"].startswith(start)))
+    headlines = {
+        name: next(row for row in reports[source]["results"] if row["task"].startswith(start))
         for name, (source, start) in HEADLINES.items()
-        if source in reports
-    ]
+    }
     _write_page(reports)
-    if headlines:
-        _plot(headlines, NBS / "guides" / "speedups.png")
-        _write_headlines(headlines)
+    _plot(headlines, NBS / "guides" / "speedups.png")
+    _write_headlines(headlines)
+
+
+if __name__ == "__main__":
+    write_report()

@@ -1,4 +1,4 @@
-"""Run benchmarks, each in a fresh process, and write their results and the page of them."""
+"""Run benchmarks, each in a fresh process, and write their results."""
 
 import argparse
 import importlib
@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import in_new_process
-from benchmarks.report import write_report
 
 HERE = Path(__file__).parent
 NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
@@ -26,7 +25,7 @@ def describe_machine() -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in ("fastai", "spacy", "torch"))
     return (
         f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, no GPU used; "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB; "
         f"Python {platform.python_version()}, {versions}"
     )
 
@@ -42,7 +41,6 @@ def run_one(name: str) -> None:
     report = {
         "title": title.rstrip("."),
         "method": method,
-        "command": f"make bench ARGS={name}",
         "machine": describe_machine(),
         "results": results,
     }
@@ -59,4 +57,3 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     for name in names:
         in_new_process(run_one, name)
-    write_report()
