@@ -4,6 +4,8 @@ INSTALLED := .venv/.installed
 
 # transformers needs tokenizers 0.23, so 1.0 has a folder of its own.
 export NLPDL_TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
+# So has the newest fastcore, which users get and the tests' peers can't use.
+export NLPDL_NEWEST_FASTCORE := $(CURDIR)/.venv/newest-fastcore
 
 .PHONY: demo test lint export check-export check-packaging bench docs
 
@@ -31,10 +33,12 @@ check-packaging: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.report
 
 docs: $(INSTALLED)
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org"; exit 1; }
 	rm -rf _proc
+	$(BIN)/python -m scripts.pages
 	PYTHONPATH="$(CURDIR)" $(BIN)/nbdev-docs
 	$(BIN)/python -m scripts.finish_docs
 
@@ -42,4 +46,5 @@ $(INSTALLED): settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -e ".[hf,sentencepiece,transformers,dask,ddp,dev]"
 	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_TOKENIZERS_1)" "tokenizers>=1,<2"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_NEWEST_FASTCORE)" fastcore
 	touch $@

@@ -10,13 +10,30 @@ permissions:
 
 jobs:
   test:
+    strategy:
+      matrix:
+        python: ["3.11", "3.13"]
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  other-systems:
+    strategy:
+      matrix:
+        system: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.system }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install ".[hf]" hypothesis pytest
+      - run: nlpdl demo
+      - run: pytest tests/test_corpus.py tests/test_export.py tests/test_vocab_files.py
 
   publish:
     if: github.event_name == 'push'
