@@ -16,7 +16,9 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from .columns import only_texts
+import pyarrow as pa
+
+from .columns import Skipped, only_texts
 from .files import is_compressed
 from .formats import TextFile
 
@@ -30,6 +32,19 @@ class SourcePart:
 
     def __iter__(self) -> Iterator[str]:
         return chain.from_iterable(self.pieces)
+
+    def batches(self, skipped: Skipped | None = None) -> Iterator[pa.LargeStringArray]:
+        "The texts in arrays of bounded size."
+        yield self.strings(skipped)
+
+    def strings(self, skipped: Skipped | None = None) -> pa.LargeStringArray:
+        "All the texts in one array."
+        return pa.array(list(self), pa.large_string())
+
+    @property
+    def key(self) -> str | None:
+        "Equal for parts that hold the same texts."
+        return ColumnSource(list(self)).fingerprint()
 
 
 _Piece = tuple[Iterable[str], int]  # Texts, and their size
