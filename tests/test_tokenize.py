@@ -1,11 +1,8 @@
-import functools
 import os
 import pickle
 import random
 import subprocess
 import sys
-import threading
-import types
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -188,24 +185,6 @@ def test_a_pickle_keeps_every_argument_and_names_no_internals():
         assert pickled.count(b"nlpdl") == 1
 
 
-def test_fingerprints_follow_modules_class_data_and_cached_functions():
-    def module_rule(change):
-        module = types.ModuleType("cleaning")
-        module.__file__, module.clean = "cleaning.py", lambda text: text + change
-        return lambda text: module.clean(text)
-
-    def class_rule(change):
-        members = {"table": {"a": change}, "__call__": lambda self, text: self.table.get(text)}
-        return type("Rule", (), members)()
-
-    def cached_rule(change):
-        return functools.cache(lambda text: text + change)
-
-    for make in (module_rule, class_rule, cached_rule):
-        first, same, other = (Tokenize("space", rules=[make(x)]).fingerprint() for x in "aab")
-        assert first == same != other, make
-
-
 def test_a_tokenizer_class_gets_the_language_and_a_function_of_one_text_gets_advice():
     assert Tokenize(WordTokenizer, lang="fr", rules=[])("L'été") == ["L'", "été"]
     with pytest.raises(TypeError, match="map"):
@@ -219,33 +198,22 @@ def test_threads_leave_arrows_allocator_as_it_was():
     assert pa.default_memory_pool().backend_name == usual
 
 
-def test_fingerprints_follow_the_code_of_rules():
-    def replacing(old):
-        return Tokenize("space", rules=[lambda text: text.replace(old, "")])
-
-    assert replacing("a").fingerprint() == replacing("a").fingerprint()
-    assert replacing("a").fingerprint() != replacing("b").fingerprint()
-    assert Tokenize.from_settings(replacing("a").settings()) is None
+def test_fingerprints_tell_settings_apart_and_never_vouch_for_own_code():
     others = [Tokenize(), Tokenize(lang="de"), Tokenize(rules=[]), Tokenize(post_rules=[])]
     assert len({tok.fingerprint() for tok in others}) == 4
-    unknowable = replacing(threading.Lock())
-    assert unknowable.fingerprint() != unknowable.fingerprint()
+    assert not any(tok.has_own_code for tok in others)
+    for own in [Tokenize(rules=[str.lower]), Tokenize(post_rules=[str.lower]), Tokenize(BaseTokenizer)]:
+        assert own.has_own_code and Tokenize.from_settings(own.settings()) is None
+        assert own.fingerprint() != own.fingerprint()
+        assert own.fingerprint("a") == own.fingerprint("a") != own.fingerprint("b")
 
 
 def test_a_fingerprint_is_the_same_in_a_new_process():
     script = """
-import re, sys
+import sys
 from nlpdl import Tokenize
-STOP, WORD = {"a", "an", "the"}, re.compile("[a-z]+")
-def rule(text):
-    return " ".join(word for word in WORD.findall(text) if word not in STOP or word in {"x", "y"})
-print(Tokenize("space", rules=[rule]).fingerprint())
-assert not {"torch", "fastai", "spacy", "numba"} & set(sys.modules)
+print(Tokenize("space", rules=[lambda text: text]).fingerprint("v1"))
+assert not {"torch", "fastai", "spacy", "numba", "tokenizers", "sentencepiece"} & set(sys.modules)
 """
-    first, second, edited = (
-        subprocess.check_output(
-            [sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed}
-        )
-        for code, seed in [(script, "1"), ("\n" + script, "2"), (script.replace("a-z", "a-y"), "1")]
-    )
-    assert first == second != edited
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == Tokenize("space", rules=[lambda text: text]).fingerprint("v1")

@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from ..tokens import Splitter, TokenBatch, group_by_size, map_threads
+from ..special import Roles, SpecialIds
+from .base import Options, Splitter
+from ..tokens import TokenBatch, group_by_size, map_threads
 from ..vocab import Vocab, id_type
 
 # %% ../../../nbs/text/splitters/05_huggingface.ipynb #7015861a
@@ -119,7 +121,9 @@ _UNK_TOKEN = re.compile(r'"unk_token":\s*("(?:[^"\\]|\\.)*")')
 
 def _special_tokens(tokenizer: Any, backend: Any) -> dict[str, str | None]:
     if "transformers" in _libraries(tokenizer):
-        return {"unk": tokenizer.unk_token, "pad": tokenizer.pad_token}
+        named = {role: getattr(tokenizer, f"{role}_token") for role in SpecialIds._fields}
+        ends = {"bos": tokenizer.cls_token, "eos": tokenizer.sep_token}
+        return named | {role: named[role] or token for role, token in ends.items()}
     if not hasattr(tokenizer, "padding"):
         return {"unk": None, "pad": None}
     unk, padding = _UNK_TOKEN.search(backend.definition()), tokenizer.padding
@@ -136,6 +140,8 @@ def _splits_special(tokenizer: Any) -> bool:
 class HuggingFaceSplitter(Splitter):
     "A Hugging Face tokenizer, whose batches number their tokens with its own ids."
 
+    name, runs_in_python = "huggingface", False
+
     def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
         split = options["split_special"] if options else _splits_special(tokenizer)
         self._backend = _backend(tokenizer, split)
@@ -149,6 +155,17 @@ class HuggingFaceSplitter(Splitter):
             for token in (self._options["unk"], self._options["pad"])
         )
         self.vocab = Vocab(tokens, unk=unk, pad=pad)
+
+    @classmethod
+    def adapt(cls, tok: Any, options: Options) -> "HuggingFaceSplitter | None":
+        return cls(tok) if is_huggingface(tok) else None
+
+    @property
+    def is_own_code(self) -> bool:
+        return isinstance(self._backend, _InPython)
+
+    def roles(self) -> Roles:
+        return {role: self._options[role] for role in SpecialIds._fields if role in self._options}
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "HuggingFaceSplitter":
@@ -195,9 +212,9 @@ class HuggingFaceSplitter(Splitter):
 
     def settings(self) -> dict[str, Any]:
         if (definition := self._backend.definition()) is not None:
-            return {"tok": "huggingface", "definition": definition, "options": self._options}
+            return {"definition": definition, "options": self._options}
         kind = type(self._backend.tokenizer).__name__
-        return {"tok": "huggingface", "custom": True, "class": kind, "vocab": self.vocab}
+        return {"tok": kind, "custom": True, "vocab": self.vocab}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HuggingFaceSplitter, (self._backend.tokenizer, self._options)
