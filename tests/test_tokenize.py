@@ -212,8 +212,8 @@ def test_a_fingerprint_is_the_same_in_a_new_process():
     script = """
 import sys
 from nlpdl import Tokenize
-print(Tokenize("space", rules=[lambda text: text]).fingerprint("v1"))
+print(Tokenize("space", rules=[str.lower]).fingerprint("v1"))
 assert not {"torch", "fastai", "spacy", "numba", "tokenizers", "sentencepiece"} & set(sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.strip() == Tokenize("space", rules=[lambda text: text]).fingerprint("v1")
+    assert printed.strip() == Tokenize("space", rules=[str.lower]).fingerprint("v1")

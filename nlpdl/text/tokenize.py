@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from fastcore.basics import defaults
 from fasttransform import Transform
 
@@ -108,7 +109,9 @@ def _check_text(text: object, name: str) -> None:
         ) from None
 
 
-def _checked_texts(texts: Any, first_row: int) -> list[str]:
+def _checked_texts(texts: Any, first_row: int) -> list[str] | pa.Array:
+    if isinstance(texts, pa.StringArray | pa.LargeStringArray) and not texts.null_count:
+        return texts.cast(pa.large_string())
     if isinstance(texts, str | bytes | Path) or hasattr(texts, "columns"):
         kind = type(texts).__name__
         raise TypeError(f"batch takes several texts, such as a list or a column, not a {kind}")
@@ -117,6 +120,10 @@ def _checked_texts(texts: Any, first_row: int) -> list[str]:
         if not (isinstance(text, str) and text.isascii()):
             _check_text(text, f"the text in row {row}")
     return texts
+
+
+def _as_list(texts: list[str] | pa.Array) -> list[str]:
+    return texts if isinstance(texts, list) else texts.to_pylist()
 
 
 def _each_checked(texts: Iterable[str]) -> Iterator[str]:
@@ -186,6 +193,13 @@ class Tokenize(Transform):
         return self.splitter.needs_fit
 
     @property
+    def runs_in_python(self) -> bool:
+        "Whether threads can't share the work, as with your own rules and tokenizers."
+        return self.splitter.runs_in_python or bool(self.splitter.take_rules(self.rules))
+
+    _runs_in_python = runs_in_python
+
+    @property
     def has_own_code(self) -> bool:
         "Whether a rule or the tokenizer is your own code, which nlpdl can't compare with another."
         return self.splitter.is_own_code or self._has_own_rules
@@ -234,29 +248,34 @@ class Tokenize(Transform):
         n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
         *,
         first_row: int = 0,  # The number that errors give the first text
+        engine: Any = None,  # From `splitter.engine()`, to remember words from call to call
     ) -> TokenBatch:  # A sequence with a list of tokens for each text
         "Tokenize many texts, each exactly as it would be alone."
         texts, n_workers = _checked_texts(texts, first_row), worker_count(n_workers)
-        self.fit(iter(texts))
-        has_rules = bool(self.splitter.take_rules(self.rules))
-        is_slow = self.vocab is None and (self.splitter.runs_in_python or has_rules)
-        if is_slow and n_workers > 1 and sum(map(len, texts)) > _LEAST_FOR_PROCESSES:
+        if self.needs_fit:
+            self.fit(iter(_as_list(texts)))
+        may_use_processes = self.runs_in_python and self.vocab is None and n_workers > 1
+        if may_use_processes and sum(map(len, texts := _as_list(texts))) > _LEAST_FOR_PROCESSES:
             groups = group_by_size(texts, _GROUP)
             parts = parallel_chunks(
                 _parts_of, groups, n_workers, chunk_size=1, setup=lambda: self, progress=False
             )
             batch = merge_parts(list(parts), n_workers)
         else:
-            batch = self._split(texts, n_workers)
+            batch = self._split(texts, n_workers, engine)
         for rule in self.post_rules:
             batch = map_tokens(batch, rule if rule is show_spaces else partial(apply_rules, [rule]))
         return batch
 
-    def _split(self, texts: list[str], n_workers: int) -> TokenBatch:
+    def _split(self, texts: list[str] | pa.Array, n_workers: int, engine: Any = None) -> TokenBatch:
         if rules := self.splitter.take_rules(self.rules):
-            texts = [apply_rules(rules, text) for text in texts]
+            texts = [apply_rules(rules, text) for text in _as_list(texts)]
         with _without_stopping():
-            batch = self.splitter.batch(texts, n_workers)
+            if engine := engine or self.splitter.engine():
+                strings = pa.array(texts, pa.large_string()) if isinstance(texts, list) else texts
+                batch = engine.batch(strings, n_workers)
+            else:
+                batch = self.splitter.batch(_as_list(texts), n_workers)
         if len(batch) != len(texts):
             raise RuntimeError(f"{self!r} gave {len(batch):,} results for {len(texts):,} texts")
         return batch

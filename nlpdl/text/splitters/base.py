@@ -57,7 +57,9 @@ class Splitter:
     sep = " "  # What goes between tokens when they are joined again
     vocab: Any = None  # A fixed `Vocab`, if the tokenizer has ids of its own
     uses_fastai_rules = False  # Whether fastai's rules apply unless the user gives others
-    runs_in_python = True  # If so, much text is spread over processes; if not, `batch` has threads
+    runs_in_python = (
+        True  # If so, processes share much text; if not, threads may share the splitter
+    )
     needs_fit = False  # Whether `fit` must come first; `Tokenize` clears this after fitting
 
     def split(self, text: str) -> list[str]:
@@ -67,6 +69,10 @@ class Splitter:
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
         "The tokens of many texts, the same as `split` gives for each."
         return merge_parts([part_from_lists([self.split(text) for text in texts])])
+
+    def engine(self) -> Any:
+        "A new `Engine` to use in place of `batch`, where splitting word by word is exact."
+        return None
 
     def join(self, tokens: list[str]) -> str:
         "Text from tokens."

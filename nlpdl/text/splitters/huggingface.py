@@ -140,7 +140,7 @@ def _splits_special(tokenizer: Any) -> bool:
 class HuggingFaceSplitter(Splitter):
     "A Hugging Face tokenizer, whose batches number their tokens with its own ids."
 
-    name, runs_in_python = "huggingface", False
+    name = "huggingface"
 
     def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
         split = options["split_special"] if options else _splits_special(tokenizer)
@@ -149,6 +149,7 @@ class HuggingFaceSplitter(Splitter):
             **_special_tokens(tokenizer, self._backend),
             "split_special": split,
         }
+        self.runs_in_python = isinstance(self._backend, _InPython)
         tokens = _tokens_in_order(self._backend.tokenizer)
         unk, pad = (
             token if token is not None and token in tokens else None
@@ -162,7 +163,7 @@ class HuggingFaceSplitter(Splitter):
 
     @property
     def is_own_code(self) -> bool:
-        return isinstance(self._backend, _InPython)
+        return self.runs_in_python
 
     def roles(self) -> Roles:
         return {role: self._options[role] for role in SpecialIds._fields if role in self._options}
