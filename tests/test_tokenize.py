@@ -202,7 +202,11 @@ def test_fingerprints_tell_settings_apart_and_never_vouch_for_own_code():
     others = [Tokenize(), Tokenize(lang="de"), Tokenize(rules=[]), Tokenize(post_rules=[])]
     assert len({tok.fingerprint() for tok in others}) == 4
     assert not any(tok.has_own_code for tok in others)
-    for own in [Tokenize(rules=[str.lower]), Tokenize(post_rules=[str.lower]), Tokenize(BaseTokenizer)]:
+    for own in [
+        Tokenize(rules=[str.lower]),
+        Tokenize(post_rules=[str.lower]),
+        Tokenize(BaseTokenizer),
+    ]:
         assert own.has_own_code and Tokenize.from_settings(own.settings()) is None
         assert own.fingerprint() != own.fingerprint()
         assert own.fingerprint("a") == own.fingerprint("a") != own.fingerprint("b")
