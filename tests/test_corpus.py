@@ -95,6 +95,35 @@ def test_views_of_views_act_like_lists(data):
         assert corpus.n_tokens == sum(map(len, expected))
 
 
+@pytest.mark.parametrize("longest", [9, 900])
+def test_ids_and_fields_are_gathered_alike_from_views_pickles_and_stores(longest, tmp_path):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, longest, 30)
+    ids, tags = rng.integers(0, 300, lengths.sum()), rng.integers(-100, 200, lengths.sum())
+    view = TokenCorpus.from_flat(ids, lengths, fields={"tags": tags})[::-2]
+    view.save(tmp_path)
+    rows = rng.integers(0, len(view), 40)
+    starts = view.lengths[rows] // 3
+    for corpus in [view, TokenCorpus.open(tmp_path)]:
+        for field, values in [(None, ids), ("tags", tags)]:
+            docs = np.split(values, lengths.cumsum()[:-1])[::-2]
+            expected = [docs[row][n : 2 * n] for row, n in zip(rows, starts, strict=True)]
+            found = pickle.loads(pickle.dumps(corpus)).gather(rows, starts, starts, field)
+            assert found.tolist() == np.concatenate(expected).tolist()
+
+
+@pytest.mark.parametrize("stretch", [([0], 0, 3), ([0], 3), ([2], -1, 1), ([0], 0, -1), ([5],)])
+def test_a_stretch_never_leaves_its_document(stretch):
+    with pytest.raises(IndexError):
+        TokenCorpus.from_ids(DOCS).gather(*stretch)
+
+
+@pytest.mark.parametrize("fields", [{"tags": [1]}, {"tags": [0.5, 1]}, {"../tags": [1, 2]}])
+def test_a_field_needs_a_plain_name_and_an_integer_for_each_token(fields):
+    with pytest.raises((TypeError, ValueError), match="tags"):
+        TokenCorpus.from_flat([1, 2], [2], fields=fields)
+
+
 def test_indices_come_in_many_types():
     corpus = TokenCorpus.from_ids(DOCS)
     mask = np.array([True, False, False, True, False])

@@ -335,7 +335,7 @@ def test_a_damaged_store_gives_an_error_or_stays_in_bounds(tmp_path_factory, dat
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 2}, "newer format version 2"),
+        ({"version": 3}, "newer format version 3"),
         ({"version": "1"}, "damaged"),
         ({"format": "other"}, "not in the nlpdl-store format"),
         ({"id_type": "object"}, "invalid fields"),
@@ -357,9 +357,9 @@ def test_a_manifest_with_a_right_checksum_is_still_checked(folder, fields, messa
 
 def test_a_newer_store_is_not_built_over(folder):
     shutil.copytree(SAMPLE, folder)
-    (folder / MANIFEST).write_text(json.dumps({"format": "nlpdl-store", "version": 2}))
+    (folder / MANIFEST).write_text(json.dumps({"format": "nlpdl-store", "version": 3}))
     before = store_files(folder)
-    with pytest.raises(ValueError, match="newer format version 2"):
+    with pytest.raises(ValueError, match="newer format version 3"):
         TokenCorpus.from_texts(["a"], "space", path=folder)
     assert store_files(folder) == before
 

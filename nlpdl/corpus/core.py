@@ -8,7 +8,7 @@ __all__ = ['TokenCorpus']
 # %% ../../nbs/corpus/05_core.ipynb #e38bd40f
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +16,14 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from ..checks import Integers
 from .build import Build, final_ids
 from nlpdl.corpus.contents import (
     Contents,
-    Piece,
     array_digest,
     data_fingerprint,
-    join_ids,
+    flat_contents,
+    flatten,
     read_only,
 )
 from .indexed import open_pair
@@ -65,23 +66,18 @@ _PIECE_TOKENS = 2**20
 _COVERAGE_TOKENS = 2 * 10**7  # Past this size, coverage is measured on evenly spaced documents
 
 
-def _pieces(corpus: "TokenCorpus") -> Iterator[Piece]:
+def _pieces(corpus: "TokenCorpus") -> Iterator[tuple[np.ndarray, ...]]:
     marks = np.arange(_PIECE_TOKENS, corpus.n_tokens, _PIECE_TOKENS)
     cuts = np.unique(np.searchsorted(corpus.lengths.cumsum(), marks))
-    for starts, lengths in zip(
-        np.split(corpus.starts, cuts), np.split(corpus.lengths, cuts), strict=True
-    ):
-        shifts = starts - (lengths.cumsum() - lengths)
-        if len(shifts) and np.all(shifts == shifts[0]):
-            yield corpus.ids[starts[0] : starts[-1] + lengths[-1]], lengths
-        else:
-            yield corpus.ids[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths
+    for rows in np.split(np.arange(len(corpus)), cuts):
+        values = (corpus.gather(rows, field=name) for name in corpus.fields)
+        yield corpus.gather(rows), corpus.lengths[rows], *values
 
 
 def _coverage(corpus: "TokenCorpus", unk_idx: int) -> str:
     step = corpus.n_tokens // _COVERAGE_TOKENS + 1
     sample = corpus[::step]
-    n_unknown = sum(np.count_nonzero(ids == unk_idx) for ids, _ in _pieces(sample))
+    n_unknown = sum(np.count_nonzero(ids == unk_idx) for ids, *_ in _pieces(sample))
     share = 1 - n_unknown / max(sample.n_tokens, 1)
     return f"{share:.2%} of tokens are in the vocab{' (in a sample)' if step > 1 else ''}"
 
@@ -146,7 +142,22 @@ class TokenCorpus:
         vocab: Iterable[str] | None = None,  # Needed only to decode
     ) -> Self:
         "Copy documents that are ids already."
-        return cls(join_ids(docs, _optional_vocab(vocab)))
+        return cls.from_flat(*flatten(docs), vocab)
+
+    @classmethod
+    def from_flat(
+        cls,
+        ids: Integers,  # Of all documents, end to end
+        lengths: Integers,  # Tokens in each document
+        vocab: Iterable[str] | None = None,  # By default the tokenizer's own, if it has one
+        *,
+        tok: Any = None,  # Decodes documents, and knows the special ids
+        fields: Mapping[str, Integers] | None = None,  # By name, an integer for each of `ids`
+    ) -> Self:
+        "Copy documents that are flat ids already, with any other values for each token."
+        tok = None if tok is None else as_tokenize(tok)
+        vocab = tok.vocab if vocab is None and tok is not None else _optional_vocab(vocab)
+        return cls(flat_contents(ids, lengths, vocab, tok, fields or {}))
 
     @classmethod
     def from_batch(
@@ -178,15 +189,14 @@ class TokenCorpus:
         tok = self._contents.tokenizer
         settings = self._contents.settings if tok is None else tok.settings()
         with scratch_folder(_folder(path)) as scratch:
-            write_store(scratch, _pieces(self), self.ids.dtype, self.vocab, settings)
+            write_store(
+                scratch, _pieces(self), self.ids.dtype, self.vocab, settings, None, self.fields
+            )
 
     @property
     def vocab(self) -> Vocab | None:
         "The token of each id."
-        contents = self._contents
-        if contents.vocab is None and contents.make_vocab is not None:
-            contents.vocab = contents.make_vocab()
-        return contents.vocab
+        return self._contents.read_vocab()
 
     @property
     def tokenizer(self) -> Tokenize | None:
@@ -195,6 +205,11 @@ class TokenCorpus:
         if contents.tokenizer is None and contents.settings is not None:
             contents.tokenizer = Tokenize.from_settings(contents.settings)
         return contents.tokenizer
+
+    @property
+    def fields(self) -> dict[str, np.dtype]:
+        "The names and types of the other values that each token has. `gather` reads them."
+        return {name: values.dtype for name, values in self._contents.fields.items()}
 
     @cached_property
     def ids(self) -> np.ndarray:
@@ -241,6 +256,21 @@ class TokenCorpus:
             raise _out_of_range(position, len(self))
         return self._contents.document(self._rows[position])
 
+    def gather(
+        self,
+        rows: Integers,  # Documents, in any order and any number of times
+        starts: Integers | int = 0,  # Where in its document each stretch begins
+        lengths: Integers | int | None = None,  # Of the stretches; by default up to the end
+        field: str | None = None,  # By default the ids
+    ) -> np.ndarray:  # New and flat, in the narrow type that the corpus keeps
+        "A stretch of each of some documents, end to end."
+        rows, starts = np.asarray(rows, np.int64), np.asarray(starts, np.int64)
+        room = self.lengths.take(rows) - starts
+        lengths = room if lengths is None else np.full(room.shape, lengths, np.int64)
+        if len(room) and ((room - lengths) | lengths | starts).min() < 0:
+            raise IndexError("each stretch must lie within its document")
+        return self._contents.take(self.starts.take(rows) + starts, lengths, field)
+
     def decode(self, i: int) -> str:
         "Document `i` as text, special tokens included."
         ids, vocab = self[operator.index(i)], self.vocab
@@ -253,9 +283,13 @@ class TokenCorpus:
             )
         return self._contents.join(list(map(vocab.__getitem__, ids.tolist())))
 
-    def fingerprint(self) -> str:
+    def fingerprint(
+        self,
+        *,
+        version: int = 1,  # 1 leaves out the vocab and the fields, as earlier loader states do
+    ) -> str:
         "A short digest that tells this data from other data, in any process."
-        whole = self._contents.fingerprint
+        whole = self._contents.fingerprint_v1 if version == 1 else self._contents.fingerprint
         if self._is_whole:
             return whole
         return data_fingerprint(whole, array_digest(_row_array(self._rows)))

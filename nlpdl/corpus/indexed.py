@@ -95,5 +95,6 @@ def open_pair(prefix: str | os.PathLike, vocab: Vocab | None) -> Contents:
             ' load a fairseq dictionary with format="fairseq"'
         )
     contents = Contents(ids, offsets, vocab, origin=(open_pair, stem, vocab))
-    contents.fingerprint = data_fingerprint(array_digest(first), array_digest(offsets))
+    contents.fingerprint_v1 = data_fingerprint(array_digest(first), array_digest(offsets))
+    contents.stamp = data_fingerprint(contents.fingerprint_v1, str(data_file.stat().st_mtime_ns))
     return contents

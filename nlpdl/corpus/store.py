@@ -12,8 +12,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,20 +21,20 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from .contents import Contents, Piece, data_fingerprint, map_array
+from .contents import FIELD_NAME, Contents, data_fingerprint, map_array
 from ..io.files import STORE_MANIFEST
 from ..progress import Progress
 from ..text.vocab import Vocab
 from ..text.vocab_files import check_version, parse_json, vocab_from_json, vocab_to_json
 
 # %% ../../nbs/corpus/02_store.ipynb #219babb3
-_FORMAT, _VERSION = "nlpdl-store", 1
-_SUFFIXES = {"ids": "bin", "offsets": "bin", "vocab": "json", "tokenizer": "json"}
+_FORMAT, _VERSION = "nlpdl-store", 2
+_KIND = rf"ids|offsets|vocab|tokenizer|field\.{FIELD_NAME}"
 _ID_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
 
 
 def _file_name(kind: str, digest: str) -> str:
-    return f"{kind}-{digest[:16]}.{_SUFFIXES[kind]}"
+    return f"{kind}-{digest[:16]}.{'json' if kind in ('vocab', 'tokenizer') else 'bin'}"
 
 
 def _damaged(file: Path, fault: str) -> ValueError:
@@ -55,10 +55,12 @@ def _is_well_formed(manifest: dict[str, Any]) -> bool:
     digests, sizes = manifest.get("sha256"), [manifest.get("n_documents"), manifest.get("n_tokens")]
     return (
         isinstance(digests, dict)
-        and {"ids", "offsets"} <= digests.keys() <= _SUFFIXES.keys()
+        and isinstance(fields := manifest.get("fields", {}), dict)
+        and {"ids", "offsets", *(f"field.{name}" for name in fields)} <= digests.keys()
+        and all(re.fullmatch(_KIND, kind) for kind in digests)
         and all(isinstance(x, str) and re.fullmatch("[0-9a-f]{64}", x) for x in digests.values())
         and all(type(size) is int and size >= 0 for size in sizes)
-        and manifest.get("id_type") in _ID_TYPES
+        and all(dtype in _ID_TYPES for dtype in [manifest.get("id_type"), *fields.values()])
     )
 
 
@@ -77,7 +79,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 # %% ../../nbs/corpus/02_store.ipynb #a8e0347e
-_DATA_FILE = re.compile(r"(ids|offsets|vocab|tokenizer)-[0-9a-f]{16}\.(bin|json)")
+_DATA_FILE = re.compile(rf"({_KIND})-[0-9a-f]{{16}}\.(bin|json)")
 
 
 def _check_not_newer(file: Path) -> None:
@@ -170,31 +172,38 @@ def _publish(scratch: Path, manifest: dict[str, Any]) -> None:
 # %% ../../nbs/corpus/02_store.ipynb #0d74be04
 def write_store(
     scratch: Path,  # From `scratch_folder`
-    pieces: Iterable[Piece],  # Runs of documents, in order; only one is held at a time
+    pieces: Iterable[tuple[np.ndarray, ...]],  # Ids, lengths and fields of each run of documents
     dtype: np.dtype,  # Of the ids
     vocab: Vocab | None,
     settings: dict[str, Any] | None,  # The tokenizer's
     recipe: str | None = None,  # A digest of the sources and settings
+    fields: Mapping[str, np.dtype] | None = None,
 ) -> None:
     "Write a store, and put it in the place of the one that was there."
     n_documents = n_tokens = 0
-    with (
-        closing(_NewFile(scratch / "ids")) as ids,
-        closing(_NewFile(scratch / "offsets")) as offsets,
-    ):
-        offsets.write(bytes(8))
-        for piece, lengths in pieces:
-            ids.write(np.ascontiguousarray(piece, dtype.newbyteorder("<")))
-            offsets.write((n_tokens + lengths.cumsum()).astype("<i8"))
-            n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(piece)
-    digests = {"ids": ids.digest.hexdigest(), "offsets": offsets.digest.hexdigest()}
+    fields = fields or {}
+    types = {"ids": dtype} | {f"field.{name}": kind for name, kind in fields.items()}
+    with ExitStack() as stack:
+        files = {
+            kind: stack.enter_context(closing(_NewFile(scratch / kind)))
+            for kind in [*types, "offsets"]
+        }
+        files["offsets"].write(bytes(8))
+        for ids, lengths, *values in pieces:
+            for kind, array in zip(types, [ids, *values], strict=True):
+                files[kind].write(np.ascontiguousarray(array, types[kind].newbyteorder("<")))
+            files["offsets"].write((n_tokens + lengths.cumsum()).astype("<i8"))
+            n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(ids)
+    digests = {kind: file.digest.hexdigest() for kind, file in files.items()}
     if vocab is not None:
         digests["vocab"] = _write_file(scratch / "vocab", vocab_to_json(vocab))
     if settings is not None:
         digests["tokenizer"] = _write_file(scratch / "tokenizer", _as_json(settings))
     manifest = {"format": _FORMAT, "version": _VERSION, "recipe": recipe, "sha256": digests}
     sizes = {"n_documents": n_documents, "n_tokens": n_tokens, "id_type": dtype.name}
-    _publish(scratch, manifest | sizes)
+    _publish(
+        scratch, manifest | sizes | {"fields": {name: kind.name for name, kind in fields.items()}}
+    )
 
 # %% ../../nbs/corpus/02_store.ipynb #a9365bb8
 def _read_checked(file: Path, digest: str) -> bytes:
@@ -223,7 +232,13 @@ def _open_files(folder: Path, manifest: dict[str, Any]) -> Contents:
     if offsets[0] != 0 or offsets[-1] != len(ids):
         raise _damaged(files["offsets"], "doesn't span the ids")
     contents = Contents(ids, offsets, origin=(open_store, folder))
-    contents.fingerprint = data_fingerprint(digests["ids"], digests["offsets"])
+    for name, dtype in manifest.get("fields", {}).items():
+        contents.fields[name] = _map_checked(files[f"field.{name}"], np.dtype(dtype), len(ids))
+    contents.digests = {
+        kind: digests[kind]
+        for kind in ["ids", "offsets", *(f"field.{name}" for name in contents.fields)]
+    }
+    contents.stamp = data_fingerprint(json.dumps(digests, sort_keys=True))
     if "vocab" in files:
         content = _read_checked(files["vocab"], digests["vocab"])
         contents.make_vocab = partial(_parse_vocab, content, files["vocab"])
