@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LONG_STRETCH', 'FIELD_NAME', 'read_only', 'map_array', 'data_fingerprint', 'array_digest', 'stretches', 'Contents',
-           'flat_contents', 'flatten']
+           'field_array', 'flat_contents', 'flatten']
 
 # %% ../../nbs/corpus/01_contents.ipynb #f6e661ce
 import hashlib
@@ -19,8 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Integers, as_lengths
-from ..ragged import join_ranges, offsets_of
+from ..ragged import Integers, as_lengths, join_ranges, offsets_of
 from ..text.splitters.huggingface import HuggingFaceSplitter
 from ..text.tokenize import Tokenize
 from ..text.vocab import Vocab, id_type
@@ -140,7 +139,14 @@ class Contents:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.origin:
-            return Contents, (self.ids, self.offsets, self.vocab, self.tokenizer, self.fields)
+            arrays = self.ids, self.offsets
+            return Contents, (
+                *arrays,
+                self.read_vocab(),
+                self.tokenizer,
+                self.fields,
+                self.settings,
+            )
         # A store can't hold a user's own rules, so a tokenizer that has some travels along.
         is_custom = bool(self.settings and self.settings.get("custom"))
         return _reopen, (self.stamp, self.tokenizer if is_custom else None, *self.origin)
@@ -168,7 +174,8 @@ def _flat(values: Any, name: str, n_tokens: int) -> np.ndarray:
     return array
 
 
-def _field_array(values: Any, name: str, n_tokens: int) -> np.ndarray:
+def field_array(values: Any, name: str, n_tokens: int) -> np.ndarray:
+    "The values of a field, checked and copied into their narrowest type."
     if not re.fullmatch(FIELD_NAME, name):
         raise ValueError(f"a field's name is a lowercase word such as token_types, not {name!r}")
     array = _flat(values, f"the field {name}", n_tokens)
@@ -192,14 +199,14 @@ def flat_contents(
         row = np.searchsorted(offsets, first, "right") - 1
         fault = "ids can't be negative" if ids[first] < 0 else f"the vocab has {n_ids:,} tokens"
         raise ValueError(f"document {row:,} has the id {ids[first]:,}, but {fault}")
-    arrays = {name: _field_array(fields[name], name, len(ids)) for name in sorted(fields)}
+    arrays = {name: field_array(fields[name], name, len(ids)) for name in sorted(fields)}
     return Contents(ids.astype(id_type(n_ids)), offsets, vocab, tokenizer, arrays)
 
 # %% ../../nbs/corpus/01_contents.ipynb #07d0dae7
 def _id_array(doc: Any, row: int) -> np.ndarray:
     with suppress(ValueError):  # From a ragged list
         array = np.asarray(doc)
-        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
+        if array.ndim == 1 and (array.dtype.kind in "iub" or not len(array)):
             return array
     raise TypeError(
         f"document {row:,} is {doc!r:.60}, not a sequence of integer ids;"

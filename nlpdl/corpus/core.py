@@ -10,18 +10,19 @@ import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
 
-from ..checks import Integers
 from .build import Build, final_ids
 from nlpdl.corpus.contents import (
     Contents,
     array_digest,
     data_fingerprint,
+    field_array,
     flat_contents,
     flatten,
     read_only,
@@ -30,6 +31,7 @@ from .indexed import open_pair
 from .store import open_store, scratch_folder, write_store
 from ..display import Table, histogram_html
 from ..io.readers import as_source
+from ..ragged import Integers, offsets_of
 from ..text.tokenize import Tokenize, as_tokenize
 from ..text.tokens import TokenBatch
 from ..text.vocab import Vocab, as_vocab, check_limits
@@ -102,6 +104,13 @@ def _optional_vocab(vocab: Iterable[str] | None) -> Vocab | None:
     return None if vocab is None else as_vocab(vocab)
 
 
+def _check_aligned(name: str, found: np.ndarray, lengths: np.ndarray) -> None:
+    if len(found) != len(lengths):
+        raise ValueError(f"{name} has {len(found):,} rows for {len(lengths):,} documents")
+    for row in np.flatnonzero(found != lengths)[:1]:
+        raise ValueError(f"document {row:,} has {lengths[row]:,} tokens, but {found[row]:,} {name}")
+
+
 class TokenCorpus:
     "A read-only sequence of documents. Make one with `from_texts`, `from_ids` or `open`."
 
@@ -140,9 +149,12 @@ class TokenCorpus:
         cls,
         docs: Iterable[Any],  # A list, array or tensor of ids for each document
         vocab: Iterable[str] | None = None,  # Needed only to decode
+        *,
+        fields: Mapping[str, Iterable[Any]] | None = None,  # As for `with_fields`
     ) -> Self:
         "Copy documents that are ids already."
-        return cls.from_flat(*flatten(docs), vocab)
+        corpus = cls.from_flat(*flatten(docs), vocab)
+        return corpus.with_fields(**fields) if fields else corpus
 
     @classmethod
     def from_flat(
@@ -205,6 +217,11 @@ class TokenCorpus:
         if contents.tokenizer is None and contents.settings is not None:
             contents.tokenizer = Tokenize.from_settings(contents.settings)
         return contents.tokenizer
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        "Whether this came from a store whose tokenizer was a user's code, which it can't keep."
+        return self.tokenizer is None and self._contents.settings is not None
 
     @property
     def fields(self) -> dict[str, np.dtype]:
@@ -271,6 +288,23 @@ class TokenCorpus:
             raise IndexError("each stretch must lie within its document")
         return self._contents.take(self.starts.take(rows) + starts, lengths, field)
 
+    def with_fields(
+        self,
+        **fields: Iterable[Any],  # For each document, an integer for each of its tokens
+    ) -> Self:
+        "These documents in memory, with more values for each token, such as tags."
+        rows = np.arange(len(self))
+        arrays = {name: self.gather(rows, field=name) for name in self.fields}
+        for name, docs in fields.items():
+            values, lengths = flatten(docs)
+            _check_aligned(name, lengths, self.lengths)
+            arrays[name] = field_array(values, name, self.n_tokens)
+        ids = self._contents.ids if self._is_whole else self.gather(rows)
+        offsets, arrays = offsets_of(self.lengths), dict(sorted(arrays.items()))
+        return type(self)(
+            replace(self._contents, ids=ids, offsets=offsets, fields=arrays, origin=())
+        )
+
     def decode(self, i: int) -> str:
         "Document `i` as text, special tokens included."
         ids, vocab = self[operator.index(i)], self.vocab
@@ -283,13 +317,9 @@ class TokenCorpus:
             )
         return self._contents.join(list(map(vocab.__getitem__, ids.tolist())))
 
-    def fingerprint(
-        self,
-        *,
-        version: int = 1,  # 1 leaves out the vocab and the fields, as earlier loader states do
-    ) -> str:
+    def fingerprint(self) -> str:
         "A short digest that tells this data from other data, in any process."
-        whole = self._contents.fingerprint_v1 if version == 1 else self._contents.fingerprint
+        whole = self._contents.fingerprint_v1
         if self._is_whole:
             return whole
         return data_fingerprint(whole, array_digest(_row_array(self._rows)))
