@@ -49,6 +49,19 @@ def test_a_missing_text_names_its_row_in_the_whole_source(kind, monkeypatch):
         TokenCorpus.from_texts(kind([*sentences(77), None, ""]), "space")
 
 
+@pytest.mark.parametrize("vocab", [None, ["a", "b", "xxeos"]])
+def test_eos_ends_each_document_once(vocab):
+    texts = ["a b", "", "a xxeos", "xxeos b"]
+    corpus = TokenCorpus.from_texts(texts, "space", vocab=vocab, min_freq=1, eos=True)
+    assert list(map(corpus.decode, range(4))) == ["a b xxeos", "xxeos", "a xxeos", "xxeos b xxeos"]
+    assert corpus.eos and corpus[1].tolist() == [corpus.special_ids.eos]
+
+
+def test_eos_needs_an_end_token():
+    with pytest.raises(ValueError, match="needs an end token"):
+        TokenCorpus.from_texts(["a"], "space", vocab=["a"], eos=True)
+
+
 def test_a_vocab_without_an_unknown_token_refuses_new_words():
     with pytest.raises(KeyError, match="'c' is not in the vocab"):
         TokenCorpus.from_texts(["a c"], "space", vocab=["a", "b"])

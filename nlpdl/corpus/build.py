@@ -45,6 +45,13 @@ def _translate(table: np.ndarray, ids: np.ndarray, n_threads: int = 0) -> np.nda
     return result
 
 
+def _ended(ids: np.ndarray, lengths: np.ndarray, end: int) -> Piece:
+    "These documents, with the id `end` after each that doesn't finish with it."
+    stops, lacks = lengths.cumsum(), lengths == 0
+    lacks[lengths > 0] = ids[stops[lengths > 0] - 1] != end
+    return np.insert(ids, stops[lacks], end), lengths + lacks
+
+
 def final_ids(batch: TokenBatch, vocab: Vocab) -> np.ndarray:
     "The ids in `vocab` of all the tokens of `batch`, in the narrowest type."
     if batch.tokens == vocab:
@@ -117,7 +124,8 @@ def _count_and_translate(
     )
     vocab = padded_vocab(kept, kept_counts)
     final = found.clip(0).astype(id_type(len(vocab)))  # xxunk is id 0
-    final[final == vocab.index(FAKE)] = 0  # fastai treats this word in a text as unknown
+    if min_freq:
+        final[final == vocab.index(FAKE)] = 0  # fastai treats this word in a text as unknown
 
     def pieces() -> Iterator[Piece]:
         while waiting:
@@ -136,6 +144,8 @@ class Build:
     vocab: Vocab | None  # None to build fastai's
     min_freq: int
     max_vocab: int | None
+    eos: bool
+    cache_key: str | None
     n_workers: int | None
     executor: Executor | None
     progress: bool
@@ -149,10 +159,16 @@ class Build:
         with closing(shards):
             if self.vocab is None:
                 n_threads = worker_count(self.n_workers if self.executor is None else None)
-                yield _count_and_translate(shards, folder, self.min_freq, self.max_vocab, n_threads)
+                vocab, pieces = _count_and_translate(
+                    shards, folder, self.min_freq, self.max_vocab, n_threads
+                )
             else:
                 arrays = (shard.take() for shard, _ in shards)
-                yield self.vocab, ((ids, lengths) for ids, lengths in arrays)
+                vocab, pieces = self.vocab, ((ids, lengths) for ids, lengths in arrays)
+            end = self.tok.special_ids(vocab).eos
+            if self.eos and end is None:
+                raise ValueError("eos=True needs an end token, such as xxeos or </s>, in the vocab")
+            yield vocab, (_ended(*piece, end) for piece in pieces) if self.eos else pieces
 
     def in_memory(self) -> Contents:
         "Build with no file."
@@ -160,14 +176,16 @@ class Build:
             pieces = list(stream) or [(np.empty(0, id_type(len(vocab))), np.empty(0, np.int64))]
         columns = zip(*pieces, strict=True)
         ids, lengths = pieces[0] if len(pieces) == 1 else map(np.concatenate, columns)
-        return Contents(ids, offsets_of(lengths), vocab, self.tok)
+        return Contents(ids, offsets_of(lengths), vocab, self.tok, eos=self.eos)
 
     def _recipe(self) -> str | None:
         if (source := self.source.fingerprint()) is None:
             return None
         limits = [self.min_freq, self.max_vocab]
         vocab = limits if self.vocab is None else [self.vocab, vocab_fields(self.vocab)]
-        return data_fingerprint(source, self.tok.fingerprint(), json.dumps(vocab, default=int))
+        return data_fingerprint(
+            source, self.tok.fingerprint(self.cache_key), json.dumps([vocab, self.eos], default=int)
+        )
 
     def on_disk(self, folder: Path) -> Contents:
         "Open the store in `folder`, after building it if it has another recipe."
@@ -176,7 +194,7 @@ class Build:
         if contents is None:
             with scratch_folder(folder) as scratch:
                 contents = _finished(folder, recipe) or self._write(scratch, recipe)
-        contents.tokenizer = self.tok
+        contents.tokenizer, contents.eos = self.tok, self.eos
         return contents
 
     def _write(self, scratch: Path, recipe: str | None) -> Contents:

@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 
 from ..ragged import Integers, as_lengths, join_ranges, offsets_of
-from ..text.splitters.huggingface import HuggingFaceSplitter
-from ..text.tokenize import Tokenize
+from ..text.special import SpecialIds, special_ids
+from ..text.splitters.base import Splitter
+from ..text.tokenize import Tokenize, stored_splitter
 from ..text.vocab import Vocab, id_type
 
 # %% ../../nbs/corpus/01_contents.ipynb #34f3887f
@@ -70,6 +71,7 @@ class Contents:
     tokenizer: Tokenize | None = None
     fields: dict[str, np.ndarray] = field(default_factory=dict)
     settings: dict[str, Any] | None = None  # Of a stored tokenizer, which is made when needed
+    eos: bool = False  # Whether the tokenizer's end token was added to each document
     make_vocab: Callable[[], Vocab] | None = None  # Likewise for a stored vocab
     origin: tuple[Any, ...] = ()  # For files: the function that opens them, and its arguments
     stamp: str = ""  # For files: changes when they do, and is known without reading them
@@ -124,14 +126,21 @@ class Contents:
         return data_fingerprint(self.digests["ids"], self.digests["offsets"])
 
     @cached_property
-    def join(self) -> Callable[[list[str]], str]:
-        "Makes text of tokens. A store can do this even if it lacks a user's rules to tokenize by."
+    def splitter(self) -> Splitter:
+        "Joins tokens and knows the special ones. A store has it even without a user's rules."
         if self.tokenizer is not None:
-            return self.tokenizer.decode
-        settings = self.settings or {}
-        if "definition" in settings:
-            return HuggingFaceSplitter.from_settings(settings).join
-        return settings.get("sep", " ").join
+            return self.tokenizer.splitter
+        plain = Splitter()
+        plain.sep = (self.settings or {}).get("sep", " ")
+        return (self.settings and stored_splitter(self.settings)) or plain
+
+    @cached_property
+    def special_ids(self) -> SpecialIds:
+        "By the splitter's word or, where it can't be restored, by the usual spellings."
+        roles = None
+        with suppress(ValueError, ImportError):  # The ids are of use without the tokenizer
+            roles = self.splitter.roles()
+        return special_ids(self.read_vocab(), roles)
 
     def _damaged(self, row: int) -> ValueError:
         where = self.origin[1] if self.origin else "the corpus"
@@ -139,14 +148,8 @@ class Contents:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.origin:
-            arrays = self.ids, self.offsets
-            return Contents, (
-                *arrays,
-                self.read_vocab(),
-                self.tokenizer,
-                self.fields,
-                self.settings,
-            )
+            text = self.read_vocab(), self.tokenizer
+            return Contents, (self.ids, self.offsets, *text, self.fields, self.settings, self.eos)
         # A store can't hold a user's own rules, so a tokenizer that has some travels along.
         is_custom = bool(self.settings and self.settings.get("custom"))
         return _reopen, (self.stamp, self.tokenizer if is_custom else None, *self.origin)

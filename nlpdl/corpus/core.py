@@ -32,6 +32,7 @@ from .store import open_store, scratch_folder, write_store
 from ..display import Table, histogram_html
 from ..io.readers import as_source
 from ..ragged import Integers, offsets_of
+from ..text.special import SpecialIds
 from ..text.tokenize import Tokenize, as_tokenize
 from ..text.tokens import TokenBatch
 from ..text.vocab import Vocab, as_vocab, check_limits
@@ -97,6 +98,8 @@ def _facts(corpus: "TokenCorpus") -> Iterator[tuple[str, str]]:
 
 # %% ../../nbs/corpus/05_core.ipynb #de9d6be0
 def _folder(path: str | os.PathLike) -> Path:
+    if "://" in str(path):
+        raise ValueError(f"{path!r} is a URL, but a store is mapped from a local or mounted folder")
     return Path(path).expanduser().absolute()
 
 
@@ -131,16 +134,19 @@ class TokenCorpus:
         min_freq: int = 3,  # Least count of a token in a new vocab
         max_vocab: int | None = 60000,  # Most tokens in a new vocab, before the `xxfake` padding
         path: str | os.PathLike | None = None,  # Stream into a store here, or reuse an equal one
+        eos: bool = False,  # End each document with the tokenizer's end token, unless it has it
+        cache_key: str | None = None,  # Your name for this version of your own rules or tokenizer
         n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
         executor: Executor | None = None,  # Its workers must see the source's files and `path`
         progress: bool = True,
     ) -> Self:
         "Tokenize `texts`, in order. The result doesn't depend on the workers or on `path`."
         check_limits(min_freq, max_vocab)
-        tok = as_tokenize(tok)
+        source = as_source(texts)
+        tok = as_tokenize(tok).fit(source)
         fixed = tok.vocab if vocab is None else as_vocab(vocab)
         build = Build(
-            as_source(texts), tok, fixed, min_freq, max_vocab, n_workers, executor, progress
+            source, tok, fixed, min_freq, max_vocab, eos, cache_key, n_workers, executor, progress
         )
         return cls(build.in_memory() if path is None else build.on_disk(_folder(path)))
 
@@ -217,6 +223,16 @@ class TokenCorpus:
         if contents.tokenizer is None and contents.settings is not None:
             contents.tokenizer = Tokenize.from_settings(contents.settings)
         return contents.tokenizer
+
+    @property
+    def special_ids(self) -> SpecialIds:
+        "The ids `pad`, `bos`, `eos`, `unk` and `mask`, with `None` for each that the vocab lacks."
+        return self._contents.special_ids
+
+    @property
+    def eos(self) -> bool:
+        "Whether it was built with `eos=True`, so that new texts need the end token too."
+        return self._contents.eos
 
     @property
     def lacks_tokenizer(self) -> bool:
@@ -315,7 +331,7 @@ class TokenCorpus:
                 f"document {i:,} has the id {stray[0]:,}, but the vocab has {len(vocab):,} tokens;"
                 " the vocab is the wrong one, or the files are damaged"
             )
-        return self._contents.join(list(map(vocab.__getitem__, ids.tolist())))
+        return self._contents.splitter.join(list(map(vocab.__getitem__, ids.tolist())))
 
     def fingerprint(self) -> str:
         "A short digest that tells this data from other data, in any process."
