@@ -42,6 +42,7 @@ _MODULES = {
     "models.generation": ["generate"],
     "models.bilm": ["bilm_learner"],
     "models.tracker": ["dialog_learner", "JointGoalAccuracy"],
+    "text.splitters.base": ["Splitter"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)

@@ -42,7 +42,6 @@ STORED_NAMES = {
     "nlpdl.models.bilm _BiLM",
     "nlpdl.models.bilm _DirectionPerplexity",
     "nlpdl.models.bilm _split_both",
-    "nlpdl.text.splitters.huggingface HuggingFaceSplitter",
     "nlpdl.text.tokenize Tokenize",
     "nlpdl.training.callbacks Throughput",
     "nlpdl.training.callbacks WindowLR",
