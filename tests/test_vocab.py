@@ -104,13 +104,13 @@ def test_reserved_tokens_come_first_and_the_cap_is_hard(tmp_path):
     [
         ({"max_vocab": 1, "reserved": ["a", "b"]}, "2 reserved tokens"),
         ({"reserved": ["a", "b", "a"]}, "'a' more than once"),
-        ({"max_vocab": 0}, "max_vocab=0"),
-        ({"min_freq": 0.5}, "min_freq=0.5"),
+        ({"max_vocab": 0}, "max_vocab must be at least 1"),
+        ({"min_freq": 0.5}, "min_freq must be a whole number"),
         ({"n_workers": -1}, "n_workers"),
     ],
 )
 def test_senseless_settings_are_named(settings, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         Vocab.build(["a"], **settings)
 
 

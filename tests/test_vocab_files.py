@@ -123,7 +123,9 @@ def test_saving_writes_through_a_link_or_a_pipe(tmp_path):
 def test_a_repeated_fairseq_token_needs_its_flag(file):
     text = "a 3\n<unk> 2 #fairseq:overwrite\n"
     vocab = load(file, text, "fairseq")
-    assert vocab.unk_idx == 5
+    assert (vocab.unk_idx, vocab.get("unseen"), vocab.get("<unk>")) == (3, 3, 5)
+    vocab.save(file, "json")
+    assert Vocab.load(file).unk_idx == 3
     vocab.save(file, "fairseq")
     assert file.read_text() == text
 

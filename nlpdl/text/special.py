@@ -23,9 +23,9 @@ class SpecialIds(NamedTuple):
 Roles = Mapping[str, str | None]  # A field of `SpecialIds` to its token, or to None for none
 
 _USUAL = {
-    "pad": ("xxpad", "<pad>", "[PAD]"),
-    "bos": ("xxbos", "<s>", "[CLS]", "<bos>", "<|begin_of_text|>", "<|endoftext|>"),
-    "eos": ("xxeos", "</s>", "[SEP]", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+    "pad": ("xxpad", "<pad>", "[PAD]", "▁xxpad"),
+    "bos": ("xxbos", "▁xxbos", "<s>", "[CLS]", "<bos>", "<|begin_of_text|>", "<|endoftext|>"),
+    "eos": ("xxeos", "▁xxeos", "</s>", "[SEP]", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
     "unk": ("xxunk", "<unk>", "[UNK]"),
     "mask": ("<mask>", "[MASK]"),
 }
@@ -41,12 +41,11 @@ def special_ids(
     roles: Roles | None = None,  # As a splitter declares them
 ) -> SpecialIds:
     "The ids in `vocab` of the tokens in each role."
-    ids = getattr(vocab, "w2i", None) or {token: i for i, token in enumerate(vocab or ())}
-    found = {}
+    vocab, found = vocab or [], {}
     for role in SpecialIds._fields:
         token = (roles or {}).get(role, "")
-        if token is not None and not (token and token in ids):
-            token = usual_token(role, ids)
+        if token is not None and not (token and token in vocab):
+            token = usual_token(role, vocab)
         own = getattr(vocab, f"{role}_idx", None)
-        found[role] = ids.get(token) if own is None else own
+        found[role] = own if own is not None or token is None else vocab.index(token)
     return SpecialIds(**found)

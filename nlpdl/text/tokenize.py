@@ -148,6 +148,7 @@ class Tokenize(Transform):
     "Text to a list of tokens, and back."
 
     input_types = (str, Path)
+    train_setup = False  # As in fastai, a tokenizer learns from the validation texts too
 
     def __init__(
         self,
