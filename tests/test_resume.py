@@ -114,8 +114,8 @@ def test_resuming_gathers_no_skipped_batch(make, monkeypatch):
     state, _ = state_after(make(seed=3), 4)
     resumed, asked = make(), []
     resumed.load_state_dict(state)
-    n_batches, gather = len(resumed), resumed._gather_many
-    monkeypatch.setattr(resumed, "_gather_many", lambda p, i: asked.extend(i) or gather(p, i))
+    n_batches, gather = len(resumed), resumed.gather
+    monkeypatch.setattr(resumed, "gather", lambda *given: asked.append(given[1]) or gather(*given))
     list(resumed)
     assert asked == list(range(4, n_batches))
 

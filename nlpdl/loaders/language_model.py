@@ -7,7 +7,7 @@ __all__ = ['LanguageModelType', 'LanguageModelLoader']
 
 # %% ../../nbs/loaders/06_language_model.ipynb #2a5b42ee
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cached_property
 from numbers import Real
@@ -25,6 +25,7 @@ from ..corpus.core import TokenCorpus
 from ..display import Table
 from .base import Loader, as_tensor
 from .datasets import as_corpus, as_dataset
+from .fields import Field
 from ..plans.windows import Stream, WindowPlan, fixed_window_lengths, window_lengths
 from ..ragged import offsets_of
 
@@ -41,30 +42,37 @@ _BLOCK_TOKENS = 2**16
 
 
 def _block(
-    ids: np.ndarray, plan: WindowPlan, first: int, stop: int, lm_type: LanguageModelType
+    corpus: TokenCorpus, plan: WindowPlan, first: int, stop: int, lm_type: LanguageModelType
 ) -> np.ndarray:
-    if lm_type is not LanguageModelType.BiLM:
-        return ids.take(plan.positions(first, stop, backward=lm_type is LanguageModelType.BwdLM))
-    directions = [ids.take(plan.positions(first, stop, backward=back)) for back in (False, True)]
-    return np.stack(directions, axis=-1)
+    "The tokens of the windows from `first` to `stop`."
+
+    def read(backward: bool) -> np.ndarray:
+        ids = corpus.gather(*plan.pieces(first, stop, backward=backward))
+        return ids.reshape(len(plan.rows), -1)[:, :: -1 if backward else 1]
+
+    if lm_type is LanguageModelType.BiLM:
+        return np.stack([read(False), read(True)], axis=-1)
+    return read(lm_type is LanguageModelType.BwdLM)
 
 
-def _windows(
-    ids: np.ndarray,  # The corpus's flat ids
-    plan: WindowPlan,
-    indices: Sequence[int],  # Consecutive windows
-    lm_type: LanguageModelType,
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    per_block = max(_BLOCK_TOKENS * len(plan) // max(len(plan.rows) * int(plan.edges[-1]), 1), 1)
-    for first in indices[::per_block]:
-        stop = min(first + per_block, indices[-1] + 1)
-        block = _block(ids, plan, first, stop, lm_type)
-        edges = (plan.edges[first : stop + 1] - plan.edges[first]).tolist()
-        for begin, end in zip(edges, edges[1:], strict=False):
-            yield (
-                block[:, begin:end].astype(np.int64),
-                block[:, begin + 1 : end + 1].astype(np.int64),
-            )
+class _Windows:
+    "A plan's windows, cut from the block that was read last."
+
+    def __init__(self, corpus: TokenCorpus, plan: WindowPlan, lm_type: LanguageModelType) -> None:
+        self.corpus, self.plan, self.lm_type = corpus, plan, lm_type
+        self.read: tuple[range, list[int], Any] = range(0), [], None
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        indices, edges, block = self.read
+        if index not in indices:
+            plan = self.plan
+            count = max(_BLOCK_TOKENS * len(plan) // (len(plan.rows) * int(plan.edges[-1])), 1)
+            indices = range(index, min(index + count, len(plan)))
+            edges = (plan.edges[index : indices.stop + 1] - plan.edges[index]).tolist()
+            block = _block(self.corpus, plan, index, indices.stop, self.lm_type)
+            self.read = indices, edges, block
+        begin, end = edges[index - indices.start], edges[index - indices.start + 1]
+        return block[:, begin:end].astype(np.int64), block[:, begin + 1 : end + 1].astype(np.int64)
 
 # %% ../../nbs/loaders/06_language_model.ipynb #e6a99afe
 _DEFAULT_BPTT = 70
@@ -102,22 +110,23 @@ def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 
 
 def _batch_table(
-    loader: "LanguageModelLoader",
+    texts: Any,  # The dataset's pipeline, which decodes
+    lm_type: LanguageModelType,
     columns: Sequence[torch.Tensor],  # Inputs, targets and perhaps predictions
     max_n: int,
     trunc_at: int | None,
     reading_order: bool,
 ) -> Table:
-    names = [transform.name for transform in loader._texts.tfms.fs]
+    names = [transform.name for transform in texts.tfms.fs]
     reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
-    directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[loader.lm_type.name]
+    directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[lm_type.name]
     rows, header = [], ["input", "target", "predicted"][: len(columns)]
     for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
         backward = directions[number % len(directions)] != reversed_documents
         parts = [ids[:trunc_at] for ids in sample]
         parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
-        texts = [loader._texts.decode(ids, full=False) for ids in parts]
-        rows.append(["backward" if backward else "forward", *texts])
+        decoded = [texts.decode(ids, full=False) for ids in parts]
+        rows.append(["backward" if backward else "forward", *decoded])
     if all(row[0] == "forward" for row in rows):
         return Table([row[1:] for row in rows], header)
     caption = "Backward rows are shown in reading order" if reading_order else ""
@@ -141,8 +150,9 @@ class _Documents(Sequence):
 class LanguageModelLoader(Loader):
     "Batches `(x, y)` of `[bs, length]` ids, in which each row goes on in the next batch."
 
-    _settings = ("bs", "bptt", "lm_type", "max_len", "p_bptt", "seq_len", "flatten_y")
-    _streams = True
+    settings = ("bs", "bptt", "lm_type", "max_len", "p_bptt", "seq_len", "flatten_y")
+    fields = (Field("input"), Field("target"))
+    shares = "rows"
     n_inp = 1
 
     def __init__(
@@ -176,13 +186,19 @@ class LanguageModelLoader(Loader):
     def _corpus(self) -> TokenCorpus:
         return as_corpus(self.dataset)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_corpus"}
+    @cached_property
+    def _windows(self) -> _Windows | None:
+        return None
+
+    @property
+    def n_items(self) -> int:
+        "The rows of a batch."
+        return int(self.bs)
 
     def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
         if not len(self._corpus):
             return np.empty(0, np.int64)
-        row_length = _row_length(self._corpus, self.bs, self.world_size)
+        row_length = _row_length(self._corpus, self.n_items, self.world_size)
         if self.seq_len is not None:
             return fixed_window_lengths(row_length, int(self.seq_len), training=self.training)
         return window_lengths(
@@ -194,46 +210,39 @@ class LanguageModelLoader(Loader):
             rng=rng,
         )
 
-    def _plan(self, rng: np.random.Generator, order: np.ndarray | None) -> WindowPlan:
+    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> WindowPlan:
+        "This rank's rows of the epoch's stream, and their windows."
         _check_settings(self)
         edges = offsets_of(self._window_lengths(rng))
-        stream = Stream(self._corpus.starts, self._corpus.lengths, rng if self.shuffle else None)
-        rows = np.arange(self.bs) if order is None else order
-        return WindowPlan(stream, rows + self.rank * int(self.bs), edges)
+        stream = Stream(self._corpus.lengths, rng if self.shuffle else None)
+        rows = np.arange(self.n_items) if order is None else order
+        return WindowPlan(stream, rows + self.rank * self.n_items, edges)
 
-    def _gather_many(self, plan: WindowPlan, indices: Sequence[int]) -> Iterator[tuple]:
-        for x, y in _windows(np.asarray(self._corpus.ids), plan, indices, self.lm_type):
-            y = y.reshape(-1, *y.shape[2:]) if self.flatten_y else y
-            yield as_tensor(x, LMTensorText), as_tensor(y, TensorText)
+    def gather(self, plan: WindowPlan, index: int, rng: np.random.Generator) -> tuple:
+        "One window, and the same moved on by a token."
+        if self._windows is None or self._windows.plan is not plan:
+            self._windows = _Windows(self._corpus, plan, self.lm_type)
+        x, y = self._windows[index]
+        y = y.reshape(-1, *y.shape[2:]) if self.flatten_y else y
+        return as_tensor(x, LMTensorText), as_tensor(y, TensorText)
 
-    def _samples(self, plan: WindowPlan, index: int) -> list[tuple]:
-        x, y = next(self._gather_many(plan, [index]))
-        return list(zip(x, y.view(x.shape), strict=True))
-
-    def _collate(self, samples: list[tuple], plan: WindowPlan, index: int) -> tuple:
-        x, y, *rest = super()._collate(samples, plan, index)
-        return x, y.flatten(0, 1) if self.flatten_y else y, *rest
-
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
+        "That of the corpus."
         return self._corpus.fingerprint()
 
-    def _shapes(self, plan: WindowPlan) -> np.ndarray:
-        return np.column_stack([np.full(len(plan), len(plan.rows)), np.diff(plan.edges)])
-
-    def _n_rows(self) -> int:
-        return self.bs
-
-    def _state_settings(self) -> dict[str, Any]:
-        settings = super()._state_settings()
-        settings["bs * world_size"] = int(settings.pop("bs")) * self.world_size
-        return settings
+    def transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+        "A user's transforms see the targets in rows, even with `flatten_y`."
+        x, y = batch
+        x, y, *rest = super().transform_items(transform, (x, y.view(x.shape)), plan, index)
+        return x, y.flatten(0, 1) if self.flatten_y else y, *rest
 
     @property
     def _texts(self) -> Any:
         return self.dataset.tls[0] if isinstance(self.dataset, Datasets) else self.dataset
 
-    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> L:
-        samples = L(batch_to_samples(_plain_rows(b), max_n))
+    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+        "The input and the target of the first rows, as text."
+        samples = L(batch_to_samples(_plain_rows(batch), max_n))
         samples = samples.map(self.before_batch.decode).map(self.after_item.decode)
         return L(tuple(self._texts.decode(ids, full=full) for ids in sample) for sample in samples)
 
@@ -247,19 +256,33 @@ class LanguageModelLoader(Loader):
         length = min(len(item[0]) for item in b)
         return super().create_batch([tuple(part[:length] for part in item) for item in b])
 
-    def get_idxs(self) -> list[int]:
-        "The rows of a batch, which are the same throughout an epoch."
-        return list(range(self.bs))
-
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader with the same settings, apart from `kwargs`."
         if kwargs.get("bptt") is not None:
             kwargs.setdefault("seq_len", None)
         loader = super().new(dataset, cls, **kwargs)
-        # A validation set that is too small must fail now, not an epoch later.
-        if "bs" in kwargs and len(loader.dataset):
-            _row_length(loader._corpus, loader.bs, loader.world_size)
+        if "bs" in kwargs and len(loader.dataset):  # As fastai makes a validation loader
+            if kwargs["bs"] == self.bs and not loader.training:
+                n_targets = (loader._corpus.n_tokens - 1) // loader.world_size
+                loader.bs = max(min(self.bs, n_targets), 1)
+            _row_length(
+                loader._corpus, loader.bs, loader.world_size
+            )  # Fail now, not an epoch later
         return loader
+
+    def table(
+        self,
+        batch: Any,
+        predicted: Any,
+        max_n: int,
+        trunc_at: int | None = 150,
+        reading_order: bool = True,
+    ) -> Table:
+        "The first rows of a batch, with the direction of each unless all go forward."
+        columns = self.decode(batch)
+        if predicted is not None:
+            columns = (*columns, self.decode((batch[0], predicted))[1])
+        return _batch_table(self._texts, self.lm_type, columns, max_n, trunc_at, reading_order)
 
     def show_batch(
         self,
@@ -273,11 +296,9 @@ class LanguageModelLoader(Loader):
         reading_order: bool = True,  # Turn backward rows round
     ) -> Any:
         "Show some rows of `b`, or of the next batch, with their targets."
-        if b is None:
-            b = (self.new(get_idxs=lambda: [0] * max_n) if unique else self).one_batch()
-        if ctxs is not None or not show:
-            return super().show_batch(b, max_n, ctxs, show, trunc_at=trunc_at)
-        return _batch_table(self, self.decode(b), max_n, trunc_at, reading_order).show()
+        return super().show_batch(
+            b, max_n, ctxs, show, unique, trunc_at, reading_order=reading_order
+        )
 
     def show_results(
         self,
@@ -291,7 +312,6 @@ class LanguageModelLoader(Loader):
         reading_order: bool = True,
     ) -> Any:
         "Like `show_batch`, with the predictions beside the targets."
-        if ctxs is not None or not show:
-            return super().show_results(b, out, max_n, ctxs, show, trunc_at=trunc_at)
-        columns = (*self.decode(b), self.decode((b[0], out))[1])
-        return _batch_table(self, columns, max_n, trunc_at, reading_order).show()
+        return super().show_results(
+            b, out, max_n, show, trunc_at, ctxs, reading_order=reading_order
+        )

@@ -6,54 +6,62 @@
 __all__ = ['Column', 'TokenBudgetLoader']
 
 # %% ../../nbs/loaders/08_token_budget.ipynb #35dbb660
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.data.load import fa_collate
-from fastai.data.transforms import MultiCategory
 from fastai.text.data import Pad_Chunk, TensorText
-from fastai.torch_core import TitledStr, batch_to_samples
-from fastcore.foundation import L
+from fastai.torch_core import apply, item_find
 from fasttransform import Pipeline, retain_type
 
-from ..checks import as_limit, whole_number
+from ..checks import whole_number
 from ..corpus.core import TokenCorpus
-from ..display import Table
-from .base import Loader, as_tensor
+from .base import as_tensor
+from .budget import BudgetLoader
 from .datasets import as_columns, as_dataset
-from .padding import Padder, pad_idx_of
+from .delivery import rows_of
+from .fields import Field, TokenLabels, pad_idx_of, spare_id
 from ..plans.batches import IGNORED, Batches
-from ..plans.epochs import Budget, BudgetPlanner, make_budget
-from ..plans.shapes import as_shapes
+from ..plans.cursor import digest
 
 # %% ../../nbs/loaders/08_token_budget.ipynb #39c4a682
-Column = TokenCorpus | torch.Tensor
+Column = TokenCorpus | TokenLabels | torch.Tensor
 
 
-def _item_lengths(columns: list[Column], budget: Budget) -> np.ndarray:
-    "The length of each item's longest text, after checking that the columns suit the budget."
+def _item_lengths(columns: list[Column], *, shapes: bool, segments: bool) -> np.ndarray:
+    "The length of each item's longest text, after checking that the columns suit the layout."
     texts = [column.lengths for column in columns if isinstance(column, TokenCorpus)]
     if not texts:
         raise TypeError("the dataset's items hold no text; end a pipeline with Numericalize")
-    if budget.shapes and budget.chunk:
+    if shapes and segments:
         raise ValueError(
             "shapes= adds rows of padding, which fastai's classifier can't read; use it with "
             'padding="right" or "left", not "chunks" or Pad_Chunk'
         )
-    if budget.shapes and any(torch.is_tensor(c) and c.is_floating_point() for c in columns):
+    if shapes and any(torch.is_tensor(c) and c.is_floating_point() for c in columns):
         raise ValueError(
             "shapes= marks filler rows with the class -100, so it can't take float targets"
         )
-    if budget.chunk and not texts[0].all():
+    if segments and not texts[0].all():
         raise ValueError(
             f"item {texts[0].argmin()} is empty, and a row of nothing but padding would turn its "
             'whole batch into NaN with padding="chunks"; leave it out, or give it a token'
         )
     return texts[0] if len(texts) == 1 else np.maximum.reduce(texts)
+
+
+def _target_padding(targets: list[Column], pad_idx: int | None) -> int | None:
+    "What pads the targets unless the user says so: never an id that a real target may have."
+    texts = [column for column in targets if isinstance(column, TokenCorpus)]
+    if not texts:
+        return None if all(map(torch.is_tensor, targets)) else IGNORED
+    if pad_idx is not None:
+        return pad_idx
+    return IGNORED if (spare := spare_id(texts[-1])) is None else spare
 
 
 def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
@@ -63,31 +71,35 @@ def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
 
 
 def _digest(column: Column) -> str:
-    if isinstance(column, TokenCorpus):
-        return column.fingerprint()
-    return hashlib.sha256(column.numpy().tobytes()).hexdigest()[:16]
-
-# %% ../../nbs/loaders/08_token_budget.ipynb #46a8e2d3
-def _items_table(items: L, predictions: L | None, n_inputs: int, trunc_at: int | None) -> Table:
-    def cell(entry: Any) -> Any:
-        if isinstance(entry, MultiCategory):
-            return ";".join(map(str, entry))
-        return entry.truncate(trunc_at) if trunc_at and isinstance(entry, TitledStr) else entry
-
-    outs = [()] * len(items) if predictions is None else predictions
-    rows = [[*map(cell, item), *map(cell, out)] for item, out in zip(items, outs, strict=True)]
-    targets = ["target"] * (len(items[0]) - n_inputs)
-    return Table(rows, ["text"] * n_inputs + targets + ["predicted"] * len(outs[0]))
+    if torch.is_tensor(column):
+        return digest(column.numpy())
+    return (column.corpus if isinstance(column, TokenLabels) else column).fingerprint()
 
 # %% ../../nbs/loaders/08_token_budget.ipynb #896983c8
-class TokenBudgetLoader(Loader):
+def _without_padding(part: Any, field: Field, lengths: np.ndarray) -> list[Any]:
+    firsts = field.firsts(lengths, item_find(part).shape[1]).tolist()
+    rows = zip(rows_of(part), firsts, lengths.tolist(), strict=False)
+    return [apply(lambda x, a=a, n=n: x[a : a + n], row) for row, a, n in rows]
+
+
+def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None) -> Any:
+    first = entries[0]
+    if isinstance(first, dict):
+        fields = [field, *[replace(field, pad=0)] * (len(first) - 1)]
+        pairs = zip(first, fields, strict=True)
+        return {key: _stacked([x[key] for x in entries], own, shape) for key, own in pairs}
+    if field.pad is not None and np.ndim(first) == 1:
+        lengths = np.array([len(entry) for entry in entries])
+        padded = torch.from_numpy(field.lay_out(np.concatenate(entries), lengths, shape))
+        return retain_type(padded, first)
+    labels = retain_type(fa_collate(entries), first)
+    return _with_filler(labels, shape[0]) if shape else labels
+
+# %% ../../nbs/loaders/08_token_budget.ipynb #b9218fdb
+class TokenBudgetLoader(BudgetLoader):
     "Padded batches of texts of similar length. Without `drop_last`, every item comes once."
 
-    _settings = (
-        *("bs", "max_tokens", "bsz_mult", "shapes", "too_long"),
-        *("padding", "seq_len", "pad_idx", "target_pad_idx"),
-    )
-    _served = (Pad_Chunk,)
+    settings = (*BudgetLoader.settings, "padding", "seq_len", "pad_idx", "target_pad_idx")
 
     def __init__(
         self,
@@ -100,9 +112,9 @@ class TokenBudgetLoader(Loader):
         shapes: Iterable[Sequence[int]] | None = None,  # Every text tensor has one of these
         too_long: str = "error",  # Or "truncate", or "skip"; both warn with their count
         padding: str = "right",  # Or "left", or "chunks" for fastai's classifier
-        seq_len: int = 72,  # Tokens in a chunk; the same as the classifier's
+        seq_len: int = 72,  # Tokens in a segment; the same as the classifier's
         pad_idx: int | None = None,  # By default the vocab's, or 1 if there is no vocab
-        target_pad_idx: int | None = None,  # For target texts; by default as for `pad_idx`
+        target_pad_idx: int | None = None,  # By default as `pad_idx`, or -100 for labels
         shuffle: bool = False,  # New neighbours and a new order in each epoch
         **kwargs: Any,  # `seed`, `rank`, `world_size`, `drop_last` and fastai's own
     ) -> None:
@@ -117,149 +129,132 @@ class TokenBudgetLoader(Loader):
         columns, n_inputs = as_columns(dataset), getattr(dataset, "n_inp", 1)
         if len(dataset):  # An empty one, as in an exported learner, keeps the settings as they are.
             texts = [column for column in columns if isinstance(column, TokenCorpus)]
-            if not any(isinstance(column, TokenCorpus) for column in columns[n_inputs:]):
+            if target_pad_idx is None:
+                target_pad_idx = _target_padding(columns[n_inputs:], pad_idx)
+            elif all(map(torch.is_tensor, columns[n_inputs:])):
                 target_pad_idx = None
-            elif target_pad_idx is None:
-                target_pad_idx = pad_idx_of(texts[-1]) if pad_idx is None else pad_idx
             if pad_idx is None and texts:
                 pad_idx = pad_idx_of(texts[0])
-        self.max_tokens, self.bsz_mult, self.too_long = max_tokens, bsz_mult, too_long
-        self.shapes = None if shapes is None else as_shapes(shapes)
         self.padding, self.seq_len = padding, seq_len
         self.pad_idx = None if pad_idx is None else whole_number("pad_idx", pad_idx, IGNORED)
         if target_pad_idx is not None:
             target_pad_idx = whole_number("target_pad_idx", target_pad_idx, IGNORED)
         self.target_pad_idx = target_pad_idx
-        super().__init__(dataset, as_limit("bs", bs), shuffle, **kwargs)
-        self._planner()
+        limits = {"max_tokens": max_tokens, "bs": bs, "bsz_mult": bsz_mult, "shapes": shapes}
+        super().__init__(dataset, too_long=too_long, shuffle=shuffle, **limits, **kwargs)
 
     @cached_property
-    def _columns(self) -> list[Column]:
+    def columns(self) -> list[Column]:
+        "The data of each element of an item."
         return as_columns(self.dataset)
 
-    def _planner(self) -> BudgetPlanner:
-        "The planner for the present settings, which keeps the sorted order from epoch to epoch."
+    @property
+    def segment(self) -> int | None:
+        "`seq_len`, in the layout of fastai's classifier."
         if self.padding not in ("right", "left", "chunks"):
             raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
         seq_len = whole_number("seq_len", self.seq_len)
-        chunk = seq_len if self.padding == "chunks" else None
-        budget = make_budget(self.max_tokens, self.bs, self.bsz_mult, self.shapes, chunk)
-        options = {name: getattr(self, name) for name in ("too_long", "shuffle", "drop_last")}
-        options["single_rows"] = not (chunk and self.training)
-        if vars(self).get("_kept", [None])[0] != (budget, options):
-            lengths = _item_lengths(self._columns, budget)
-            self._kept = (budget, options), BudgetPlanner(lengths, budget, **options)
-        return self._kept[1]
+        return seq_len if self.padding == "chunks" else None
+
+    def item_lengths(self) -> np.ndarray:
+        "The length of each item's longest text."
+        return _item_lengths(self.columns, shapes=bool(self.shapes), segments=bool(self.segment))
+
+    def _field(self, position: int) -> Field:
+        column = self.columns[position] if position < len(self.columns) else None
+        is_input = position < getattr(self.dataset, "n_inp", 1)
+        pad = self.pad_idx if is_input else self.target_pad_idx
+        if column is None or torch.is_tensor(column):
+            pad = None
+        segment = self.seq_len if self.padding == "chunks" else 1
+        return Field("text" if is_input else "target", pad, self.padding, segment)
 
     @property
-    def n_too_long(self) -> int:
-        "How many items are truncated or skipped."
-        return self._planner().n_too_long
+    def fields(self) -> Sequence[Field]:
+        "A field for each column."
+        return [self._field(position) for position in range(len(self.columns))]
 
-    def _padder(self, position: int) -> Padder:
-        "For the texts at this position of an item."
-        is_target = position >= getattr(self.dataset, "n_inp", 1)
-        pad_idx = self.target_pad_idx if is_target else None
-        pad_idx = self.pad_idx if pad_idx is None else pad_idx
-        assert pad_idx is not None  # Only an empty dataset leaves it open.
-        return Padder(self.padding, self.seq_len, pad_idx, IGNORED if is_target else pad_idx)
+    def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
+        "The tokens of each text in a batch, after truncation."
+        column = self.columns[position] if position < len(self.columns) else None
+        corpus = column.corpus if isinstance(column, TokenLabels) else column
+        if not isinstance(corpus, TokenCorpus):
+            return None
+        return np.minimum(corpus.lengths[plan[index]], plan.widths[index])
 
-    def _plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
-        return self._planner().plan(rng) if order is None else self._planner().plan_in_order(order)
+    def padded(
+        self,
+        plan: Batches,
+        index: int,
+        position: int,  # Of a column of texts
+        field: str | None = None,  # Values that the corpus holds for each token; by default its ids
+        pad: int | None = None,  # By default the column's
+    ) -> np.ndarray:
+        "The texts of a batch, one in each row."
+        corpus, layout = self.columns[position], self._field(position)
+        if isinstance(corpus, TokenLabels):
+            corpus, field = corpus.corpus, field or corpus.field
+        items = plan[index]
+        lengths = np.minimum(corpus.lengths[items], plan.widths[index])
+        values = corpus.gather(items, 0, lengths, field)
+        layout = layout if pad is None else replace(layout, pad=pad)
+        if not self.shapes:
+            return layout.lay_out(values, lengths)
+        batch = layout.lay_out(values, lengths, plan.shapes[index])
+        if layout.name == "target":
+            batch[len(items) :] = IGNORED
+        return batch
 
-    def _gather(self, plan: Batches, index: int) -> tuple[torch.Tensor, ...]:
-        items, n_rows, width = plan[index], int(plan.rows[index]), int(plan.widths[index])
-        shape, batch = (n_rows, width) if self.shapes else None, []
-        for position, column in enumerate(self._columns):
-            if isinstance(column, TokenCorpus):
-                starts, lengths = column.starts[items], np.minimum(column.lengths[items], width)
-                padded = self._padder(position).gather(column.ids, starts, lengths, shape)
-                batch.append(as_tensor(padded, TensorText))
+    def mask(self, plan: Batches, index: int, position: int = 0) -> np.ndarray:
+        "Which cells of `padded` hold tokens, whatever their ids."
+        field, lengths = self._field(position), self.row_lengths(plan, index, position)
+        assert lengths is not None
+        shape = plan.shapes[index] if self.shapes else (len(lengths), field.widths(lengths.max()))
+        return field.mask(lengths, shape)
+
+    def gather(self, plan: Batches, index: int, rng: np.random.Generator) -> tuple:
+        "A tensor for each column."
+        batch = []
+        for position, column in enumerate(self.columns):
+            if torch.is_tensor(column):
+                labels = as_tensor(column.numpy()[plan[index]], type(column))
+                batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
             else:
-                labels = as_tensor(column.numpy()[items], type(column))
-                batch.append(_with_filler(labels, n_rows) if self.shapes else labels)
+                batch.append(as_tensor(self.padded(plan, index, position), TensorText))
         return tuple(batch)
 
-    def _samples(self, plan: Batches, index: int) -> list[tuple]:
-        def entry(column: Any, item: int) -> torch.Tensor:
-            if isinstance(column, TokenCorpus):
-                return as_tensor(column[item][: plan.widths[index]].copy(), TensorText)
-            return column[item].clone()
-
-        return [tuple(entry(c, item) for c in self._columns) for item in plan[index].tolist()]
-
-    def _collate(self, samples: list[tuple], plan: Batches, index: int) -> tuple:
-        shape, batch = plan.shapes[index] if self.shapes else None, []
-        for position, entries in enumerate(zip(*samples, strict=True)):
-            if isinstance(entries[0], TensorText) and entries[0].ndim == 1:
-                padded = self._padder(position).stack(entries, shape)
-                batch.append(as_tensor(padded, type(entries[0])))
+    def transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+        "A user's transforms see the items without padding and filler rows."
+        columns, fields = [], list(self.fields)
+        for position, part in enumerate(batch):
+            if (lengths := self.row_lengths(plan, index, position)) is None:
+                columns.append(rows_of(part)[: len(plan[index])])
             else:
-                labels = retain_type(fa_collate(entries), entries[0])
-                batch.append(_with_filler(labels, shape[0]) if shape else labels)
-        return tuple(batch)
+                columns.append(_without_padding(part, fields[position], lengths))
+        items = transform(list(zip(*columns, strict=True)))
+        shape, stacked = plan.shapes[index] if self.shapes else None, []
+        for position, entries in enumerate(zip(*items, strict=True)):
+            field = fields[position] if position < len(fields) else Field("target")
+            if field.pad is None and isinstance(entries[0], TensorText):  # The transform's own
+                field = replace(fields[0], name=field.name)
+            stacked.append(_stacked(entries, field, shape))
+            if shape and position >= self.n_inp:
+                stacked[-1][len(items) :] = IGNORED
+        return tuple(stacked)
 
-    def _filler(self, plan: Batches, index: int) -> int:
-        return int(plan.rows[index]) - len(plan[index]) if self.shapes else 0
+    def fingerprint(self) -> str:
+        "Those of all columns."
+        return "+".join(map(_digest, self.columns))
 
-    def _fingerprint(self) -> str:
-        return "+".join(map(_digest, self._columns))
-
-    def _shapes(self, plan: Batches) -> np.ndarray:
-        return np.stack([plan.rows, plan.widths], axis=1)
-
-    def _padding(self, plan: Batches) -> float:
-        n_tokens = n_cells = 0
-        for column in self._columns:
-            if isinstance(column, TokenCorpus):
+    @property
+    def padding_share(self) -> float:
+        "The share of the cells of this epoch's texts that hold padding, from 0 to 1."
+        plan, n_tokens, n_cells = self.current_plan(), 0, 0
+        for column in self.columns:
+            if isinstance(column, TokenCorpus) and len(plan):
                 limits = np.repeat(plan.widths, np.diff(plan.offsets))
                 lengths = np.minimum(column.lengths[plan.order], limits)
-                widths = self._padder(0).widths(np.maximum.reduceat(lengths, plan.offsets[:-1]))
-                n_cells += plan.rows @ (plan.widths if self.shapes else widths)
-                n_tokens += lengths.sum()
-        return 1 - n_tokens / n_cells
-
-    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> L:
-        "fastai's decoding, without padding and filler rows."
-        decoded = L()
-        for sample in batch_to_samples(b, max_n=max_n):
-            entries = [
-                entry[(entry != self._padder(position).pad_idx) & (entry != IGNORED)]
-                if isinstance(entry, TensorText)
-                else entry
-                for position, entry in enumerate(sample)
-            ]
-            if self.shapes and decoded and not entries[0].numel():
-                break
-            item = self.after_item.decode(self.before_batch.decode(tuple(entries)))
-            decoded.append(self.dataset.decode(item, full=full))
-        return decoded
-
-    def show_batch(
-        self,
-        b: Any = None,
-        max_n: int = 9,
-        ctxs: Any = None,
-        show: bool = True,  # If False, return the decoded batch, as fastai does
-        unique: bool = False,  # Show one item `max_n` times, to see what random transforms do
-        trunc_at: int | None = 150,  # Most words to show of a text
-    ) -> Any:
-        "Show some items of `b`, or of the next batch."
-        if b is None:
-            loader = self.new(get_idxs=lambda: [0] * max_n, drop_last=False) if unique else self
-            b = loader.one_batch()
-        if ctxs is not None or not show:
-            return super().show_batch(b, max_n, ctxs, show, trunc_at=trunc_at)
-        return _items_table(self._pre_show_batch(b, max_n)[2], None, self.n_inp, trunc_at).show()
-
-    def show_results(
-        self, b: Any, out: Any, max_n: int = 9, show: bool = True, trunc_at: int | None = 150
-    ) -> Any:
-        "Show some items of `b` beside the decoded predictions `out`."
-        results = super().show_results(b, out, max_n=max_n, show=False)
-        if not show:
-            return results
-        return _items_table(results[2], results[3], self.n_inp, trunc_at).show()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_columns", "_kept")}
+                widths = self._field(0).widths(np.maximum.reduceat(lengths, plan.offsets[:-1]))
+                n_cells += int(plan.rows @ (plan.widths if self.shapes else widths))
+                n_tokens += int(lengths.sum())
+        return 1 - n_tokens / n_cells if n_cells else 0.0

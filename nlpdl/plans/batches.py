@@ -9,7 +9,7 @@ __all__ = ['IGNORED', 'longest_first', 'Batches']
 import operator
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -43,6 +43,15 @@ class Batches(Sequence[np.ndarray]):
     ) -> None:
         self.order, self.offsets, self.widths = order, offsets, widths
         self.rows = np.diff(offsets) if rows is None else rows
+
+    @classmethod
+    def of_size(
+        cls, order: np.ndarray, bs: int, width: int = 1, *, drop_last: bool = False
+    ) -> Self:
+        "The items of `order`, `bs` at a time."
+        n_items = len(order) - len(order) % bs if drop_last else len(order)
+        offsets = np.append(np.arange(0, n_items, bs), n_items)
+        return cls(order[:n_items], offsets, np.full(len(offsets) - 1, width))
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..checks import Integers, as_integers, as_limit, whole_number
+from ..checks import as_limit, whole_number
 from ..kernels import run_kernel
 from .batches import Batches
+from ..ragged import Integers, as_integers
 
 # %% ../../nbs/plans/04_budget.ipynb #12f2daf2
 def _cut_by_budget(

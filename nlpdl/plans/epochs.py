@@ -14,10 +14,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..checks import Integers, as_lengths, as_limit, whole_number
+from ..checks import as_limit, whole_number
 from .batches import Batches, longest_first
 from .budget import batch_by_size
 from .shapes import Shape, as_shapes, batch_fixed_shapes, fit_shapes
+from ..ragged import Integers, as_lengths
 
 # %% ../../nbs/plans/06_epochs.ipynb #6c14eb31
 @dataclass(frozen=True)
@@ -28,22 +29,22 @@ class Budget:
     bs: int | None = None  # Most items
     bsz_mult: int = 1  # A batch of more rows than this has a multiple of it
     shapes: list[Shape] | None = None  # The only shapes allowed, narrowest first
-    chunk: int | None = None  # Widths are a multiple of this
+    segment: int | None = None  # Widths are a multiple of this
 
     @property
     def longest(self) -> int | None:
         "The most tokens that an item may have."
         if self.shapes:
             return self.shapes[-1][1]
-        return self.max_tokens and self.max_tokens - self.max_tokens % (self.chunk or 1)
+        return self.max_tokens and self.max_tokens - self.max_tokens % (self.segment or 1)
 
     def widths(self, lengths: np.ndarray) -> np.ndarray:
         "The narrowest width that holds each length."
         if self.shapes:
             allowed = np.array(self.shapes)[:, 1]
             return allowed[np.searchsorted(allowed, lengths)]
-        chunk = self.chunk or 1
-        return np.maximum(-(-lengths // chunk), 1) * chunk
+        segment = self.segment or 1
+        return np.maximum(-(-lengths // segment), 1) * segment
 
     def cut(self, widths: np.ndarray) -> np.ndarray:
         "The offsets of batches of items this wide."
@@ -59,7 +60,7 @@ def make_budget(
     bs: int | None = None,
     bsz_mult: int = 1,
     shapes: Iterable[Sequence[int]] | None = None,
-    chunk: int | None = None,
+    segment: int | None = None,
 ) -> Budget:
     "A `Budget` from a user's arguments, which must agree with each other."
     max_tokens, bs = as_limit("max_tokens", max_tokens), as_limit("bs", bs)
@@ -67,14 +68,16 @@ def make_budget(
     declared = None if shapes is None else as_shapes(shapes)
     if not (max_tokens or bs or declared):
         raise ValueError("nothing limits the size of a batch; pass max_tokens, bs or shapes")
-    if max_tokens and chunk and max_tokens < chunk:
-        raise ValueError(f"max_tokens={max_tokens} can't hold one chunk of seq_len={chunk} tokens")
+    if max_tokens and segment and max_tokens < segment:
+        raise ValueError(
+            f"max_tokens={max_tokens} can't hold one chunk of seq_len={segment} tokens"
+        )
     for rows, width in declared or ():
         if max_tokens and rows * width > max_tokens:
             raise ValueError(f"the shape {rows, width} has more cells than max_tokens={max_tokens}")
         if rows > bsz_mult and rows % bsz_mult:
             raise ValueError(f"the rows of {rows, width} are no multiple of bsz_mult={bsz_mult}")
-    return Budget(max_tokens, bs, bsz_mult, declared, chunk)
+    return Budget(max_tokens, bs, bsz_mult, declared, segment)
 
 # %% ../../nbs/plans/06_epochs.ipynb #0f9dfb42
 def _count_too_long(lengths: np.ndarray, budget: Budget, too_long: str) -> int:
@@ -87,7 +90,7 @@ def _count_too_long(lengths: np.ndarray, budget: Budget, too_long: str) -> int:
     if budget.shapes:
         limit, remedy = f"the widest shape, {budget.shapes[-1]}", "add a wider shape"
     elif budget.longest != budget.max_tokens:
-        limit = f"the {budget.longest} that {limit} holds in chunks of {budget.chunk}"
+        limit = f"the {budget.longest} that {limit} holds in chunks of {budget.segment}"
     if too_long == "error":
         raise ValueError(
             f"item {over[0]} has {lengths[over[0]]:,} tokens, more than {limit}; "
@@ -225,15 +228,15 @@ class BudgetPlanner:
         return _costliest_first(batches, rng) if self._shuffle and batches else batches
 
     def plan_in_order(self, order: np.ndarray) -> Batches:
-        "Batches of the items of `order`. Only chunks for training change it, within a batch."
+        "Batches of the items of `order`. Only segments for training change it, within a batch."
         if self._n_skipped:
             order = order[self.lengths[order] <= self.budget.longest]
         widths = self.budget.widths(self.lengths[order])
         offsets = self._cut(widths)
         order, widths = order[: offsets[-1]], widths[: offsets[-1]]
-        # Chunks need the widest rows first: either cut where a wider row comes, or sort.
-        if self.budget.chunk and self._single_rows:
+        # Segments need the widest rows first: either cut where a wider row comes, or sort.
+        if self.budget.segment and self._single_rows:
             offsets = np.union1d(offsets, np.flatnonzero(np.diff(widths) > 0) + 1)
-        elif self.budget.chunk:
+        elif self.budget.segment:
             order = order[np.lexsort((-widths, np.repeat(offsets[:-1], np.diff(offsets))))]
         return self._batches(order, offsets, np.maximum.reduceat(widths, offsets[:-1]))

@@ -9,14 +9,15 @@ __all__ = ['PackedRows', 'pack_sequences']
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, overload
 
 import numpy as np
 
-from ..checks import Integers, as_lengths, whole_number
+from ..checks import whole_number
 from .batches import Batches, longest_first
-from ..ragged import offsets_of
+from ..ragged import Integers, as_lengths, offsets_of
 
 # %% ../../nbs/plans/07_packing.ipynb #937c2035
 @dataclass(frozen=True)
@@ -54,6 +55,15 @@ class PackedRows(Sequence[np.ndarray]):
     def n_tokens(self) -> int:
         "The tokens in all rows."
         return int(self._pieces.lengths[self._rows.order].sum())
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        "The tokens in each row."
+        return np.diff(offsets_of(self._pieces.lengths[self._rows.order])[self._rows.offsets])
+
+    def pieces(self) -> np.ndarray:
+        "The `(doc, start, length)` of all pieces, row after row."
+        return self._pieces.describe(self._rows.order)
 
     def __len__(self) -> int:
         return len(self._rows)

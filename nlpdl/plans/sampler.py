@@ -6,16 +6,15 @@
 __all__ = ['TokenBudgetSampler']
 
 # %% ../../nbs/plans/08_sampler.ipynb #67d914f2
-import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self
 
-from ..checks import Integers
-from .cursor import Cursor
+from .cursor import Cursor, digest
 from .epochs import BudgetPlanner, make_budget
+from ..ragged import Integers
 
 # %% ../../nbs/plans/08_sampler.ipynb #5ee8fbe3
 def _accelerate_is_running() -> bool:
@@ -80,8 +79,9 @@ class TokenBudgetSampler:
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        data = hashlib.sha256(self._planner.lengths.data).hexdigest()[:16]
-        return {"lengths": data, **asdict(self._planner.budget), **self._options}
+        budget = asdict(self._planner.budget)
+        del budget["segment"]  # A sampler has none.
+        return {"lengths": digest(self._planner.lengths), **budget, **self._options}
 
     def set_epoch(self, epoch: int) -> None:
         "Make the next pass that of `epoch`. A pending resume within that epoch is kept."

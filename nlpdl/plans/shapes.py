@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..checks import Integers, as_integers, as_lengths, whole_number
+from ..checks import whole_number
 from ..kernels import run_kernel
 from .batches import Batches
 from .budget import NumTokens, lengths_in_order
-from ..ragged import offsets_of
+from ..ragged import Integers, as_integers, as_lengths, offsets_of
 
 # %% ../../nbs/plans/05_shapes.ipynb #04f4c61d
 Shape = tuple[int, int]

@@ -12,12 +12,12 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.learner import Recorder
+from fastai.torch_core import item_find
 from fastcore.foundation import L
 
 from ..checks import whole_number
 from ..loaders.adapter.callback import find_callbacks
-from ..loaders.packed import PackedLoader, is_padding
-from ..loaders.token_budget import TokenBudgetLoader
+from ..loaders.base import Loader
 
 # %% ../../nbs/training/02_callbacks.ipynb #65f52d18
 class WindowLR(Callback):
@@ -39,7 +39,7 @@ class WindowLR(Callback):
         if bptt is None:
             raise ValueError("the training loader has no bptt; pass WindowLR(bptt=)")
         self._unscaled = [group["lr"] for group in self.opt.hypers]
-        scale = self.xb[0].shape[1] / bptt
+        scale = item_find(self.xb).shape[1] / bptt
         self.opt.set_hyper("lr", [lr * scale for lr in self._unscaled])
 
     def after_batch(self) -> None:
@@ -51,15 +51,13 @@ class WindowLR(Callback):
         self._unscaled = None  # An interrupted fit may have left its rates here.
 
 # %% ../../nbs/training/02_callbacks.ipynb #b2d0d970
-def _count_padding(batch: tuple, loader: Any, pad_idx: int | None) -> Any:
+def _count_padding(ids: Any, loader: Any, pad_idx: int | None) -> Any:
     "A tensor where there is one, since reading its value would wait for the GPU."
-    if isinstance(loader, PackedLoader):
-        return is_padding(batch, loader.pad_idx).sum()
-    if pad_idx is None and isinstance(loader, TokenBudgetLoader):
-        pad_idx = loader.pad_idx
-    elif pad_idx is None:
+    if pad_idx is None and isinstance(loader, Loader):
+        return (~loader.real_cells(0, ids)).sum()
+    if pad_idx is None:
         pad_idx = getattr(getattr(loader, "before_batch", None), "pad_idx", None)
-    return 0 if pad_idx is None else (batch[0] == pad_idx).sum()
+    return 0 if pad_idx is None else (ids == pad_idx).sum()
 
 
 class _Departures(Callback):
@@ -83,8 +81,9 @@ class _Arrivals(Callback):
     def before_batch(self) -> None:
         if self.training:
             self._waited += perf_counter() - self._departures.latest
-            self._n_cells += self.xb[0].numel()
-            self._n_padding += _count_padding((*self.xb, *self.yb), self.dl, self._pad_idx)
+            ids = item_find(self.xb)
+            self._n_cells += ids.numel()
+            self._n_padding += _count_padding(ids, self.dl, self._pad_idx)
 
     def figures(self) -> list[float]:
         n_padding, seconds = int(self._n_padding), perf_counter() - self._began

@@ -10,9 +10,23 @@ import torch
 import torch.nn.functional as F
 from fastai.learner import Learner, Metric
 
+from ..loaders.base import Loader
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/training/01_metrics.ipynb #0820ecd8
+def _counted_targets(learn: Learner, pad_idx: int | None) -> torch.Tensor:
+    "The batch's targets, with -100 for each that doesn't count."
+    targets, dl = learn.yb[0].as_subclass(torch.Tensor), learn.dl
+    loss = getattr(learn.loss_func, "func", learn.loss_func)
+    real, ignored = targets != IGNORED, {pad_idx, getattr(loss, "ignore_index", None)}
+    if isinstance(dl, Loader):
+        real = dl.real_cells(dl.n_inp, targets)
+        ignored -= {field.pad for field in dl.fields[dl.n_inp :][:1]}
+    for value in ignored - {None}:
+        real &= targets != value
+    return targets.masked_fill(~real, IGNORED)
+
+# %% ../../nbs/training/01_metrics.ipynb #7092aa41
 class _TokenMetric(Metric):
     "The mean of a score over the target tokens."
 
@@ -28,11 +42,7 @@ class _TokenMetric(Metric):
 
     def accumulate(self, learn: Learner) -> None:
         logits, targets = self._read(learn)
-        loss = getattr(learn.loss_func, "func", learn.loss_func)
-        loader_pad_idx = getattr(learn.dl, "target_pad_idx", None)
         real = targets != IGNORED
-        for ignored in {self.pad_idx, loader_pad_idx, getattr(loss, "ignore_index", None)} - {None}:
-            real &= targets != ignored
         scores = self._score(logits, targets.masked_fill(~real, 0))
         self.total += scores[real].sum().item()
         self.count += int(real.sum())
@@ -41,7 +51,7 @@ class _TokenMetric(Metric):
         "The logits, of shape `(tokens, vocab)`, and the targets."
         logits = learn.pred.detach().as_subclass(torch.Tensor)
         logits = logits.movedim(getattr(learn.loss_func, "axis", -1), -1)
-        targets = learn.yb[0].as_subclass(torch.Tensor)
+        targets = _counted_targets(learn, self.pad_idx)
         if logits.shape[:-1].numel() != targets.numel():
             raise ValueError(
                 f"{self.name} needs a row of logits for each target, but the predictions have "

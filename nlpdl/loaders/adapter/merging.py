@@ -8,13 +8,14 @@ __all__ = ['from_all_ranks', 'merge_metrics', 'merge_predictions', 'join_windows
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #0d4b8a18
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import torch
 from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Metric, ValueMetric
 from fastai.metrics import AccumMetric
+from fastai.text.data import TensorText
 from fastai.torch_core import apply, to_concat, to_cpu
 from torch.nn.functional import pad
 
@@ -84,18 +85,20 @@ def merge_predictions(
             setattr(gatherer, name, _in_turn(ranks))
 
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #81232d4b
+def _in_rows(targets: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
+    return targets if targets.shape[:2] == shape else targets.unflatten(0, (shape[0], -1))
+
+
 def join_windows(
     gatherer: GatherPredsCallback,
-    n_rows: int,
-    widths: Sequence[int],  # Of each window
-    *,
-    flat_targets: bool,  # Targets came as `[rows * width, ...]`
+    shapes: Sequence[tuple[int, int]],  # The rows and width of each window
 ) -> None:
     "Prepare `gatherer` to give one row of results for each row of the stream."
     gatherer.concat_dim = 1
-    if flat_targets:
-        gatherer.targets = apply(lambda y: y.unflatten(0, (n_rows, -1)), gatherer.targets)
+    windows = zip(gatherer.targets, shapes, strict=False)
+    gatherer.targets = [apply(_in_rows, targets, shape) for targets, shape in windows]
     if gatherer.with_loss and gatherer.losses:
+        n_rows, widths = shapes[0][0], [width for _, width in shapes]
         means = torch.stack([loss.view(n_rows, -1).mean(1) for loss in gatherer.losses], dim=1)
         weights = torch.tensor(widths[: means.shape[1]], dtype=means.dtype)
         gatherer.losses = [(means * weights).sum(1) / weights.sum()]
@@ -103,6 +106,12 @@ def join_windows(
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #1663d1b1
 def _to_same_width(batches: Sequence[Any], fill: int) -> list[Any]:
     first = batches[0] if batches else None
+    if isinstance(first, dict):  # The fill is that of its first tensor.
+        columns = [
+            _to_same_width([batch[key] for batch in batches], 0 if place else fill)
+            for place, key in enumerate(first)
+        ]
+        return [dict(zip(first, parts, strict=True)) for parts in zip(*columns, strict=True)]
     if isinstance(first, tuple | list) and first:
         columns = [_to_same_width(column, fill) for column in zip(*batches, strict=True)]
         return [type(first)(parts) for parts in zip(*columns, strict=True)]
@@ -117,9 +126,18 @@ def _to_same_width(batches: Sequence[Any], fill: int) -> list[Any]:
     ]
 
 
-def pad_predictions(gatherer: GatherPredsCallback, *, inputs: bool) -> None:
+def pad_predictions(
+    gatherer: GatherPredsCallback,
+    pads: Sequence[int | None],  # The padding of each element of a batch
+) -> None:
     "Give the batches in `gatherer` one width, so that they join into one tensor."
-    for name in _collected(gatherer):
-        if name != "inputs" or inputs:
-            fill = IGNORED if name == "targets" else 0
-            setattr(gatherer, name, _to_same_width(getattr(gatherer, name), fill))
+    gatherer.preds = _to_same_width(gatherer.preds, 0)
+    gatherer.targets = _to_same_width(gatherer.targets, IGNORED)
+    if gatherer.with_input:
+        columns = [
+            column if isinstance(column[0], TensorText) else _to_same_width(column, fill or 0)
+            for column, fill in zip(
+                zip(*gatherer.inputs, strict=True), chain(pads, repeat(0)), strict=False
+            )
+        ]
+        gatherer.inputs = list(zip(*columns, strict=True))
