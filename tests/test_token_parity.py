@@ -1,23 +1,28 @@
 """Every token must be the one that the installed fastai and spaCy give."""
 
+import os
 import pkgutil
 import random
 import re
 from functools import cache
+from importlib import import_module
+from pydoc_data.topics import topics
 
 import pytest
 import spacy.lang
+from engine_forms import FORMS, using
 from fastai.text import core as fastai_text
 from fastcore.basics import compose
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nlpdl import Tokenize
+from nlpdl.io.readers import as_source
+from nlpdl.text.counting import map_batches
 from nlpdl.text.engine.language import language_class, splits_on_spaces
 from nlpdl.text.rules import apply_default_rules
 
 RULES = pytest.mark.parametrize("rules", [None, []], ids=["default rules", "no rules"])
-FILLER = "enough text for the engine to take the batch " * 50
 WHITESPACE = [char for char in map(chr, range(0x110000)) if char.isspace()]
 
 
@@ -33,9 +38,12 @@ def fastai_tokens(texts, lang="en", rules=None):
 
 def check_parity(texts, lang="en", rules=None, alone=True):
     tok = Tokenize(lang=lang, rules=rules)
-    batch = tok.batch([FILLER, *texts])[1:]
-    for text, ours, theirs in zip(texts, batch, fastai_tokens(texts, lang, rules), strict=True):
-        assert ours == theirs, text
+    expected = fastai_tokens(texts, lang, rules)
+    for form in FORMS:
+        with using(form):
+            for text, ours, theirs in zip(texts, tok.batch(texts), expected, strict=True):
+                assert ours == theirs, (form, text)
+    for text, theirs in zip(texts, expected, strict=True):
         assert not alone or tok(text) == theirs, text
 
 
@@ -135,6 +143,65 @@ def test_generated_strings(lang, rules, texts):
     check_parity(texts, lang, rules)
 
 
+# A word is an edge, a middle and an edge. Few choices, so that neighbours often repeat or match.
+EDGES = [
+    *["<br", "/>", "<br />", "@-@", "@.@", "@", "nbsp;", "&#10;", "&#32;", "&#1;", "&nbsp", "\\n"],
+    *["\n", "\t", "\xa0", "\u2003", "\0", "...", "!!!", "/", "#", "\\", "amp;", "<unk>", "&"],
+    *[":", ")", ":)", "(", "'", "’", ".", ",", "!", "-", "_", "3", "333", "aaa", "'s", "…", "😀"],
+]
+MIDDLES = [
+    *["a", "A", "no", "No", "NO", "3", "xxrep", "xxwrep", "xxbos", "i", "dont", "'bout", "o", "D"],
+    *["в", "т.ч.", "и", "т.", "д.", "нет", "ΟΔΟΣ", "İ", "𝐚", "ａ", "mr", "l'", "z.", "B.", "", ""],
+    *["longer_than_eight", "longer_than_eighty", ")", ":"],
+]
+GAPS = [*[" "] * 16, "  ", "\n", " \n", "\n ", "\xa0", "nbsp;", "<br />", " @-@ ", ""]
+
+
+def texts_aimed_at_joins(count, seed):
+    rng = random.Random(seed)
+
+    def edge():
+        return rng.choice(EDGES) if rng.random() < 0.22 else ""
+
+    def text():
+        middles, gaps = rng.sample(MIDDLES, rng.randint(1, 3)), rng.choices(GAPS, k=8)
+        words = [edge() + rng.choice(middles) + edge() for _ in range(rng.randint(1, 8))]
+        return "".join(map(str.__add__, words, gaps)).removesuffix(rng.choice(["", " ", " "]))
+
+    return [text() for _ in range(count)]
+
+
+def tokens_of_part(part, batches, skipped):
+    return [tokens for batch in batches for tokens in batch]
+
+
+N_JOINS = int(os.environ.get("NLPDL_JOINS", 12_000))  # Set it to 1000000 after changing the engine
+
+
+@pytest.mark.parametrize(
+    ("lang", "rules", "share"), [("en", None, 0.7), ("ru", None, 0.15), ("en", [], 0.15)]
+)
+def test_joins_between_words_on_any_number_of_threads(lang, rules, share):
+    count, tok = round(N_JOINS * share), Tokenize(lang=lang, rules=rules)
+    for start in range(0, count, 50_000):
+        texts = texts_aimed_at_joins(min(count - start, 50_000), f"{lang} {rules} {start}")
+        expected, part_bytes = fastai_tokens(texts, lang, rules), len(texts) * 3
+        for form, n_threads in [("arrow", 0), ("arrow", 3), ("kernels", 2), ("kernels", 7)]:
+            with using(form):
+                arguments = as_source(texts), tok, tokens_of_part, n_threads, None, False
+                parts = list(map_batches(*arguments, part_bytes=part_bytes))
+            for text, ours, theirs in zip(texts, sum(parts, []), expected, strict=True):
+                assert ours == theirs, (form, n_threads, text)
+
+
+@pytest.mark.parametrize("special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"]])
+def test_special_tokens_of_ones_own(special):
+    texts = ["no a-b a - b", "No new york", "NO new  york"]
+    theirs = fastai_text.SpacyTokenizer(special_toks=special)
+    expected = [list(row) for row in fastai_text.tokenize_texts(texts, n_workers=0, tok=theirs)]
+    assert Tokenize(special_toks=special).batch(texts) == expected
+
+
 def awkward_texts(lang, count, seed=0):
     "Strings glued from the language's special cases, the letters in its patterns, and other words."
     defaults, rng = language_class(lang).Defaults, random.Random(seed)
@@ -169,6 +236,16 @@ def test_every_language(lang):
     texts = awkward_texts(lang, 500)
     check_parity(texts[:250], lang, alone=False)
     check_parity(texts[250:], lang, [], alone=False)
+
+
+@RULES
+def test_pythons_manual(rules):
+    check_parity([text[:1500] for text in topics.values()], rules=rules)
+
+
+@pytest.mark.parametrize("lang", ["fr", "de", "ru", "es", "el", "hi"])
+def test_spacys_example_sentences(lang):
+    check_parity(import_module(f"spacy.lang.{lang}.examples").sentences, lang)
 
 
 @RULES

@@ -13,135 +13,148 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from fastcore.basics import defaults
 
 from ...ragged import offsets_of
-from ..engine.buffers import join_texts, join_with_rules
-from nlpdl.text.engine.chunks import (
-    Chunked,
-    by_chunks,
+from ..engine.cleaning import GLUE, case_markers, clean_words, lower
+from ..engine.core import Answers, Engine
+from ..engine.language import Language, load_language, splits_on_spaces
+from ..engine.outlines import split_pieces
+from nlpdl.text.engine.strings import (
+    as_strings,
     bytes_and_bounds,
-    chunk_texts,
+    intern,
     strings_between,
+    whitespace_mask,
 )
-from ..engine.language import Language, Links, load_language
-from ..engine.outlines import split_chunks
-from ..rules import SPECIAL_TOKENS, TK_MAJ, TK_UP, apply_default_rules, mark_case
-from ..tokens import Part, Splitter, TokenBatch, intern, part_from_lists, slices
+from nlpdl.text.rules import (
+    BOS,
+    SPECIAL_TOKENS,
+    TK_MAJ,
+    TK_UP,
+    TK_WREP,
+    Rule,
+    apply_default_rules,
+    mark_case,
+)
+from .base import Options, Splitter
+from .simple import SegmenterSplitter
+from ..tokens import Part, part_from_lists
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #9d3cae37
-def _without_leading_space(chunks: pa.Array) -> pa.Array:
-    data, bounds = bytes_and_bounds(chunks)
-    has_space = data[bounds[:-1]] == ord(" ")
-    removed = offsets_of(has_space)
-    return strings_between(np.delete(data, bounds[:-1][has_space]), bounds - removed)
+def _cut_pieces(words: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    "The pieces and the runs of whitespace, and the position of each word's first among them."
+    data, bounds = bytes_and_bounds(words)
+    spaces = np.append(whitespace_mask(data), False)
+    is_start = spaces != np.roll(spaces, 1)
+    is_swallowed = is_start & np.append(data == ord(" "), False)
+    is_start[bounds], is_swallowed[bounds] = True, False
+    is_kept = ~is_swallowed
+    is_start = (is_start | np.roll(is_swallowed, 1)) & is_kept
+    pieces = strings_between(data[is_kept[:-1]], np.flatnonzero(is_start[is_kept]))
+    return pieces, np.searchsorted(np.flatnonzero(is_start), bounds)
+
+# %% ../../../nbs/text/splitters/03_spacy.ipynb #0196f332
+def _with_rows(part: Part, rows: np.ndarray, new: Part) -> Part:
+    "`part`, with the texts of `new` in these rows."
+    lengths = np.concatenate([part.lengths, new.lengths])
+    ids = np.concatenate([part.ids, new.ids + len(part.tokens)])
+    order = np.arange(len(part.lengths))
+    order[rows] = len(order) + np.arange(len(rows))
+    ids = pa.LargeListArray.from_arrays(offsets_of(lengths), ids).take(order).values.to_numpy()
+    return Part(ids, lengths[order], pa.concat_arrays([part.tokens, new.tokens]))
 
 
-def _case_markers(chunks: pa.Array) -> np.ndarray:
-    "For each chunk: 0 for no marker, 1 for `xxup`, 2 for `xxmaj`."
-    data, bounds = bytes_and_bounds(chunks)
-    rows = np.flatnonzero(np.diff(bounds) > 1)
-    rows = rows[data[bounds[rows]] - ord("A") < 26]
-    capitalized = chunks.take(rows)
-    markers = np.zeros(len(chunks), np.int32)
-    for marker, form in ((2, pc.ascii_capitalize), (1, pc.ascii_upper)):
-        has_form = pc.equal(capitalized, form(capitalized)).to_numpy(zero_copy_only=False)
-        markers[rows[has_form]] = marker
-    return markers
+def _tokenize(
+    words: pa.Array, language: Language, marks_case: bool
+) -> tuple[Part, np.ndarray, np.ndarray]:
+    "The tokens of each word, and the classes of its first and its last."
+    pieces, offsets = _cut_pieces(words)
+    strings, sizes = split_pieces(lower(pieces) if marks_case else pieces, language)
+    markers = case_markers(pieces) if marks_case else np.zeros(len(pieces), np.int32)
+    ids, tokens = intern(strings)
+    bounds, is_marked = offsets_of(sizes), markers > 0
+    as_head, as_tail = language.links.classes(tokens)
+    heads = np.append(as_head[ids[bounds[:-1]]] * ~is_marked, 0)
+    tails = np.append(0, as_tail[ids[bounds[1:] - 1]])
 
+    ids = np.insert(ids, bounds[:-1][is_marked], len(tokens) + markers[is_marked] - 1)
+    tokens = pa.concat_arrays([tokens, as_strings([TK_UP, TK_MAJ])])
+    part = Part(ids, np.diff(offsets_of(sizes + is_marked)[offsets]), tokens)
 
-def _lower(chunks: pa.Array) -> pa.Array:
-    "Beyond ASCII, Arrow's idea of lower case isn't quite Python's."
-    wide = pc.invert(pc.string_is_ascii(chunks))
-    lowered = pa.array(map(str.lower, chunks.filter(wide).to_pylist()), pa.large_string())
-    return pc.replace_with_mask(pc.ascii_lower(chunks), wide, lowered)
+    is_linked = language.links.matrix[tails, heads]
+    is_linked[offsets] = False
+    rows = np.unique(np.searchsorted(offsets, np.flatnonzero(is_linked)) - 1)
+    texts = words.take(rows).to_pylist()
+    whole = language.split_each(list(map(mark_case, texts)) if marks_case else texts)
+    return _with_rows(part, rows, part_from_lists(whole)), heads[offsets[:-1]], tails[offsets[1:]]
 
+# %% ../../../nbs/text/splitters/03_spacy.ipynb #c5a10840
+def _answer(language: Language, has_rules: bool, words: pa.Array) -> Answers:
+    first_keys = last_keys = None
+    if has_rules:
+        words, first_keys, last_keys = clean_words(words)
+    bare = pc.ascii_trim(words, " ")
+    stripped = pc.utf8_rtrim_whitespace(left := pc.utf8_ltrim_whitespace(bare))
+    n_bare, n_left, n_stripped = (np.diff(bytes_and_bounds(x)[1]) for x in (bare, left, stripped))
+    part, heads, tails = _tokenize(stripped if has_rules else words, language, has_rules)
+    heads[(n_left < n_bare) | (n_stripped == 0)] = 1
+    tails[(n_stripped < n_left) | (n_stripped == 0)] = 1
+    if has_rules:
+        heads[pc.starts_with(stripped, TK_WREP).to_numpy(zero_copy_only=False)] = 1
+    return Answers(part.ids, part.lengths, heads, tails, first_keys, last_keys, part.tokens)
 
-def _tokenize_distinct(chunks: pa.Array, language: Language, rules: bool) -> Part:
-    "The tokens of each chunk, as if it were a text."
-    chunks = _without_leading_space(chunks)
-    pieces, sizes = split_chunks(_lower(chunks) if rules else chunks, language)
-    ids, tokens = intern(pieces)
-    if not rules:
-        return Part(ids, sizes, tokens)
-    markers = _case_markers(chunks)
-    marked = markers > 0
-    ids = np.insert(ids, (np.cumsum(sizes) - sizes)[marked], len(tokens) + markers[marked] - 1)
-    tokens = pa.concat_arrays([tokens, pa.array([TK_UP, TK_MAJ], pa.large_string())])
-    return Part(ids, sizes + marked, tokens)
-
-# %% ../../../nbs/text/splitters/03_spacy.ipynb #9bb75d57
-def _linked_to_previous(chunked: Chunked, table: Part, links: Links) -> np.ndarray:
-    "Positions of the chunks that are linked to the one before."
-    ends = np.cumsum(table.lengths)
-    filled = np.flatnonzero(table.lengths)
-
-    def find(known: pa.Array, positions: np.ndarray) -> np.ndarray:
-        "For each distinct chunk, where its token at `positions` is in `known`, or -1."
-        found = np.full(len(ends), -1, np.int32)
-        numbers = pc.index_in(table.tokens, known).fill_null(-1).to_numpy()
-        found[filled] = numbers[table.ids[positions[filled]]]
-        return found
-
-    lefts, rights = find(links.lefts, ends - 1), find(links.rights, ends - table.lengths)
-    may_follow, ids = rights >= 0, chunked.ids
-    places = np.concatenate(
-        [np.flatnonzero(may_follow.take(ids[s])) + s.start for s in slices(len(ids))]
-    )
-    places = places[lefts[ids[places - 1]] >= 0]
-    places = places[links.linked[lefts[ids[places - 1]], rights[ids[places]]]]
-    return places[~np.isin(places, chunked.offsets)]
-
-
-def _join_linked(chunked: Chunked, table: Part, language: Language, rules: bool) -> Part:
-    "Renumber the linked chunks in place, and return `table` with rows for the new numbers."
-    followers = _linked_to_previous(chunked, table, language.links)
-    members = np.union1d(followers - 1, followers)
-    firsts = np.flatnonzero(~np.isin(members, followers))
-    strings = chunked.distinct.take(chunked.ids[members])
-    data, bounds = bytes_and_bounds(strings)
-    numbers, stretches = intern(strings_between(data, bounds[np.append(firsts, len(members))]))
-    texts = [stretch.removeprefix(" ") for stretch in stretches.to_pylist()]
-    added = part_from_lists(
-        [[], *language.split_each(list(map(mark_case, texts)) if rules else texts)]
-    )
-
-    chunked.ids[followers] = len(table.lengths)
-    chunked.ids[members[firsts]] = len(table.lengths) + 1 + numbers
-    return Part(
-        np.concatenate([table.ids, added.ids + len(table.tokens)]),
-        np.concatenate([table.lengths, added.lengths]),
-        pa.concat_arrays([table.tokens, added.tokens]),
-    )
-
-# %% ../../../nbs/text/splitters/03_spacy.ipynb #8c4f495f
-_LEAST_FOR_ENGINE = 2000  # Characters
-
-
-def _tokenize_part(language: Language, rules: bool, texts: list[str]) -> tuple[Chunked, Part]:
-    chunked = chunk_texts(texts, join_with_rules if rules else join_texts)
-    table = _tokenize_distinct(chunked.distinct, language, rules)
-    return chunked, _join_linked(chunked, table, language, rules)
+# %% ../../../nbs/text/splitters/03_spacy.ipynb #3b6a8203
+_LEAST_FOR_ENGINE = 4000  # Characters
 
 
 @dataclass
 class SpacySplitter(Splitter):
     "spaCy's tokens, for a language that it splits on spaces."
 
+    name = "spacy"
+    uses_fastai_rules, runs_in_python = True, False
+
     lang: str = "en"
     default_rules: bool = True  # Whether to apply them first
     special_tokens: tuple[str, ...] = SPECIAL_TOKENS  # These are never split
 
     def split(self, text: str) -> list[str]:
-        if len(text) >= _LEAST_FOR_ENGINE:
-            return self.batch([text], 0)[0]
+        if len(text) >= _LEAST_FOR_ENGINE and (engine := self.engine()):
+            return engine.batch(as_strings([text]))[0]
         language = load_language(self.lang, self.special_tokens)
         return language.split(apply_default_rules(text) if self.default_rules else text)
 
-    def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        if sum(map(len, texts)) < _LEAST_FOR_ENGINE:
-            return super().batch(texts, n_workers)
-        language = load_language(self.lang, self.special_tokens)
-        return by_chunks(partial(_tokenize_part, language, self.default_rules), texts, n_workers)
+    def engine(self) -> Engine | None:
+        language, has_rules = load_language(self.lang, self.special_tokens), self.default_rules
+        markers = [BOS, TK_UP, TK_MAJ] if has_rules else []
+        are_whole = language.split(" ".join(markers)) == markers
+        if not are_whole or np.any(language.links.classes(as_strings(markers))):
+            return None
+        return Engine(
+            partial(_answer, language, has_rules),
+            prefix=markers[:1],
+            glue=GLUE if has_rules else b"",
+            space_trails=True,
+            links=language.links.matrix,
+        )
+
+    def take_rules(self, rules: list[Rule]) -> list[Rule]:
+        self.default_rules = rules == [apply_default_rules]
+        return [] if self.default_rules else rules
 
     def settings(self) -> dict[str, Any]:
-        return {"tok": "spacy", "lang": self.lang, "special_toks": list(self.special_tokens)}
+        return {"lang": self.lang, "special_toks": list(self.special_tokens)}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Any:
+        kind = cls if splits_on_spaces(settings["lang"]) else SegmenterSplitter
+        return kind(settings["lang"], special_tokens=tuple(settings["special_toks"]))
+
+    @classmethod
+    def adapt(cls, tok: Any, options: Options) -> Splitter | None:
+        if tok != "spacy":
+            return None
+        usual = getattr(defaults, "text_spec_tok", SPECIAL_TOKENS)
+        special = usual if options.special_toks is None else options.special_toks
+        return cls.from_settings({"lang": options.lang, "special_toks": special})
