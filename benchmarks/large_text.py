@@ -1,0 +1,36 @@
+"""A large text in which new words keep coming, as they do in real ones."""
+
+import random
+import string
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.harness import imdb_texts
+
+
+def _respelled(word: str, rng: random.Random) -> str:
+    "`word` with one of its small letters replaced, if it has any."
+    places = [place for place, letter in enumerate(word) if letter in string.ascii_lowercase]
+    if not places:
+        return word
+    place = rng.choice(places)
+    return word[:place] + rng.choice(string.ascii_lowercase) + word[place + 1 :]
+
+
+def write_large_text(path: Path, copies: int = 10) -> Path:
+    """Write IMDB's reviews `copies` times, one to a line: 33 MB for each copy.
+
+    Each later copy respells half of the words that occur only once. Ten copies have about
+    3.6 times the distinct words of one.
+    """
+    rng = random.Random(0)
+    words = (" \n".join(imdb_texts()) + " \n").split(" ")
+    counts = Counter(words)
+    rare = [place for place, word in enumerate(words) if counts[word] == 1]
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for copy in range(copies):
+            changed = words.copy()
+            for place in rng.sample(rare, len(rare) // 2 if copy else 0):
+                changed[place] = _respelled(words[place], rng)
+            file.write(" ".join(changed).replace(" \n", "\n"))
+    return path
