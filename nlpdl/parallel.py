@@ -9,30 +9,20 @@ __all__ = ['worker_count', 'parallel_chunks', 'iter_chunks']
 import math
 import multiprocessing
 import os
-import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from itertools import chain, islice
 from multiprocessing.connection import wait as wait_for_exit
-from numbers import Integral
 from typing import Any
 
-from .jobs import Failure, Job, Parcel, run_chunk
+from .checks import whole_number
+from .jobs import Failure, Job, Parcel, run_chunk, start_worker
 from .progress import Progress
 
 # %% ../nbs/08_parallel.ipynb #2ad3c18e
-def _checked_count(value: object, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number or None, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, or None for the default, not {value}")
-    return int(value)
-
-
 def worker_count(
     n_workers: int | None,  # None for the usable cores, 0 for this thread alone
 ) -> int:
@@ -41,7 +31,7 @@ def worker_count(
         from loky import cpu_count
 
         return cpu_count()
-    return _checked_count(n_workers, "n_workers", 0)
+    return whole_number("n_workers", n_workers, least=0)
 
 
 def _executor_width(executor: Any) -> int:
@@ -61,11 +51,11 @@ def _chunk_size(
     if n_chunks is not None and chunk_size is not None:
         raise ValueError("pass n_chunks or chunk_size, not both")
     if chunk_size is not None:
-        return _checked_count(chunk_size, "chunk_size", 1)
+        return whole_number("chunk_size", chunk_size)
     if n_chunks is not None:
         if n_items is None:
             raise ValueError("n_chunks needs items that have a length; pass chunk_size instead")
-        return max(math.ceil(n_items / _checked_count(n_chunks, "n_chunks", 1)), 1)
+        return max(math.ceil(n_items / whole_number("n_chunks", n_chunks)), 1)
     return None if n_items is None else _default_size(n_items, width)
 
 
@@ -82,24 +72,13 @@ def _chunks(items: Iterable, size: int | None, width: int) -> Iterator[tuple[ran
         start = span.stop
 
 # %% ../nbs/08_parallel.ipynb #a071acf4
-def _start_worker(parent: int) -> None:
-    def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if os.name == "posix":
-        threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
 @contextmanager
 def _process_pool(width: int) -> Iterator[Executor]:
     from loky import ProcessPoolExecutor
 
     # loky would take a worker's growing cache for a leak, and restart the worker.
     env = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
-    pool = ProcessPoolExecutor(width, initializer=_start_worker, initargs=(os.getpid(),), env=env)
+    pool = ProcessPoolExecutor(width, initializer=start_worker, initargs=(os.getpid(),), env=env)
     finished = threading.Event()
     watcher = threading.Thread(target=_end_torn_read, args=(pool, finished), daemon=True)
     watcher.start()
