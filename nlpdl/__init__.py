@@ -43,6 +43,8 @@ _MODULES = {
     "models.bilm": ["bilm_learner"],
     "models.tracker": ["dialog_learner", "JointGoalAccuracy"],
     "text.splitters.base": ["Splitter"],
+    "loaders.base": ["Loader"],
+    "loaders.fields": ["Field"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)
