@@ -11,7 +11,7 @@ from nbdev.showdoc import show_doc
 import nlpdl
 from scripts.pages import home_of, internal, modules
 
-_MODULE_PATH = re.compile(r"(?<![\w/.])(?:__main__|collections\.abc|typing|nlpdl(?:\.[a-z_]+)+)\.")
+_MODULE_PATH = re.compile(r"(?<![\w/.])(?:collections\.abc|typing|(?:concurrent|nlpdl)(?:\.[a-z_]+)+)\.")
 _SKIPPED_OR_NAME = re.compile(
     r"^ *(```+).*?^ *\1$|^#[^\n]*|\[[^\]\n]*\]\([^)]*\)|`(\w+)(?:\.\w+)?(?:\(\))?`|`[^`]*`",
     re.M | re.S,
@@ -42,6 +42,9 @@ class Page(Processor):
     def begin(self) -> None:
         directives = (cell.directives_.get("default_exp") for cell in self.nb.cells)
         self.is_internal = modules().get(next(filter(None, directives), "")) in internal()
+        if self.is_internal:  # It needs no Markdown twin.
+            front = self.nb.cells[0]
+            front.source = front.source.replace("---\n", "---\nformat: html\n", 1)
         self.nb.cells = [
             new for cell in self.nb.cells if cell.source for new in self._in_place_of(cell)
         ]
