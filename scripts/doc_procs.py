@@ -11,7 +11,9 @@ from nbdev.showdoc import show_doc
 import nlpdl
 from scripts.pages import home_of, internal, modules
 
-_MODULE_PATH = re.compile(r"(?<![\w/.])(?:collections\.abc|typing|(?:concurrent|nlpdl)(?:\.[a-z_]+)+)\.")
+_MODULE_PATH = re.compile(
+    r"(?<![\w/.])(?:collections\.abc|typing|(?:concurrent|nlpdl)(?:\.[a-z_]+)+)\."
+)
 _SKIPPED_OR_NAME = re.compile(
     r"^ *(```+).*?^ *\1$|^#[^\n]*|\[[^\]\n]*\]\([^)]*\)|`(\w+)(?:\.\w+)?(?:\(\))?`|`[^`]*`",
     re.M | re.S,
