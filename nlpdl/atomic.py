@@ -25,11 +25,16 @@ def sync_names(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: str | os.PathLike,
+    *,
+    sole_writer: bool = False,  # Nobody else writes `path`, so reuse what a killed write left
+) -> Iterator[BinaryIO]:
     "A stream whose bytes take the place of `path` when the block ends without an error."
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".nlpdl-{uuid.uuid4().hex}.partial")
+    name = path.name if sole_writer else f".nlpdl-{uuid.uuid4().hex}"
+    unfinished = path.with_name(f"{name}.partial")
     try:
         with unfinished.open("wb") as stream:
             yield stream
