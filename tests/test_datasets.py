@@ -29,6 +29,7 @@ from nlpdl import (
     Vocab,
 )
 from nlpdl.loaders.datasets import as_corpus, as_dataset, as_targets
+from nlpdl.loaders.fields import TokenLabels
 
 REVIEWS = made_up_reviews()
 TEXTS = REVIEWS.review.tolist()
@@ -245,3 +246,49 @@ def test_a_filtered_series_of_ids_is_read_by_position():
     ids = pd.Series([[2, 3, 4], [5, 6]], index=[7, 9])
     x, y = LanguageModelLoader(ids, bs=1, seq_len=4).one_batch()
     assert (x.tolist(), y.tolist()) == ([[2, 3, 4, 5]], [[3, 4, 5, 6]])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[[1, -100, 0], [2]], [[0, 1], [1, 1]], [[4, 2], [0, 3]], np.array([[0, -100], [1, 1]])],
+    ids=["ragged", "flags", "classes", "array"],
+)
+def test_labels_for_each_token_stay_beside_the_ids(labels):
+    texts, expected = [[7] * len(row) for row in labels], [list(row) for row in labels]
+    by_row = [[lambda row: stock.TensorText(texts[row])], [lambda row: torch.tensor(labels[row])]]
+    for dataset in (
+        as_dataset(texts, labels),
+        as_dataset(list(zip(texts, labels, strict=True))),
+        as_dataset(TokenCorpus.from_ids(texts, fields={"labels": labels})),
+        stock.Datasets([0, 1], by_row),
+    ):
+        column = as_targets(dataset)
+        assert isinstance(column, TokenLabels) and items_of(dataset)[1] == (texts[1], expected[1])
+        assert column.corpus.gather([0, 1], field=column.field).tolist() == sum(expected, [])
+
+
+def test_labels_for_each_token_must_be_as_many_as_the_tokens():
+    with pytest.raises(ValueError, match="document 1 has 1 tokens, but 3 labels"):
+        as_dataset([[3, 4], [5]], [[0, 1], [-100, 0, 1]])
+
+
+def test_tags_have_the_same_ids_in_both_splits():
+    corpus = TokenCorpus.from_texts(["Ann left Oslo", "to Oslo", "Oslo"], "space", min_freq=1)
+    tags = [["PER", "O", "LOC"], ["O", "LOC"], ["PER"]]
+    dls = TextDataLoaders.from_corpus(corpus[:2], corpus[2:], tags[:2], tags[2:], bs=2)
+    assert list(dls.vocab[1]) == ["LOC", "O", "PER"]
+    assert sorted(dls.one_batch()[1].tolist()) == [[1, 0, -100], [2, 1, 0]]
+    assert dls.valid.one_batch()[1].tolist() == [[2]]
+    assert dls.valid.decode_batch(dls.valid.one_batch()) == [("Oslo", ["PER"])]
+    with pytest.raises(ValueError, match="backwards"):
+        TextDataLoaders.from_corpus(corpus, corpus, tags, tags, backwards=True)
+
+
+def test_a_store_without_its_tokenizer_asks_for_it(tmp_path):
+    letters = Tokenize(lambda texts: map(list, texts), rules=[])
+    expected = TokenCorpus.from_texts(["abc", "cba"] * 5, letters, path=tmp_path / "s")[0].tolist()
+    stores = [tmp_path / "s"] * 2
+    with pytest.raises(ValueError, match="tok_tfm="):
+        TextDataLoaders.from_corpus(*stores, bs=2).test_dl(["abc"])
+    dls = TextDataLoaders.from_corpus(*stores, tok_tfm=letters, bs=2)
+    assert dls.test_dl(["abc"]).dataset[0][0].tolist() == expected

@@ -3,11 +3,15 @@
 import inspect
 from operator import attrgetter
 
+import datasets
 import fastai.text.all as stock
 import pandas as pd
+import polars
+import pyarrow as pa
 import pytest
 import torch
 from ulmfit_tools import (
+    WORDS,
     assert_same_batches,
     assert_same_data,
     items_of,
@@ -191,21 +195,15 @@ def test_vocab_from_the_training_split_alone():
     assert dls.vocab == alone.vocab != from_df(is_lm=True).vocab
 
 
-@pytest.mark.parametrize("size", [1, 500])
-def test_tokenizing_in_groups_changes_nothing(monkeypatch, size):
-    expected = from_df(vocab_from="train"), from_df()
-    monkeypatch.setattr("nlpdl.factories.blocks._GROUP", size)
-    assert_same_data(from_df(vocab_from="train"), expected[0])
-    assert_same_data(from_df(), expected[1])
-    with pytest.raises(ValueError, match="row 30"):
-        from_df(
-            REVIEWS.assign(review=pd.Series([*REVIEWS.review[:30], *"\ud800" * 10], dtype=object))
-        )
+def in_a_block(**options):
+    text = TextBlock.from_df("review", **options)
+    return stock.DataBlock(text, get_x=stock.ColReader("text"), splitter=stock.ColSplitter())
 
 
-def test_each_text_is_tokenized_once():
+@pytest.mark.parametrize("build", [from_df, lambda **o: in_a_block(**o).dataloaders(REVIEWS, bs=4)])
+def test_each_text_is_tokenized_once(build):
     seen = []
-    dls = from_df(rules=[lambda text: seen.append(text) or text], n_workers=0)
+    dls = build(rules=[lambda text: seen.append(text) or text], n_workers=0)
     for loader in dls.train, dls.train, dls.valid, dls.valid.new(bs=2):
         list(loader)
     dls.valid_ds[3]
@@ -360,11 +358,25 @@ def test_a_blocks_budget_has_no_cap_on_rows():
     assert max(len(x) for (x,) in dls.train) == 100
 
 
-def test_a_vocab_pads_with_its_own_token_and_a_list_with_fastais():
-    tokens = ["<pad>", "<unk>", "film"]
-    for vocab, pad_idx in (Vocab(tokens), 0), (tokens, 1):
-        x, _ = from_df(text_col="title", text_vocab=vocab).valid.one_batch()
-        assert x[:, -1].tolist() == [pad_idx] * 4
+@pytest.mark.parametrize(
+    "options, pad_idx",
+    [
+        ({"text_vocab": Vocab(["<pad>", "<unk>", "film"])}, 0),
+        ({"text_vocab": ["<pad>", "<unk>", "film"]}, 0),
+        ({"text_vocab": ["_unk_", "_pad_", "film"]}, 1),
+        ({"special_toks": ["xxunk", "xxbos", "xxpad"]}, 2),
+        ({"text_vocab": ["xxunk", "film", "spare"], "pad_idx": 2}, 2),
+    ],
+)
+def test_texts_are_padded_with_the_vocabs_own_token(options, pad_idx):
+    x, _ = from_df(text_col="title", **options).valid.one_batch()
+    assert x[:, -1].tolist() == [pad_idx] * 4
+
+
+@pytest.mark.parametrize("options", [{"text_vocab": ["xxunk", "film"]}, {"special_toks": []}])
+def test_a_word_never_serves_as_padding(options):
+    with pytest.raises(ValueError, match="pad_idx="):
+        from_df(**options)
 
 
 class Learning:
@@ -375,6 +387,18 @@ class Learning:
 
     def __call__(self, texts):
         return ([word for word in text.split() if word in self.known] for text in texts)
+
+
+def test_a_tokenizer_is_fitted_once():
+    class Counting(Learning):
+        sizes = []
+
+        def setup(self, texts, rules):
+            self.sizes.append(len(texts))
+            super().setup(texts, rules)
+
+    list(from_df(tok_tfm=Counting(), rules=[]).test_dl(["the film", "a story"]))
+    assert Counting.sizes == [len(REVIEWS)]
 
 
 def test_a_tokenizer_learns_from_the_training_texts_and_not_from_new_ones():
@@ -439,3 +463,56 @@ def test_interpretation_of_other_loaders_is_fastais():
     inputs = interpretation[[0, 1, 2]][0]
     lengths = [len(dls.valid_ds[row][0]) for row in range(3)]
     assert lengths != sorted(lengths, reverse=True) == (inputs != 1).sum(1).tolist()
+
+
+def test_a_data_blocks_lists_keep_their_class():
+    assert type(in_a_block().datasets(REVIEWS).tls[0]) is stock.TfmdLists
+
+
+def test_a_getter_that_stops_is_an_error():
+    def first_word(row):
+        return next(iter(row.title.split()[: int(row.name != 10)]))
+
+    for getters in {"get_x": first_word}, {"get_x": attrgetter("title"), "get_y": first_word}:
+        blocks = [TextBlock("space"), stock.CategoryBlock(WORDS.split())][: len(getters)]
+        with pytest.raises(RuntimeError, match="first_word raised StopIteration on item"):
+            stock.DataBlock(blocks, **getters).dataloaders(REVIEWS, bs=4)
+
+
+@pytest.mark.parametrize(
+    "convert", [polars.from_pandas, pa.Table.from_pandas, datasets.Dataset.from_pandas]
+)
+def test_other_tables_serve_as_a_data_frame_does(convert):
+    dls = from_df(convert(REVIEWS))
+    assert_same_data(dls, from_df())
+    valid = convert(REVIEWS[REVIEWS.is_valid].reset_index(drop=True))
+    assert served(dls.test_dl(valid, with_labels=True)) == items_of(dls.valid_ds)
+
+
+def test_class_labels_keep_their_names_and_ids():
+    classes = datasets.ClassLabel(names=["pos", "unused", "neg"])
+    rows = {"text": ["a", "b"] * 5, "one": [2, 0] * 5, "many": [[2], [0, 2]] * 5}
+    table = datasets.Dataset.from_dict(rows).cast_column("one", classes)
+    table = table.cast_column("many", datasets.Sequence(classes))
+    for column, first in ("one", 2), ("many", [0, 0, 1]):
+        dls = TextDataLoaders.from_df(table, label_col=column, splitter=stock.EndSplitter(), bs=2)
+        assert list(dls.vocab[1]) == classes.names and items_of(dls.train_ds)[0][1] == first
+
+
+def test_columns_of_flags_are_a_class_each():
+    columns = ["funny", "long"]
+    dls = from_df(label_col=columns)
+    assert list(dls.vocab[1]) == columns
+    assert [y for _, y in served(dls.valid)] == REVIEWS[REVIEWS.is_valid][columns].values.tolist()
+
+
+def test_regression_on_several_columns_keeps_gaps():
+    df = REVIEWS.assign(stars=REVIEWS.stars.astype("Float64").mask(REVIEWS.index == 1))
+    options = {"label_col": ["long", "stars"], "y_block": stock.RegressionBlock(2)}
+    with pytest.warns(UserWarning, match="1 targets are missing"):
+        dls = from_df(df, **options)
+    assert dls.valid_ds[0][1].isnan().tolist() == [False, True]
+    with pytest.warns(UserWarning, match="skip"):
+        assert len(from_df(df, missing="skip", **options).valid_ds) == 9
+    with pytest.raises(ValueError, match="row 1"):
+        from_df(df, label_col="stars", y_block=stock.RegressionBlock)

@@ -109,10 +109,23 @@ def test_a_store_spares_tokenizing_whatever_the_limits(folder, tmp_path):
     store = tmp_path / "store"
     assert_same_data(from_folder(folder, output_dir=store), from_folder(folder))
     written = {file: file.stat().st_mtime_ns for file in store.glob("[!.]*")}
-    for options in {"min_freq": 5, "vocab_from": "train"}, {"text_vocab": ["xxunk", "film"]}:
+    for options in (
+        {"min_freq": 5, "vocab_from": "train"},
+        {"text_vocab": ["xxunk", "xxpad", "film"]},
+    ):
         stored = from_folder(folder, output_dir=store, **options)
         assert_same_data(stored, from_folder(folder, **options))
     assert written and written == {file: file.stat().st_mtime_ns for file in store.glob("[!.]*")}
+
+
+def test_a_store_of_the_users_own_rules_is_reused_only_under_its_key(folder, tmp_path):
+    def n_tokenized(**options):
+        seen = []
+        rules = [lambda text: seen.append(text) or text]
+        from_folder(folder, output_dir=tmp_path / "store", rules=rules, n_workers=0, **options)
+        return len(seen) - 1  # fastai runs one item more, to learn its types.
+
+    assert [n_tokenized(cache_key=key) for key in (None, None, "a", "a")] == [41, 41, 41, 0]
 
 
 def test_files_at_another_depth_are_left_out_with_a_warning(folder):

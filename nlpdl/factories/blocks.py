@@ -8,34 +8,28 @@ __all__ = ['choose_loader', 'TextBlock']
 # %% ../../nbs/factories/03_blocks.ipynb #b5c6f3b6
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists
-from fastai.text.core import Tokenizer
+from fastai.text.core import Tokenizer, defaults
 from fastai.text.data import Pad_Chunk, reverse_text
 from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 
-from ..corpus.core import TokenCorpus
 from .inputs import JoinFields, ReadFile
-from ..io.files import list_files, read_text
+from ..io.files import list_files
 from ..io.readers import read_files
-from ..io.sources import TextSource
 from ..loaders.language_model import LanguageModelLoader, LanguageModelType
-from ..loaders.numericalize import Numericalize, Tokenized
-from ..loaders.pipelines import apply_to_all, entries, learns_from_texts, texts_of
+from ..loaders.numericalize import Numericalize, Texts, vocab_with_roles
+from ..loaders.pipelines import apply_to_all, entries, texts_of
 from ..loaders.token_budget import TokenBudgetLoader
-from ..parallel import worker_count
 from ..text.tokenize import Tokenize, as_tokenize
-from ..text.tokens import Part, TokenBatch, merge_parts
-from ..text.vocab import Vocab, id_type
 
 # %% ../../nbs/factories/03_blocks.ipynb #d4b9a392
 def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> Tokenize:
@@ -62,91 +56,45 @@ class _Folder:
     path: Path
     extensions: Sequence[str]
     folders: Sequence[str] | None
-    store: Path | None
+    store: dict[str, Any]  # `path` and `cache_key` for the builder, or nothing
 
     def files(self) -> list[str]:
         names = list_files(self.path, self.extensions, folders=self.folders)
         return [name.removeprefix(os.curdir + os.sep) for name in names]  # As `Path` spells them
 
-
-def _stored_tokens(
-    files: TextSource, tokenize: Tokenize, store: Path, n_workers: int | None
-) -> TokenBatch:
-    # A vocab that leaves out no word lets one store serve any limits.
-    corpus = TokenCorpus.from_texts(
-        files, tokenize, min_freq=1, max_vocab=None, path=store, n_workers=n_workers
-    )
-    tokens, offsets = list(corpus.vocab or ()), np.append(corpus.starts, corpus.n_tokens)
-    counts = np.zeros(len(tokens), np.int64)
-    np.add.at(counts, corpus.ids, 1)
-    return TokenBatch(corpus.ids, offsets, tokens, counts)
-
-# %% ../../nbs/factories/03_blocks.ipynb #33b26895
-_GROUP = 2**22  # Characters
-
-
-def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
-    group, size = [], 0
-    for text in texts:
-        group.append(text)
-        size += len(text) if isinstance(text, str) else 0  # `batch` refuses anything else.
-        if size >= _GROUP:
-            yield group
-            group, size = [], 0
-    yield group
-
-
-def _tokens_of(texts: Iterable[str], tokenize: Tokenize, n_workers: int | None) -> TokenBatch:
-    if tokenize._runs_in_python or tokenize.vocab is not None:
-        return tokenize.batch(texts, n_workers)
-    parts, n_rows = [], 0
-    for group in _groups(texts):
-        batch = tokenize.batch(group, n_workers, first_row=n_rows)
-        ids = batch.ids.astype(id_type(len(batch.strings)))
-        parts.append(Part(ids, np.diff(batch.offsets), batch.strings))
-        n_rows += len(group)
-    return batch if len(parts) == 1 else merge_parts(parts, worker_count(n_workers))
-
-# %% ../../nbs/factories/03_blocks.ipynb #e86d49c2
+# %% ../../nbs/factories/03_blocks.ipynb #a16aa51b
 @dataclass
 class _BlockTexts:
-    "Tokenizes a block's items for `Numericalize`, and says which texts its vocab counts."
+    "Finds a block's texts for `Numericalize`, and says which of them its vocab counts."
 
     reader: ReadFile
     count_all: bool
     n_workers: int | None
     folder: _Folder | None = None
 
-    def __call__(self, lists: TfmdLists, train_rows: np.ndarray | None) -> Tokenized:
-        *before, tokenize = lists.tfms.fs
+    def __call__(self, lists: TfmdLists, train_rows: np.ndarray | None) -> Texts:
+        *before, _ = lists.tfms.fs
         is_next = bool(before) and before[-1] is self.reader
         inputs = list(entries(apply_to_all(before[:-1] if is_next else before, lists.items)))
         items, encoding, folder = np.arange(len(inputs)), self.reader.encoding, self.folder
         counted = items if self.count_all or train_rows is None else train_rows
         counts_files = self.count_all and train_rows is not None
+        options = {"n_workers": self.n_workers}
         if not folder or not all(isinstance(item, Path) for item in inputs):
-            texts: Iterable[str] = texts_of(inputs, encoding)
+            texts = texts_of(inputs, encoding)
             if folder and counts_files:  # As when a getter reads the files
-                names = folder.files()
-                texts = chain(texts, (read_text(name, encoding) for name in names))
-                counted = len(inputs) + np.arange(len(names))
-            return Tokenized(_tokens_of(texts, tokenize, self.n_workers), items, counted)
+                texts += read_files(folder.files(), encoding)
+                counted = np.arange(len(inputs), len(texts))
+            return Texts(texts, items, counted, options)
 
         # The folder's files come first, if they are needed, and then any other items.
-        needs_all = folder.store or counts_files
-        positions = {name: row for row, name in enumerate(folder.files() if needs_all else ())}
-        n_files = len(positions)
+        names = folder.files() if folder.store or counts_files else []
+        positions = {name: row for row, name in enumerate(names)}
         items = np.array([positions.setdefault(str(item), len(positions)) for item in inputs])
-        counted = np.arange(n_files) if self.count_all else items[counted]
-        if folder.store and not learns_from_texts(tokenize):
-            files = read_files(positions, encoding)
-            tokens = _stored_tokens(files, tokenize, folder.store, self.n_workers)
-        else:
-            read = (read_text(name, encoding) for name in positions)
-            tokens = _tokens_of(read, tokenize, self.n_workers)
-        return Tokenized(tokens, items, counted)
+        counted = np.arange(len(names)) if self.count_all else items[counted]
+        return Texts(read_files(positions, encoding), items, counted, options | folder.store)
 
-# %% ../../nbs/factories/03_blocks.ipynb #c81a0168
+# %% ../../nbs/factories/03_blocks.ipynb #e86d49c2
 def choose_loader(
     is_lm: bool,
     seq_len: int,
@@ -154,7 +102,7 @@ def choose_loader(
     lm_type: LanguageModelType | None,
     bptt: int | None,
     max_tokens: int | None,
-    vocab: Any,  # If a `Vocab` with a padding token, that takes the place of fastai's id 1
+    pad_idx: int | None,  # None to leave it to the loader
 ) -> tuple[type, dict[str, Any]]:
     "The class of the loaders, and their keywords."
     if backwards and lm_type is not None:
@@ -165,11 +113,11 @@ def choose_loader(
     if not is_lm:
         if lm_type is not None or bptt is not None:
             raise ValueError("lm_type= and bptt= are for language models; pass is_lm=True")
-        pad_idx = getattr(vocab, "pad_idx", None)
-        # To the loader this means padding="chunks". `DataBlock.summary` runs the transform itself.
-        chunks = Pad_Chunk(1 if pad_idx is None else pad_idx, seq_len=seq_len)
         budget = {} if max_tokens is None else {"max_tokens": max_tokens, "bs": None}
-        return TokenBudgetLoader, {"before_batch": chunks, **budget}
+        if pad_idx is None:
+            return TokenBudgetLoader, {"padding": "chunks", "seq_len": seq_len, **budget}
+        # To the loader this means the same. `DataBlock.summary` and fastai's loaders run it.
+        return TokenBudgetLoader, {"before_batch": Pad_Chunk(pad_idx, seq_len=seq_len), **budget}
     if max_tokens is not None:
         raise ValueError("max_tokens= is not for language models, whose batches hold bs windows")
     if bptt is not None and seq_len not in (72, None):
@@ -179,6 +127,17 @@ def choose_loader(
         )
     keywords: dict[str, Any] = {"seq_len": seq_len} if bptt is None else {"bptt": bptt}
     return LanguageModelLoader, keywords if lm_type is None else keywords | {"lm_type": lm_type}
+
+# %% ../../nbs/factories/03_blocks.ipynb #32aa54c9
+def _pad_idx(numericalize: Numericalize, tokenize: Tokenize | None) -> int | None:
+    "The padding id, which the start of a vocab tells before the rest is built."
+    own, special = tokenize.vocab if tokenize else None, numericalize.special_toks
+    if own and numericalize.vocab in (None, own):
+        return own.pad_idx
+    if numericalize.vocab is not None:
+        return numericalize.o2i.vocab.pad_idx
+    start = list(defaults.text_spec_tok if special is None else special)
+    return vocab_with_roles(start).pad_idx if start else None
 
 # %% ../../nbs/factories/03_blocks.ipynb #493490a9
 class TextBlock(TransformBlock):
@@ -199,6 +158,7 @@ class TextBlock(TransformBlock):
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
         max_tokens: int | None = None,  # Most cells in a classifier's batch, padding included
+        eos: bool = True,  # For a language model, end texts that the tokenizer doesn't mark
         encoding: str = "utf-8-sig",  # Of items that are paths
         n_workers: int | None = None,  # For tokenizing; by default the usable cores
     ) -> None:
@@ -206,16 +166,12 @@ class TextBlock(TransformBlock):
             raise ValueError(f'vocab_from={vocab_from!r} must be "train" or "all"')
         numericalize = Numericalize(vocab, min_freq, max_vocab, special_toks)
         self._texts = _BlockTexts(ReadFile(encoding), vocab_from == "all", n_workers)
-        numericalize._tokenize_items = self._texts
-        if _is_item_transform(tok_tfm):
-            transforms = [tok_tfm, numericalize]
-        else:
-            transforms = [self._texts.reader, as_tokenize(tok_tfm), numericalize]
-            vocab = vocab if isinstance(vocab, Vocab) else transforms[1].vocab
-        if backwards:
-            transforms.append(reverse_text)
+        numericalize._item_texts, numericalize._marks_ends = self._texts, is_lm and eos
+        tokenize = None if _is_item_transform(tok_tfm) else as_tokenize(tok_tfm)
+        transforms = [self._texts.reader, tokenize] if tokenize else [tok_tfm]
+        transforms += [numericalize, reverse_text] if backwards else [numericalize]
         dl_type, dls_kwargs = choose_loader(
-            is_lm, seq_len, backwards, lm_type, bptt, max_tokens, vocab
+            is_lm, seq_len, backwards, lm_type, bptt, max_tokens, _pad_idx(numericalize, tokenize)
         )
         super().__init__(type_tfms=transforms, dl_type=dl_type, dls_kwargs=dls_kwargs)
 
@@ -264,6 +220,7 @@ class TextBlock(TransformBlock):
         folders: Sequence[str] | None = None,  # Count only the files in these subfolders
         output_dir: str | Path | None = None,  # Keep the tokens in a store there
         skip_if_exists: bool = True,  # If false, that store is not used
+        cache_key: str | None = None,  # Names this version of your own rules or tokenizer
         output_names: Any = None,  # Has no effect, as in fastai
         vocab_from: str = "all",  # Or "train", to count the training split alone
         **kwargs: Any,  # As for `TextBlock`
@@ -272,7 +229,9 @@ class TextBlock(TransformBlock):
         tokenize = _make_tokenize(tok, rules, lang)
         kwargs |= {"min_freq": min_freq, "max_vocab": max_vocab, "vocab_from": vocab_from}
         block = cls(tokenize, vocab, is_lm, seq_len, backwards, **kwargs)
-        store = Path(output_dir) if output_dir and skip_if_exists else None
+        store = (
+            {"path": output_dir, "cache_key": cache_key} if output_dir and skip_if_exists else {}
+        )
         folders = list(L(folders)) or None
         block._texts.folder = _Folder(Path(path), list(L(extensions or ".txt")), folders, store)
         return block

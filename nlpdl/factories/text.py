@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock
+from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, Datasets, FilteredBase
 from fastai.data.transforms import ColReader, RandomSplitter, parent_label
 from fastai.text.data import reverse_text
@@ -25,11 +25,14 @@ from fasttransform import Transform
 
 from ..corpus.core import TokenCorpus
 from .blocks import TextBlock, choose_loader
+from .labels import label_blocks, with_class_names, without_gaps
 from ..io.columns import find_column
 from ..io.files import list_files
-from ..io.frames import drop_missing, parse_flags, read_table
+from ..io.frames import as_frame, parse_flags, read_table
 from ..loaders.datasets import as_corpus, as_splits, as_targets
+from ..loaders.fields import TokenLabels
 from ..loaders.language_model import LanguageModelType
+from ..loaders.numericalize import missing_end
 from ..loaders.pipelines import BulkLists
 
 # %% ../../nbs/factories/04_text.ipynb #46d952ef
@@ -77,18 +80,9 @@ def _tidy_labels(cell: str, delimiter: str) -> str:
     return delimiter.join(filter(None, map(str.strip, cell.split(delimiter))))
 
 
-def _label_blocks(keys: list, label_delim: str | None, y_block: Any) -> tuple[list, list]:
-    "The blocks of the targets, and a getter for each."
-    if not keys:
-        raise ValueError("a classifier needs a label_col; for a language model, pass is_lm=True")
-    if y_block is None:
-        y_block = MultiCategoryBlock if len(keys) > 1 or label_delim else CategoryBlock
-    blocks = list(L(y_block))
-    if len(blocks) == 1:
-        return blocks, [ColReader(keys, label_delim=label_delim)]
-    if len(blocks) != len(keys):
-        raise ValueError(f"y_block has {len(blocks)} blocks, but label_col {len(keys)} columns")
-    return blocks, [ColReader(key, label_delim=label_delim) for key in keys]
+def _flag_splitter(column: pd.Series) -> Callable:
+    flags = parse_flags(column)
+    return _split_into([np.flatnonzero(part).tolist() for part in (~flags, flags)])
 
 # %% ../../nbs/factories/04_text.ipynb #80075f25
 def _files_in(path: Path, train: list[str], valid: list[str], extensions: Any) -> list[str]:
@@ -129,6 +123,14 @@ class _Splits(FilteredBase):
 def _opened(data: Any) -> Any:
     return TokenCorpus.open(data) if isinstance(data, str | os.PathLike) else data
 
+
+def _warn_if_unmarked(texts: TokenCorpus) -> None:
+    "Adding end tokens here would copy a corpus of any size."
+    end = texts.tokenizer and len(texts) and missing_end(texts.tokenizer)
+    if end and texts[0][-1:].tolist() != [texts.special_ids.eos]:
+        message = "nothing marks where one document ends and the next starts"
+        warnings.warn(f"{message}; build the corpus with eos=True", stacklevel=3)
+
 # %% ../../nbs/factories/04_text.ipynb #c2bcef66
 class TextDataLoaders(DataLoaders):
     "Loaders of texts for training and validation, which take the place of fastai's."
@@ -136,7 +138,7 @@ class TextDataLoaders(DataLoaders):
     @classmethod
     def from_df(
         cls,
-        df: pd.DataFrame,  # Left unchanged
+        df: Any,  # A table of pandas, polars, Arrow or `datasets`; left unchanged
         path: str | Path = ".",  # Where a `Learner` keeps its models
         valid_pct: float = 0.2,  # Share of the rows, drawn at random, that are for validation
         seed: int | None = None,  # Of that draw, and of the loaders' shuffling
@@ -156,19 +158,24 @@ class TextDataLoaders(DataLoaders):
         missing: str = "error",  # Or "skip" the rows that lack a text or a label
         **kwargs: Any,
     ) -> DataLoaders:
-        "Loaders for the texts and labels in a DataFrame."
+        "Loaders for the texts and labels in a table."
+        has_classes, df = not isinstance(df, pd.DataFrame), as_frame(df, list(L(text_col)))
         texts = _column_keys(df, text_col)
         labels = [] if is_lm else _column_keys(df, label_col)
-        df = drop_missing(df, texts + labels, missing)
+        if not (labels or is_lm):
+            raise ValueError(
+                "a classifier needs a label_col; for a language model, pass is_lm=True"
+            )
+        df = without_gaps(df, texts, labels, y_block, missing)
+        df = with_class_names(df, labels) if has_classes else df
         # Each split is a copy of the frame, and would copy Arrow's strings but shares Python's.
         df = df.astype({find_column(df.columns, key): object for key in texts})
         if splitter is None and valid_col is not None:
-            flags = parse_flags(df[find_column(df.columns, valid_col)])
-            splitter = _split_into([np.flatnonzero(part).tolist() for part in (~flags, flags)])
+            splitter = _flag_splitter(df[find_column(df.columns, valid_col)])
         options = _take_block_keywords(kwargs, TextBlock.from_df)
         options |= {"tok": tok_tfm, "tok_text_col": tok_text_col}
         block = TextBlock.from_df(texts, text_vocab, is_lm, seq_len, backwards, **options)
-        y_blocks, y_getters = ([], []) if is_lm else _label_blocks(labels, label_delim, y_block)
+        y_blocks, y_getters = label_blocks(df, labels, label_delim, y_block, has_classes)
         return _from_blocks(
             [block, *y_blocks],
             [ColReader(tok_text_col), *y_getters],
@@ -180,7 +187,7 @@ class TextDataLoaders(DataLoaders):
     @classmethod
     def from_csv(
         cls,
-        path: str | Path,  # The folder of the file
+        path: str | Path,  # The folder of the file, or its URL
         csv_fname: str | Path = "labels.csv",  # Its name; it may be compressed
         header: Any = "infer",  # The header's row, or None if there is none
         delimiter: str | None = None,  # By default a comma, a semicolon or a tab
@@ -194,7 +201,7 @@ class TextDataLoaders(DataLoaders):
         labels = [] if kwargs.get("is_lm") else list(L(kwargs.get("label_col", 1)))
         lists_of_labels = labels if kwargs.get("label_delim") else []
         df = read_table(
-            Path(path, csv_fname),
+            os.path.join(path, csv_fname),
             texts + lists_of_labels,
             columns=[*labels, *L(kwargs.get("valid_col"))],
             header=header,
@@ -205,7 +212,7 @@ class TextDataLoaders(DataLoaders):
         for name in (find_column(df.columns, column) for column in lists_of_labels):
             cells = df[name].fillna("")  # An empty list of labels is not a missing one.
             df[name] = [_tidy_labels(cell, kwargs["label_delim"]) for cell in cells]
-        return cls.from_df(df, Path(path).expanduser(), **kwargs)
+        return cls.from_df(df, "." if "://" in str(path) else Path(path).expanduser(), **kwargs)
 
     @classmethod
     def from_folder(
@@ -254,6 +261,7 @@ class TextDataLoaders(DataLoaders):
         train_targets: Any = None,  # Labels or a second corpus, as for `TokenBudgetLoader`
         valid_targets: Any = None,  # The same for validation
         *,
+        tok_tfm: Any = None,  # For new texts; by default the corpus's own tokenizer
         is_lm: bool | None = None,  # By default true if there are no targets
         path: str | Path = ".",  # Where a `Learner` keeps its models
         seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
@@ -267,11 +275,17 @@ class TextDataLoaders(DataLoaders):
         if is_lm and train_targets is not None:
             raise ValueError("a language model takes no targets")
         is_lm = train_targets is None if is_lm is None else is_lm
-        splits = as_splits(*map(_opened, (train, valid, train_targets, valid_targets)))
+        splits = as_splits(*map(_opened, (train, valid, train_targets, valid_targets)), tok_tfm)
+        texts = as_corpus(splits[0])
+        if is_lm:
+            _warn_if_unmarked(texts)
         dl_type, keywords = choose_loader(
-            is_lm, seq_len, backwards, lm_type, bptt, max_tokens, as_corpus(splits[0]).vocab
+            is_lm, seq_len, backwards, lm_type, bptt, max_tokens, texts.special_ids.pad
         )
-        if isinstance(as_targets(splits[0]), TokenCorpus):
+        targets = None if is_lm else as_targets(splits[0])
+        if backwards and isinstance(targets, TokenLabels):
+            raise ValueError("backwards=True would reverse the texts but not their tokens' labels")
+        if isinstance(targets, TokenCorpus | TokenLabels):
             kwargs.setdefault("padding", "right")
         if backwards:
             for split in splits:

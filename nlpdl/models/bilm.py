@@ -96,7 +96,7 @@ class BiLMLearner(LMLearner):
         "`text` with `n_words` after it, or before it if `backwards`. Takes `generate`'s keywords."
         return generate(self, text, n_words, **kwargs)
 
-
+# %% ../../nbs/models/02_bilm.ipynb #e0dd2e21
 def bilm_learner(
     dls: DataLoaders,  # Made with `lm_type=LanguageModelType.BiLM`
     arch: Callable = AWD_LSTM,

@@ -6,14 +6,20 @@
 __all__ = ['generate']
 
 # %% ../../nbs/models/01_generation.ipynb #cab3d3db
+from typing import Any
+
 import torch
 from fastai.data.core import TfmdLists
 from fastai.learner import Learner
+from fastai.text.core import SentencePieceTokenizer
 from fastai.torch_core import get_model
 
 from ..checks import whole_number
 from ..loaders.language_model import LanguageModelType
-from ..text.rules import BOS, PAD, TK_MAJ, TK_REP, TK_UP, TK_WREP, UNK
+from ..loaders.numericalize import Numericalize
+from ..text.rules import BOS, TK_MAJ, TK_REP, TK_UP, TK_WREP
+from ..text.special import SpecialIds, special_ids
+from ..text.tokenize import Tokenize
 
 # %% ../../nbs/models/01_generation.ipynb #957246b7
 _MOST_DIGITS = 3  # In a count of repeats; a model may sample any number there
@@ -28,9 +34,17 @@ def _undo_markers(tokens: list[str]) -> list[str]:
             if len(words) > 1 and words[-1].isdecimal() and len(words[-1]) <= _MOST_DIGITS:
                 count, word = int(words.pop()), words.pop()
                 words += [word * count] if token == TK_REP else [word] * count
-        elif token not in (BOS, PAD):
+        elif token != BOS:
             words.append(token)
     return words[::-1]
+
+# %% ../../nbs/models/01_generation.ipynb #67e9bae2
+def _as_text(tokens: list[str], tokenizer: Any) -> str:
+    splitter = getattr(tokenizer, "splitter", None)
+    inner = getattr(splitter, "tokenizer", None) if splitter else getattr(tokenizer, "tok", None)
+    if isinstance(inner, SentencePieceTokenizer):
+        return " ".join(_undo_markers("".join(tokens).replace("▁", " ").split()))
+    return str(tokenizer.decode(_undo_markers(tokens)))
 
 # %% ../../nbs/models/01_generation.ipynb #6437cc7d
 def _texts(learn: Learner) -> TfmdLists:
@@ -52,13 +66,14 @@ def _reader(learn: Learner, backwards: bool | None) -> tuple[torch.nn.Module, bo
         )
     return model, reads_backwards
 
-
+# %% ../../nbs/models/01_generation.ipynb #996ee13b
 @torch.no_grad()
 def _sample(
     model: torch.nn.Module,
     prompt: list[int],  # In the order in which the model reads
     n_words: int,
     banned: list[int],
+    stops: set[int | None],  # Nothing is sampled after one of these
     temperature: float,
     min_p: float,
 ) -> list[int]:  # The prompt and its continuation
@@ -74,13 +89,23 @@ def _sample(
         probabilities[banned] = -1
         logits[probabilities < min(min_p, probabilities.max().item())] = -torch.inf
         ids.append(int(torch.multinomial((logits / temperature).softmax(dim=0), 1)))
+        if ids[-1] in stops:
+            break
     return ids
 
-# %% ../../nbs/models/01_generation.ipynb #996ee13b
+# %% ../../nbs/models/01_generation.ipynb #5aa8ac71
+def _open_prompt(
+    tokens: list[str], vocab: list[str], special: SpecialIds, backwards: bool
+) -> list[str]:  # In the order in which the model reads
+    tokens, closing = (tokens[::-1], special.bos) if backwards else (tokens, special.eos)
+    is_closed = closing is not None and len(tokens) > 1 and tokens[-1] == vocab[closing]
+    return tokens[:-1] if is_closed else tokens
+
+# %% ../../nbs/models/01_generation.ipynb #43748738
 def generate(
     learn: Learner,  # With a forward, backward or bidirectional language model
     text: str,
-    n_words: int = 1,  # Tokens to add
+    n_words: int = 1,  # Most tokens to add; fewer if the model ends the text
     *,
     backwards: bool | None = None,  # Add them in front; a choice only for a `bilm_learner`
     no_unk: bool = True,  # Never choose the unknown token
@@ -95,20 +120,23 @@ def generate(
         raise ValueError("the corpus has no vocab to encode a text with; give it vocab=")
     model, backwards = _reader(learn, backwards)
     tokenizer, numericalize = _texts(learn).tokenizer, _texts(learn).numericalize
-    vocab, tokens = numericalize.vocab, list(tokenizer(text))
-    if backwards:
-        # A first `xxbos` would tell the model that nothing comes before.
-        tokens = (tokens[1:] if tokens[:1] == [BOS] and len(tokens) > 1 else tokens)[::-1]
-    if not tokens:
+    vocab = numericalize.o2i.vocab if isinstance(numericalize, Numericalize) else numericalize.vocab
+    special = (tokenizer.special_ids if isinstance(tokenizer, Tokenize) else special_ids)(vocab)
+    added_end = getattr(numericalize, "end_token", None)
+    if not (whole := list(tokenizer(text)) or [added_end] * bool(added_end)):
         raise ValueError("the text has no tokens to start from")
-    unknown = getattr(vocab, "unk_idx", vocab.index(UNK) if UNK in vocab else None)
-    banned = [unknown] if no_unk and unknown is not None else []
+    has_end = special.eos is not None and vocab[special.eos] in (added_end, whole[-1])
+    stops = {special.bos, special.eos} if has_end else set()
+    banned = [special.unk] if no_unk and special.unk not in (None, *stops) else []
+    tokens = _open_prompt(whole, vocab, special, backwards)
 
     was_training = model.training
     try:
-        prompt = numericalize(tokens).tolist()
-        ids = _sample(model.eval(), prompt, n_words, banned, temperature, min_p or 0.0)
+        prompt = numericalize(tokens).tolist()[: len(tokens)]  # Without an end token that it adds
+        ids = _sample(model.eval(), prompt, n_words, banned, stops, temperature, min_p or 0.0)
     finally:
         model.train(was_training)
     tokens += [vocab[index] for index in ids[len(tokens) :]]
-    return str(tokenizer.decode(_undo_markers(tokens[::-1] if backwards else tokens)))
+    marks = {vocab[index] for index in (special.pad, special.bos, special.eos) if index is not None}
+    tokens = [token for token in tokens if token not in marks]
+    return _as_text(tokens[::-1] if backwards else tokens, tokenizer)
