@@ -15,7 +15,6 @@ from huggingface_hub import hf_hub_download
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus.store import scratch_folder, write_store
-from nlpdl.text.splitters import huggingface
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 IS_CLASSIC = not hasattr(tokenizers.Tokenizer, "compile")
@@ -35,8 +34,7 @@ def tokenizer(request, data):
     return tokenizers.Tokenizer.from_file(hf_hub_download(request.param, "tokenizer.json"))
 
 
-def test_ids_vocab_and_text_are_the_tokenizers_own(tokenizer, texts, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "_GROUP_CHARACTERS", 10_000)
+def test_ids_vocab_and_text_are_the_tokenizers_own(tokenizer, texts, tmp_path):
     own = ready(tokenizer)
     expected = [encoding.ids for encoding in own.encode_batch(texts)]
     corpus = TokenCorpus.from_texts(texts, own, path=tmp_path, n_workers=2)

@@ -122,7 +122,7 @@ def test_every_line_counts_however_the_work_is_split(tmp_path, monkeypatch):
         file.write_text("\n".join(share), encoding="utf-8")
     expected = Counter(" ".join(lines).split()).most_common()
 
-    monkeypatch.setattr(counting, "_PART_BYTES", 3000)
+    monkeypatch.setattr(counting, "PART_BYTES", 3000)
     with ThreadPoolExecutor(3) as threads:
         for workers in [{"n_workers": 0}, {"n_workers": 3}, {"executor": threads}]:
             for source in [str(whole), [first, second], lines, iter(lines)]:
@@ -142,7 +142,7 @@ def test_words_are_counted_as_python_splits_them(texts):
 
 
 def test_threads_count_as_one_does(monkeypatch):
-    monkeypatch.setattr(counting, "_BLOCK", 100)
+    monkeypatch.setattr(counting, "PART_BYTES", 1000)
     texts = sentences(300)
     expected = Counter(" ".join(texts).split()).most_common()
     assert list(Vocab.build(texts, n_workers=3).w2c.items()) == expected
@@ -155,7 +155,7 @@ def test_counting_obeys_rules_and_delimiters():
 
 
 def test_a_lone_surrogate_is_named_by_its_row_in_the_source(monkeypatch):
-    monkeypatch.setattr(counting, "_PART_BYTES", 200)
+    monkeypatch.setattr(counting, "PART_BYTES", 200)
     with pytest.raises(ValueError, match="row 50 has a lone surrogate"):
         Vocab.build([*sentences(50), "a\ud800"])
     with ThreadPoolExecutor(2) as threads, pytest.raises(ValueError, match="row 50 has a lone"):

@@ -55,7 +55,10 @@ def _choose_splitter(tok: Any, options: Options) -> Splitter:
     if splitter := tok if isinstance(tok, Splitter) else adapted(tok, options):
         return splitter
     if not callable(tok):
-        raise ValueError(f'tok={tok!r:.200} is not "spacy", "space", "char" or a tokenizer object')
+        raise ValueError(
+            f'tok={tok!r:.200} is not "spacy", "space", "char", a tokenizer object, the file or'
+            ' folder of one, or a hub name with its owner, such as "openai-community/gpt2"'
+        )
     return FunctionSplitter(tok)
 
 
@@ -152,7 +155,7 @@ class Tokenize(Transform):
 
     def __init__(
         self,
-        tok: Any = "spacy",  # "spacy", "space", "char" or a tokenizer object
+        tok: Any = "spacy",  # "spacy", "space", "char"; a tokenizer, or its path or hub name
         *,
         lang: str = "en",  # For "spacy" or a tokenizer's class: the code of the language
         rules: Sequence[Rule] | None = None,  # Applied to each text; `[]` for none

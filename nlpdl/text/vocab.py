@@ -8,6 +8,7 @@ __all__ = ['FAKE', 'Vocab', 'vocab_fields', 'vocab_from_json', 'vocab_to_json', 
 
 # %% ../../nbs/text/03_vocab.ipynb #3e48908a
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import cached_property, partial
@@ -21,9 +22,11 @@ import pyarrow.compute as pc
 
 from ..checks import whole_number
 from ..display import Table, shorten
+from ..io.readers import as_source
 from . import vocab_files
 from .rules import SPECIAL_TOKENS
 from .special import usual_token
+from .tokenize import as_tokenize
 
 # %% ../../nbs/text/03_vocab.ipynb #bb9536d6
 def _checked_tokens(tokens: Iterable[str]) -> list[str]:
@@ -91,20 +94,19 @@ class Vocab(list[str]):
         progress: bool = True,
     ) -> "Vocab":
         "Count the tokens of `source`, and order them by falling count, ties by first appearance."
-        from nlpdl.text.counting import build_vocab
+        check_limits(min_freq, max_vocab)
+        first = _reserved_tokens(reserved, unk, pad)
+        if max_vocab is not None and max_vocab < len(first):
+            raise ValueError(
+                f"max_vocab={max_vocab} is less than the {len(first):,} reserved tokens"
+            )
+        from nlpdl.text.counting import count_tokens
 
-        return build_vocab(
-            source,
-            tok,
-            min_freq=min_freq,
-            max_vocab=max_vocab,
-            reserved=reserved,
-            unk=unk,
-            pad=pad,
-            n_workers=n_workers,
-            executor=executor,
-            progress=progress,
-        )
+        source = as_source(source)
+        tok = as_tokenize(tok).fit(source)
+        counted = count_tokens(source, tok, n_workers, executor, progress)
+        tokens, counts, _ = ranked(*counted, first, min_freq, max_vocab)
+        return Vocab(tokens, counts=counts, unk=unk, pad=pad)
 
     @staticmethod
     def load(
@@ -193,6 +195,13 @@ def vocab_fields(vocab: Vocab) -> dict[str, Any]:
     return {"unk": unk, "pad": pad, "counts": vocab._counts}
 
 
+def _reserved_tokens(reserved: Any, unk: str | None, pad: str | None) -> list[str]:
+    tokens = Vocab.load(reserved) if isinstance(reserved, str | os.PathLike) else Vocab(reserved)
+    if len(tokens.w2i) < len(tokens):
+        raise ValueError(f"reserved has {Counter(tokens).most_common(1)[0][0]!r} more than once")
+    return list(dict.fromkeys([*tokens, *(token for token in (unk, pad) if token is not None)]))
+
+# %% ../../nbs/text/03_vocab.ipynb #46466e57
 def _from_file(fields: vocab_files.Fields, file: str | os.PathLike) -> Vocab:
     try:
         return Vocab(**fields._asdict())
