@@ -28,6 +28,7 @@ from nlpdl.dialog.records import (
 )
 from ..display import Table
 from .base import Loader
+from .fields import Field
 from ..plans.batches import IGNORED, Batches
 from nlpdl.plans.buckets import (
     as_buckets,
@@ -77,27 +78,12 @@ def _from_bags(batch: Sequence[torch.Tensor], vocab: AnyVocab, ontology: Ontolog
         dialogs.append(Dialog(f"row {row}", turns[: max(np.flatnonzero(used), default=-1) + 1]))
     return dialogs
 
-
-def _turn_rows(dialogs: Iterable[Dialog]) -> list[list[str]]:
-    return [
-        ["" if number else dialog.id, str(number), *describe_turn(turn)]
-        for dialog in dialogs
-        for number, turn in enumerate(dialog.turns)
-    ]
-
-
-def _shown(table: Table, show: bool) -> Table | None:
-    if not show:
-        return table
-    table.show()
-    return None
-
 # %% ../../nbs/loaders/10_dialogs.ipynb #fdc01184
 class DialogLoader(Loader):
     "Batches of `(user, system, labels)`, from dialogs in buckets by their number of turns."
 
-    _settings = ("bs", "buckets")
-    _pads_results = True
+    settings = ("bs", "buckets")
+    fields = (Field("user", 0), Field("system", 0), Field("state", IGNORED))
     n_inp = 2
 
     def __init__(
@@ -135,28 +121,25 @@ class DialogLoader(Loader):
         buckets = best_buckets(lengths, bs) if self.buckets is None else as_buckets(self.buckets)
         return bucket_widths(lengths, buckets, lambda index: self.dataset[index].id)
 
-    def _plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
+    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
         if order is None:
             plan = bucket_batches(self._widths(), self.bs, rng if self.shuffle else None)
         else:
             plan = ordered_batches(self._widths(), self.bs, order)
         return plan[np.flatnonzero(plan.rows == self.bs)] if self.drop_last else plan
 
-    def _gather(self, plan: Batches, index: int) -> tuple[torch.Tensor, ...]:
+    def gather(self, plan: Batches, index: int, rng: Any = None) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._features.batch(plan[index], *plan.shapes[index])))
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return self._features.fingerprint
 
-    def _state_settings(self) -> dict[str, Any]:
+    def state_settings(self) -> dict[str, Any]:
         features = {"slots": self.slots, "ngram": self.ngram, "fold": self.fold}
-        return super()._state_settings() | features
+        return super().state_settings() | features
 
-    def _shapes(self, plan: Batches) -> np.ndarray:
-        return np.array(plan.shapes)
-
-    def _padding(self, plan: Batches) -> float:
-        return 1 - self._features.lengths[plan.order].sum() / (plan.rows @ plan.widths)
+    def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray:
+        return self._features.lengths[plan[index]]
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader with the same vocab, ontology and settings, apart from `kwargs`."
@@ -168,39 +151,44 @@ class DialogLoader(Loader):
         return super().new(dataset, cls, **own | kwargs)
 
     @property
-    def _tracked(self) -> Ontology:
+    def tracked(self) -> Ontology:
+        "The ontology of the slots that are labelled, in the order of the labels."
         return {slot: self.ontology[slot] for slot in self.slots}
 
     def _dialogs_in(self, b: Any, max_n: int) -> list[Dialog]:
         "The first `max_n` dialogs of a batch."
         batch = [tensor.cpu() for tensor in self.decode(b)]
-        if len(plan := self._current_plan()):
-            index = (self._cursor.share(len(plan), even=True, start=self._cursor.start) or [0])[0]
-            if all(map(torch.equal, batch[:2], self._gather(plan, index))):
+        if len(plan := self.current_plan()):
+            index = (self.cursor.share(len(plan), even=True, start=self.cursor.start) or [0])[0]
+            if all(map(torch.equal, batch[:2], self.gather(plan, index))):
                 return list(self.dataset[plan[index][:max_n]])
-        return _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self._tracked)
+        return _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
 
-    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> L:
-        dialogs = _from_bags([tensor[:max_n] for tensor in b], self.vocab, self._tracked)
+    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+        dialogs = _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
         parts = ([(t.hypotheses[0], t.system, t.state) for t in dialog.turns] for dialog in dialogs)
         return L([tuple([turn[part] for turn in turns] for part in range(3)) for turns in parts])
 
-    def show_batch(
+    def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = None) -> Table:
+        rows, headings = [], ["dialog", "turn", "system", "user", "state"]
+        for row, dialog in enumerate(self._dialogs_in(batch, max_n)):
+            for number, turn in enumerate(dialog.turns):
+                rows.append(["" if number else dialog.id, str(number), *describe_turn(turn)])
+                if predicted is not None:
+                    state = decode_state(predicted[row][number].tolist(), self.tracked)
+                    rows[-1].append(describe_state(state))
+        return Table(rows, headings if predicted is None else [*headings, "predicted"])
+
+    def show_batch(  # type: ignore[override]
         self, b: Any = None, max_n: int = 3, show: bool = True, unique: bool = False
     ) -> Table | None:
         "Show the turns and states of `max_n` dialogs; with `show=False`, return the table."
-        dialogs = self._dialogs_in(self.one_batch() if b is None else b, 1 if unique else max_n)
-        return _shown(
-            Table(_turn_rows(dialogs), ["dialog", "turn", "system", "user", "state"]), show
-        )
+        b = self.one_batch() if b is None else b
+        return self.show_results(b, None, 1 if unique else max_n, show)
 
-    def show_results(self, b: Any, out: Any, max_n: int = 3, show: bool = True) -> Table | None:
+    def show_results(  # type: ignore[override]
+        self, b: Any, out: Any, max_n: int = 3, show: bool = True
+    ) -> Any:
         "Like `show_batch`, with the predicted labels `out` beside the states."
-        dialogs = self._dialogs_in(b, max_n)
-        predicted = (
-            describe_state(decode_state(labels, self._tracked))
-            for dialog, row in zip(dialogs, out, strict=False)
-            for labels in row[: len(dialog)].tolist()
-        )
-        rows = [[*row, state] for row, state in zip(_turn_rows(dialogs), predicted, strict=True)]
-        return _shown(Table(rows, ["dialog", "turn", "system", "user", "state", "predicted"]), show)
+        table = self.table(b, out, max_n)
+        return table.show() if show else table

@@ -126,7 +126,7 @@ class DialogLearner(Learner):
             predicted = self.model(*(bags.to(device) for bags in inputs)).argmax(-1).tolist()
             for index, turns in zip(indices, predicted, strict=True):
                 labels = turns[: len(dialogs[index])]
-                states[index] = [decode_state(turn, dl._tracked) for turn in labels]
+                states[index] = [decode_state(turn, dl.tracked) for turn in labels]
         self.model.train(was_training)
         return states
 
@@ -156,7 +156,7 @@ def dialog_learner(
     _check_loaders(dls)
     dl = dls.train
     sizes = whole_number("n_networks", n_networks), whole_number("size", size, 4)
-    model = BeliefTracker(dl.vocab, dl._tracked, dl.ngram, *sizes)
+    model = BeliefTracker(dl.vocab, dl.tracked, dl.ngram, *sizes)
     by_slot = [SlotAccuracy(index, slot) for index, slot in enumerate(dl.slots)]
     defaults = {"loss_func": BeliefLoss(), "metrics": [JointGoalAccuracy(), *by_slot]}
     callbacks = [GradientClip(), *L(kwargs.pop("cbs", None))]
