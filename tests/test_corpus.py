@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
-from nlpdl.corpus import core
+from nlpdl.corpus import contents
 from nlpdl.text import counting
 
 DOCS = [[1, 2], [], [3], [4, 5, 6], [7]]
@@ -25,7 +25,7 @@ def test_the_corpus_is_the_same_however_it_is_built(tok, tmp_path, monkeypatch):
     expected = TokenCorpus.from_texts(texts, tok)
     assert as_lists(expected) == [[expected.vocab.get(t) for t in tok(text)] for text in texts]
 
-    monkeypatch.setattr(counting, "_PART_BYTES", 4000)
+    monkeypatch.setattr(counting, "PART_BYTES", 4000)
     with ThreadPoolExecutor(2) as threads:
         for options in [{"n_workers": 0}, {"executor": threads}, {"path": tmp_path}]:
             for vocab in [None, list(expected.vocab)]:
@@ -44,7 +44,7 @@ def test_a_corpus_may_be_empty(texts, is_stored, tmp_path):
 
 @pytest.mark.parametrize("kind", [list, iter, pd.Series])
 def test_a_missing_text_names_its_row_in_the_whole_source(kind, monkeypatch):
-    monkeypatch.setattr(counting, "_PART_BYTES", 200)
+    monkeypatch.setattr(counting, "PART_BYTES", 200)
     with pytest.raises((TypeError, ValueError), match="row 77"):
         TokenCorpus.from_texts(kind([*sentences(77), None, ""]), "space")
 
@@ -163,13 +163,15 @@ def test_a_corpus_cannot_be_changed_through_what_it_hands_out():
 def test_fingerprints_tell_data_apart():
     corpus = TokenCorpus.from_ids([[1, 2], [3]])
     others = [TokenCorpus.from_ids(docs) for docs in ([[1], [2, 3]], [[1, 2], [4]])]
-    assert len({c.fingerprint() for c in [corpus, corpus[:1], corpus[::-1], *others]}) == 5
+    others += [TokenCorpus.from_ids(corpus, list(letters)) for letters in ("abcd", "abce")]
+    others += [corpus.with_fields(tags=[[0, 0], [n]]) for n in (0, 1)]
+    assert len({c.fingerprint() for c in [corpus, corpus[:1], corpus[::-1], *others]}) == 9
     assert corpus[::-1].fingerprint() == corpus[[1, 0]].fingerprint()
 
 
 @pytest.mark.parametrize("index", [slice(None), slice(40, 90), slice(None, None, -3), [7, 7], []])
 def test_saving_a_view_writes_only_its_documents(index, tmp_path, monkeypatch):
-    monkeypatch.setattr(core, "_PIECE_TOKENS", 16)
+    monkeypatch.setattr(contents, "_RUN_TOKENS", 16)
     view = TokenCorpus.from_texts(sentences(100), "space")[index]
     view.save(tmp_path)
     stored = TokenCorpus.open(tmp_path)

@@ -1,5 +1,6 @@
-"""TokenCorpus.open_indexed, on fairseq's and Megatron-LM's layouts."""
+"""Opening and exporting the files of fairseq, Megatron-LM and nanoGPT."""
 
+import os
 import pickle
 import struct
 
@@ -111,3 +112,69 @@ def test_fairseqs_own_output(data):
     for language, n_tokens in [("de", 4_035_591), ("en", 3_949_114)]:
         _, offsets = read_index(folder / f"train.de-en.{language}.idx")
         assert (len(offsets) - 1, offsets[-1]) == (160_239, n_tokens)
+
+
+def test_an_id_far_into_the_file_counts_in_fingerprints_and_pickles(tmp_path):
+    ids = np.zeros(2**20 + 9, np.uint16)
+    TokenCorpus.from_flat(ids, [len(ids)]).export(tmp_path / "a")
+    corpus = TokenCorpus.open_indexed(tmp_path / "a")
+    before, sent = corpus.fingerprint(), pickle.dumps(corpus)
+    ids[-1] = 1
+    ids.tofile(tmp_path / "a.bin")
+    os.utime(tmp_path / "a.bin", (9, 9))
+    assert TokenCorpus.open_indexed(tmp_path / "a").fingerprint() != before
+    with pytest.raises(ValueError, match="other data"):
+        pickle.loads(sent)
+
+
+@pytest.mark.parametrize(
+    ("format", "vocab_size", "code", "letter"),
+    [
+        ("megatron", 7, 8, "H"),
+        ("megatron", 65_499, 8, "H"),
+        ("megatron", 65_500, 4, "i"),
+        ("fairseq", 65_499, 8, "H"),
+        ("fairseq", 65_500, 9, "I"),
+        ("nanogpt", 70_000, None, "H"),
+    ],
+)
+def test_the_bytes_of_an_export(tmp_path, format, vocab_size, code, letter):
+    vocab = Vocab(map(str, range(vocab_size)))
+    first, second = (TokenCorpus.from_ids(docs, vocab) for docs in ([[1], DOCS[0]], DOCS[1:]))
+    TokenCorpus.concat([first[1:], second]).export(tmp_path / "train.en", format)
+    expected, size = (
+        {"train.en.bin": struct.pack(f"<5{letter}", 4, 5, 2, 6, 2)},
+        struct.calcsize(letter),
+    )
+    sequences = struct.pack("<3i3q", 3, 0, 2, 0, 3 * size, 3 * size)
+    if format == "megatron":
+        sequences = struct.pack("<Q", 4) + sequences + struct.pack("<4q", 0, 1, 2, 3)
+    if code:
+        expected["train.en.idx"] = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, 3) + sequences
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == expected
+
+
+def test_an_export_equals_what_fairseq_wrote(data, tmp_path):
+    folder = data / "fairseq" / "iwslt14.tokenized.de-en"
+    vocab = Vocab.load(folder / "dict.en.txt", "fairseq")
+    theirs = TokenCorpus.open_indexed(folder / "valid.de-en.en", vocab)
+    texts = [theirs.decode(row).removesuffix(" </s>") for row in range(len(theirs))]
+    TokenCorpus.from_texts(texts, "space", vocab=vocab, eos=True).export(tmp_path / "a", "fairseq")
+    for suffix in [".bin", ".idx"]:
+        assert (tmp_path / f"a{suffix}").read_bytes() == (
+            folder / f"valid.de-en.en{suffix}"
+        ).read_bytes()
+
+
+@pytest.mark.parametrize(("format", "largest"), [("nanogpt", 2**16 - 1), ("megatron", 2**31 - 1)])
+def test_an_id_that_does_not_fit_is_refused_and_the_old_files_stay(tmp_path, format, largest):
+    TokenCorpus.from_ids([[largest]]).export(tmp_path / "a", format)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=f"id {largest + 1:,}, which doesn't fit"):
+        TokenCorpus.from_ids([[1], [largest + 1]]).export(tmp_path / "a", format)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_an_export_warns_of_fields_that_it_leaves_out(tmp_path):
+    with pytest.warns(UserWarning, match="tags"):
+        TokenCorpus.from_ids([[1]], fields={"tags": [[0]]}).export(tmp_path / "a")

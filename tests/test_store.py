@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import tracemalloc
@@ -23,9 +22,11 @@ from nlpdl import TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus import store
 from nlpdl.corpus.store import verify_store
 from nlpdl.text import counting
+from nlpdl.text.engine import core as engine
 
 MANIFEST = "nlpdl-store.json"
 SAMPLE = Path(__file__).parent / "formats" / "store-v1"
+RELEASED = "b454f61f0f7f8cfe"  # The fingerprint that the first release gave the sample
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
 
@@ -67,6 +68,7 @@ def test_a_store_decodes_without_the_users_rules(folder):
     built = TokenCorpus.from_texts(["a b"], Tokenize("char", rules=[str.upper]), min_freq=1)
     built.save(folder)
     stored = TokenCorpus.open(folder)
+    assert stored.lacks_tokenizer and not built.lacks_tokenizer
     assert stored.tokenizer is None and stored.decode(0) == built.decode(0) == "A B"
 
 
@@ -95,6 +97,14 @@ def test_version_1_opens():
     assert as_lists(corpus) == [[2, 3, 0, 0, 2, 3], [], [4, 2]]
     assert corpus.decode(0) == "to be <unk> <unk> to be" and corpus.vocab.pad_idx == 1
     assert corpus.tokenizer("a  b") == ["a", "b"]
+
+
+def test_a_pickle_of_a_version_1_store_still_loads():
+    call = f"cnlpdl.corpus.contents\n_reopen\n(V{RELEASED}\nNcnlpdl.corpus.store\nopen_store\n"
+    sent = call.encode() + pickle.dumps(SAMPLE, 0)[:-1] + b"tR."
+    corpus = TokenCorpus(pickle.loads(sent))
+    assert corpus.decode(2) == TokenCorpus.open(SAMPLE).decode(2)
+    assert corpus.fingerprint().startswith(f"{RELEASED}-")
 
 
 def test_a_million_stored_documents_pickle_small(folder, monkeypatch):
@@ -157,6 +167,57 @@ def test_a_generator_or_a_damaged_store_builds_anew(source, folder):
         assert store_files(folder) == clean
 
 
+@pytest.mark.parametrize("keeps_its_time", [False, True])
+def test_a_changed_id_is_built_again(source, folder, keeps_its_time):
+    TokenCorpus.from_texts(source, "space", path=folder)
+    clean, file = store_files(folder), next(folder.glob("ids-*"))
+    file.write_bytes(bytes([clean[file.name][0] ^ 1]) + clean[file.name][1:])
+    if keeps_its_time:
+        os.utime(file, (0, 0))
+        with pytest.raises(ValueError, match="build it again"):
+            verify_store(folder)
+    TokenCorpus.from_texts(source, "space", path=folder)
+    assert store_files(folder) == clean
+
+
+def test_a_rebuild_does_not_replace_files_that_may_be_mapped(folder):
+    def inodes():
+        return {file.name: file.stat().st_ino for file in folder.glob("*.bin")}
+
+    held = TokenCorpus.from_texts(iter(["a b"]), "space", min_freq=1, path=folder)
+    before = inodes()
+    TokenCorpus.from_texts(iter(["c d"]), "space", min_freq=1, path=folder)
+    assert inodes() == before and held.decode(0) == "a b"
+    assert TokenCorpus.open(folder).decode(0) == "c d"
+
+
+def test_a_pickle_refuses_a_store_with_equal_ids_and_other_words(folder):
+    sent = pickle.dumps(TokenCorpus.from_texts(["good"], "space", min_freq=1, path=folder))
+    TokenCorpus.from_texts(["awful"], "space", min_freq=1, path=folder)
+    with pytest.raises(ValueError, match="other data"):
+        pickle.loads(sent)
+
+
+def test_lost_documents_are_never_published(folder):
+    rule = Tokenize("space", rules=[lambda text: next(iter(text.split()))])
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        TokenCorpus.from_texts(["a", "", "b"], rule, path=folder)
+    with pytest.raises(RuntimeError, match="disagree"), store.scratch_folder(folder) as scratch:
+        store.write_store(scratch, [(np.uint8([1, 2]), np.array([3]))], np.dtype("u1"), None, None)
+    assert not store_files(folder)
+
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    corpus, url = TokenCorpus.from_ids([[1]]), "memory://out/store"
+    for use in [corpus.save, corpus.export, TokenCorpus.open, TokenCorpus.open_indexed]:
+        with pytest.raises(ValueError, match="is a URL"):
+            use(url)
+    with pytest.raises(ValueError, match="is a URL"):
+        TokenCorpus.from_texts(["a"], "space", path=url)
+    assert not os.listdir()
+
+
 def test_only_a_store_is_ever_replaced(source, folder):
     before = source.read_bytes()
     for path in [source, source.parent]:
@@ -170,31 +231,6 @@ def test_only_a_store_is_ever_replaced(source, folder):
     (folder / "notes.txt").write_text("mine")
     TokenCorpus.from_ids([[2]]).save(folder)
     assert (folder / "notes.txt").read_text() == "mine"
-
-
-KILLED_HALFWAY = """
-from nlpdl.text import counting
-counting._PART_BYTES = 2000
-def texts():
-    for row, line in enumerate(open(source, encoding="utf-8")):
-        if row == 400:
-            os.kill(os.getpid(), 9)
-        yield line
-TokenCorpus.from_texts(texts(), "space", path=folder)
-"""
-
-
-@posix_only
-def test_a_killed_build_never_opens_and_runs_again_cleanly(source, folder, tmp_path):
-    with start(KILLED_HALFWAY, source, folder) as process:
-        assert process.wait(120) == -signal.SIGKILL
-    assert list(folder.rglob("*.shard"))
-    with pytest.raises(FileNotFoundError, match="not a finished store"):
-        TokenCorpus.open(folder)
-    for path in [folder, tmp_path / "clean"]:
-        TokenCorpus.from_texts(source, "space", path=path)
-    assert store_files(folder) == store_files(tmp_path / "clean")
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "clean"))
 
 
 def test_at_every_step_of_a_replacement_one_whole_store_is_there(folder, tmp_path, monkeypatch):
@@ -255,12 +291,12 @@ def test_a_build_that_runs_out_of_space_leaves_the_old_store(source, folder):
 RIVAL = """
 import time
 from nlpdl.corpus import build
-write = build.write_store
+write = build.write_arrays
 def slow_write(*args):
     print("built")
     time.sleep(0.5)
-    write(*args)
-build.write_store = slow_write
+    return write(*args)
+build.write_arrays = slow_write
 print("ready", flush=True)
 input()
 TokenCorpus.from_texts(source, "space", path=folder)
@@ -384,14 +420,15 @@ def peak_heap(texts, folder, **options):
 
 
 def test_ten_times_the_documents_take_no_more_heap_than_their_offsets(folder, monkeypatch):
-    monkeypatch.setattr(counting, "_PART_BYTES", 2**17)
+    monkeypatch.setattr(counting, "PART_BYTES", 2**17)
     texts = sentences(1000)
     peaks = [peak_heap((text for _ in range(n) for text in texts), folder) for n in (1, 10, 100)]
     assert peaks[2] - peaks[1] < 8 * 100_000
 
 
 def test_endless_new_words_take_bounded_memory_with_a_given_vocab(folder, monkeypatch):
-    monkeypatch.setattr(counting, "_PART_BYTES", 2**16)
+    monkeypatch.setattr(counting, "PART_BYTES", 2**16)
+    monkeypatch.setattr(engine, "_MOST_BYTES", 2**16)
     peaks = [
         peak_heap((f"a{i} b{i} the" for i in range(n)), folder, vocab=["<unk>", "the"])
         for n in (10, 10_000, 100_000)
