@@ -95,7 +95,7 @@ def make_model(family, head, **options):
     }.get(family, wide)
     torch.manual_seed(0)
     config = tf.AutoConfig.for_model(family, **own | options)
-    return getattr(tf, f"AutoModelFor{head}").from_config(config).eval()
+    return getattr(tf, f"AutoModelFor{head}" if head else "AutoModel").from_config(config).eval()
 
 
 def make_table(n=12):
