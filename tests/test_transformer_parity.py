@@ -46,7 +46,8 @@ def check_gradients(learn, loss):
 @pytest.mark.parametrize("family", ["bert", "roberta", *DECODERS, "t5", "bart"])
 def test_classes(family):
     learn, tok = make_learner("classes", family), make_tokenizer(family)
-    check(learn, [(tensors(tok(x), labels=row % 3), 1) for row, x in enumerate(TABLE.text)])
+    examples = [(tensors(tok(x), labels=row % 3), 1) for row, x in enumerate(TABLE.text)]
+    check_gradients(learn, check(learn, examples))
 
 
 @pytest.mark.parametrize("family", DECODERS[:2])

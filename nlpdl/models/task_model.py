@@ -7,6 +7,7 @@ __all__ = ['Inputs', 'TaskModel', 'ScoreTargets']
 
 # %% ../../nbs/models/11_task_model.ipynb #db2fc896
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from typing import Any
 
@@ -28,6 +29,22 @@ def _left_padded(inputs: Inputs) -> Inputs:
     columns = torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)
     return {name: value.gather(1, columns % mask.shape[1]) for name, value in inputs.items()}
 
+# %% ../../nbs/models/11_task_model.ipynb #e8e7c903
+_READ_FIRST = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+
+
+def _first_position_only(model: Any) -> AbstractContextManager:
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    is_stock = type(model).__module__.startswith("transformers.")
+    if (
+        not is_stock
+        or model.config.model_type not in _READ_FIRST
+        or model.is_gradient_checkpointing
+    ):
+        return nullcontext()
+    rest = model.base_model.encoder.layer[-1].attention.output
+    return rest.register_forward_pre_hook(lambda _, args: tuple(x[:, :1] for x in args))
+
 # %% ../../nbs/models/11_task_model.ipynb #e67a4630
 def _class_logits(model: Any, inputs: Inputs) -> torch.Tensor:
     if getattr(model.config, "summary_type", None) == "last":
@@ -38,7 +55,8 @@ def _class_logits(model: Any, inputs: Inputs) -> torch.Tensor:
         model.config.pad_token_id = next(id for id in count() if id not in last)
     try:
         ids = ids.masked_fill(mask == 0, model.config.pad_token_id)
-        return model(**{**inputs, "input_ids": ids}).logits
+        with _first_position_only(model):
+            return model(**{**inputs, "input_ids": ids}).logits
     finally:
         model.config.pad_token_id = own
 

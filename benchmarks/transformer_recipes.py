@@ -1,0 +1,56 @@
+"""Fine-tuning with nlpdl, and the same with transformers' `Trainer`, as its manual writes it."""
+
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+import torch
+import transformers
+from fastai.callback.schedule import ParamScheduler, SchedLin
+from fastai.callback.training import GradientClip
+
+import nlpdl
+from benchmarks.harness import imdb_files
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def reviews(n: int) -> pd.DataFrame:
+    "Some IMDB reviews, drawn at random, with 1 for a positive one."
+    files = pd.Series(imdb_files()).sample(n, random_state=0)
+    texts = [file.read_text(encoding="utf-8") for file in files]
+    return pd.DataFrame({"text": texts, "label": [int(x.parent.name == "pos") for x in files]})
+
+
+def fit_learner(dls: Any, model: Any, n_epochs: int, lr: float) -> Any:
+    "With `Trainer`'s defaults: fused AdamW, no weight decay, clipping and a falling rate."
+    learn = nlpdl.transformer_learner(dls, model, wd=0)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(n_epochs, cbs=[ParamScheduler({"lr": SchedLin(lr, 0)}), GradientClip(1.0)])
+    return learn
+
+
+def fit_trainer(
+    rows: list[dict], collator: Any, model: Any, n_epochs: int, lr: float, bs: int, **options: Any
+) -> Any:
+    with TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            num_train_epochs=n_epochs,
+            learning_rate=lr,
+            per_device_train_batch_size=bs,
+            save_strategy="no",
+            disable_tqdm=True,
+            dataloader_pin_memory=torch.cuda.is_available(),
+            **options,
+        )
+        trainer = transformers.Trainer(model, arguments, collator, rows)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return trainer
+
+
+def as_rows(encodings: Any, **columns: Any) -> list[dict]:
+    "A dict for each example, from a list for each key."
+    columns = {**encodings, **columns}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
