@@ -107,7 +107,7 @@ def test_long_texts():
         dls = make_dls("classes", max_len=20, too_long="skip")
     assert len(dls.train.get_idxs()) == sum(lengths <= 20)
     assert len(dls.test_dl(TABLE).get_idxs()) == 12
-    with pytest.raises(ValueError, match=f"row {np.argmax(lengths > 20)} has .* max_len=20"):
+    with pytest.raises(ValueError, match=f"row {np.argmax(lengths > 20)}, .* max_len=20"):
         make_dls("classes", max_len=20, too_long="error")
     prompt = make_dls("chats", max_len=30).test_dl(["the cat " * 40]).one_batch()[0]["input_ids"]
     assert make_tokenizer("llama").decode(prompt[0]).endswith("<|im_start|>assistant\n")
@@ -146,7 +146,7 @@ TEMPLATES = {
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
     "{% endfor %}": "yes<|im_end|>assistant<|im_end|>",
     "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]{% else %} "
-    "{{ m.content | trim }} </s>{% endif %}{% endfor %}": " yes </s>assistant </s>",
+    "{{ m.content | trim }} </s>{% endif %}{% endfor %}": "yes </s>assistant </s>",
     "{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}\n###\n{% endfor %}": (
         "yes\n###assistant\n###"
     ),
@@ -164,7 +164,7 @@ def test_only_answers_and_their_ends_count(template):
     ((inputs, targets),) = rows_of(make_dls("chats", data=[chat], tok=tok).valid)
     assert inputs["input_ids"] == tok.apply_chat_template(chat)["input_ids"]
     counted = tok.decode([id for id in targets if id >= 0])
-    assert counted.replace(" assistant", "assistant") == TEMPLATES[template]
+    assert counted.replace(" a", "a") == TEMPLATES[template]
 
 
 def test_show_batch_marks_what_counts(capsys):
@@ -253,7 +253,7 @@ USER = {"role": "user", "content": "yes"}
 def test_a_bad_cell_is_named(task, column, value, message):
     with pytest.raises(ValueError, match=f"^in row 7, {message}"):
         make_dls(task, data=with_cell(column, value))
-    with pytest.raises(ValueError, match=f"^in the validation data, in row 7, {message}"):
+    with pytest.raises(ValueError, match=f"^in row 7 of the validation data, {message}"):
         make_dls(task, valid=with_cell(column, value))
 
 

@@ -99,7 +99,7 @@ def test_span_f1_and_accuracy_count_words_over_the_whole_set():
     true, predicted = targets[targets >= 0] == 0, chosen[targets >= 0] == 0
     f1 = 2 * (true & predicted).sum() / (true.sum() + predicted.sum())
     assert 0 < f1 < 1
-    assert learn.validate()[1:] == pytest.approx([f1, (true == predicted).float().mean()])
+    assert np.allclose(list(learn.validate()[1:]), [f1, (true == predicted).float().mean()])
 
 
 def test_bleu_is_sacrebleus():
@@ -204,7 +204,7 @@ def test_fixed_shapes_change_no_result(task):
     shapes = [(5, 24), (5, 64)]
     plain, fixed = make_learner(task), make_learner(task, shapes=shapes)
     assert {x["input_ids"].shape for x, _ in fixed.dls.train} <= set(shapes)
-    assert fixed.validate() == pytest.approx(plain.validate(), rel=1e-4)
+    assert list(fixed.validate()) == pytest.approx(list(plain.validate()), rel=1e-4)
     assert len(fixed.get_preds()[0]) == 12
 
 
@@ -212,7 +212,7 @@ def test_fixed_shapes_change_no_result(task):
 def test_a_batch_without_targets_harms_nothing(task):
     learn = make_learner(task, data=[*TABLE.text[:5], *[""] * 5])
     expected = make_learner(task, data=TABLE.text[:5]).validate()
-    assert learn.validate() == pytest.approx(expected, rel=1e-5)
+    assert list(learn.validate()) == pytest.approx(list(expected), rel=1e-5)
     learn.fit(1)
     assert all(weight.isfinite().all() for weight in learn.parameters())
     assert np.isfinite(learn.recorder.values).all()

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..corpus.core import TokenCorpus
-from ..loaders.tasks import Examples, Task, as_text, each_row
+from ..loaders.tasks import Examples, Task, as_text, each_row, row_error
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/factories/12_language.ipynb #d4e65d28
@@ -36,9 +36,7 @@ class Causal(Task):
         elif texts.vocab is not None and list(texts.vocab) != list(self.tokenizer.tokenize.vocab):
             raise ValueError("the corpus has another vocab than tok; build it with Tokenize(tok)")
         if not labelled and not texts.lengths.all():
-            raise ValueError(
-                f"in row {texts.lengths.argmin()}, the text has no tokens to start from"
-            )
+            raise row_error(table, texts.lengths.argmin(), "the text has no tokens to start from")
         return Examples(self, table, texts, texts.lengths, None, labelled)
 
     def targets(self, examples: Examples, rows: np.ndarray, inputs: dict, rng: Any) -> np.ndarray:

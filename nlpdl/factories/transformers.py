@@ -8,6 +8,7 @@ __all__ = ['TransformerDataLoaders']
 # %% ../../nbs/factories/14_transformers.ipynb #53c56e54
 import os
 from collections.abc import Sequence
+from copy import copy
 from numbers import Real
 from typing import Any, Self
 
@@ -46,21 +47,18 @@ def _held_out(table: Any, valid: Any, seed: int) -> np.ndarray:
 
 def _split(task: Task, data: Any, valid: Any, seed: int, too_long: str) -> list[Examples]:
     "The examples for training and for validation."
-    tables = [task.read(data), *([task.read(valid)] if _is_data(valid) else [])]
+    tables = [task.read(data), *([copy(task.read(valid))] if _is_data(valid) else [])]
     if not len(tables[0]):
         raise ValueError("the data has no rows")
+    for table in tables[1:]:
+        getattr(table, "attrs", {})["name"] = "the validation data"
     task.setup(tables)
-    examples = task.encode(tables[0], labelled=True)
-    kept = task.tokenizer.kept(examples.lengths, too_long)
+    parts = [task.encode(table, labelled=True) for table in tables]
+    kept = [examples.kept(too_long) for examples in parts]
     if len(tables) == 1:
         held_out = _held_out(tables[0], valid, seed)
-        return [examples[np.flatnonzero(kept & part)] for part in (~held_out, held_out)]
-    try:
-        others = task.encode(tables[1], labelled=True)
-        others = others[np.flatnonzero(task.tokenizer.kept(others.lengths, too_long))]
-    except ValueError as error:
-        raise ValueError(f"in the validation data, {error}") from error
-    return [examples[np.flatnonzero(kept)], others]
+        parts, kept = parts * 2, [kept[0] & ~held_out, kept[0] & held_out]
+    return [examples[np.flatnonzero(rows)] for examples, rows in zip(parts, kept, strict=True)]
 
 # %% ../../nbs/factories/14_transformers.ipynb #553bc4e8
 class TransformerDataLoaders(DataLoaders):
@@ -178,5 +176,5 @@ class TransformerDataLoaders(DataLoaders):
         "A loader of new items. None is skipped, so predictions line up with them."
         task = self.train_ds.task
         examples = task.encode(task.read(test_items), with_labels)
-        task.tokenizer.kept(examples.lengths, "truncate")
+        examples.kept("truncate")
         return self.valid.new(examples, **kwargs)

@@ -7,7 +7,6 @@ __all__ = ['import_transformers', 'n_positions', 'ModelTokenizer']
 
 # %% ../../nbs/loaders/20_model_tokenizer.ipynb #bd097438
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -103,20 +102,3 @@ class ModelTokenizer:
         batch = np.full(real.shape, self.pad_id if fill is None else fill, np.int64)
         batch[real] = corpus.gather(rows.repeat(2), starts, sizes, field)
         return batch
-
-    def kept(self, lengths: np.ndarray, too_long: str) -> np.ndarray:
-        "Which items to keep, after a warning or an error if any are longer than `max_len`."
-        if too_long not in ("error", "truncate", "skip"):
-            raise ValueError(f'too_long must be "error", "truncate" or "skip", not {too_long!r}')
-        over, limit = lengths > self.max_len, f"max_len={self.max_len}"
-        if over.any() and too_long == "error":
-            raise ValueError(
-                f"row {over.argmax()} has {lengths[over][0]:,} tokens, more than {limit}; "
-                'raise max_len, or pass too_long="truncate" or "skip"'
-            )
-        if over.any():
-            count = f"{over.sum():,} of {len(over):,} texts, longer than {limit}"
-            warnings.warn(
-                f"{'skipped' if too_long == 'skip' else 'truncated'} {count}", stacklevel=4
-            )
-        return ~over | (too_long == "truncate")
