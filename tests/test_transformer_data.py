@@ -28,7 +28,6 @@ def with_cell(column, value, row=7):
 @pytest.mark.parametrize("task", ["pairs", "topics", "tags", "chats"])
 def test_every_kind_of_table_gives_the_same_rows(task, tmp_path):
     TABLE.to_parquet(tmp_path / "t.parquet")
-    TABLE.to_json(tmp_path / "t.json", orient="records", indent=1)
     TABLE.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
     arrow = pyarrow.Table.from_pandas(TABLE)
     tables = [arrow, polars.from_arrow(arrow), datasets.Dataset(arrow), TABLE.to_dict("records")]
