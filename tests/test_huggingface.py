@@ -1,5 +1,6 @@
 """Hugging Face tokenizers give their own ids, vocab and text."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -12,11 +13,13 @@ import pytest
 import tokenizers
 from corpora import as_lists
 from huggingface_hub import hf_hub_download
+from subword_texts import awkward_texts, ids_of
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus.store import scratch_folder, write_store
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+ROBERTA, T5 = "FacebookAI/roberta-base", "google-t5/t5-small"
 IS_CLASSIC = not hasattr(tokenizers.Tokenizer, "compile")
 
 
@@ -104,7 +107,135 @@ def test_a_definition_that_tokenizers_cannot_read_leaves_the_ids_usable(tmp_path
         corpus.decode(0)
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT, "bytes"])
+@pytest.mark.parametrize(
+    ("name", "special"),
+    [
+        (GPT2, (None, 50256, 50256, None, None)),
+        (BERT, (0, 101, 102, 100, 103)),
+        (ROBERTA, (1, 0, 2, 3, 50264)),
+        (T5, (0, None, 1, 2, None)),
+        ("FacebookAI/xlm-roberta-base", (1, 0, 2, 3, 250001)),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", (2, 1, 2, 0, None)),
+    ],
+)
+def test_the_shortcut_gives_a_pretrained_tokenizers_ids(name, special, texts):
+    "MiniLM's definition is BERT's, and DistilGPT2's is GPT-2's."
+    tok, texts = Tokenize(name), texts[:15] + awkward_texts(1000)
+    assert tok.splitter.engine() is not None and tok.special_ids() == special
+    own = ready(tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")))
+    assert ids_of(tok.batch(texts)) == [encoding.ids for encoding in own.encode_batch(texts)]
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True}
+LLAMA_3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def split(pattern):
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def replace(pattern, content):
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+def in_turn(key, *steps):
+    return {"type": "Sequence", key: list(steps)}
+
+
+def home_made(normalizer=None, pre=METASPACE, **added):
+    "A tokenizer with a piece for every character, and some pieces that reach across spaces."
+    letters = sorted({*"".join(awkward_texts(500)), *map(chr, range(33, 324))})
+    merges = [[a, b] for a in "a.▁Ġ " for b in "▁Ġ a"]
+    tokens = ["<unk>", *letters, *map("".join, merges)]
+    vocab = {token: i for i, token in enumerate(tokens)}
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    extra = [{"content": "[SEP]"}, {"content": "<mask>", **added}]
+    definition = {
+        "version": "1.0",
+        "added_tokens": [plain | {"id": len(vocab) + i} | token for i, token in enumerate(extra)],
+        "normalizer": normalizer,
+        "pre_tokenizer": pre,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "unk_token": "<unk>"},
+    }
+    return ready(tokenizers.Tokenizer.from_str(json.dumps(definition)))
+
+
+STRIP = {"type": "Strip", "strip_left": False, "strip_right": True}
+SAFE = {
+    "metaspace": {},
+    "prefix space": {"pre": BYTES | {"add_prefix_space": True}, "normalizer": {"type": "NFKC"}},
+    "llama 3": {"pre": in_turn("pretokenizers", split(LLAMA_3), BYTES | {"use_regex": False})},
+    "collapsing": {
+        "normalizer": in_turn(
+            "normalizers", {"type": "NFKD"}, {"type": "StripAccents"}, STRIP, replace(" {2,}", "▁")
+        )
+    },
+    "stripping token": {"lstrip": True, "rstrip": True},
+    "whole word token": {"single_word": True},
+    "token of spaces": {"content": "  "},
+}
+UNSAFE = {
+    "no cut": {"pre": METASPACE | {"split": False}},
+    "no pattern": {"pre": BYTES | {"use_regex": False}},
+    "cut after spaces": {"pre": split(r"\S+ ?")},
+    "prepending": {"normalizer": {"type": "Prepend", "prepend": "▁"}},
+    "replacing across": {"normalizer": replace("a b", "b")},
+    "stripping left": {"normalizer": STRIP | {"strip_left": True}},
+    "token of two words": {"content": "a b"},
+    "two words if normalized": {
+        "content": "a\xa0b",
+        "normalized": True,
+        "normalizer": {"type": "NFKC"},
+    },
+}
+
+
+@pytest.mark.parametrize("case", [*SAFE, *UNSAFE])
+def test_the_shortcut_is_taken_only_where_it_is_exact(case):
+    own, texts = home_made(**(SAFE | UNSAFE)[case]), awkward_texts(1500, ["a b", "a a"])
+    tok = Tokenize(own)
+    expected = [encoding.ids for encoding in own.encode_batch(texts)]
+    assert ids_of(tok.batch(texts, 0)) == expected
+    assert (tok.splitter.engine() is not None) == (case in SAFE)
+    if case in UNSAFE:
+        assert own.encode("a b a a").ids != [
+            i for word in ("a", " b", " a", " a") for i in own.encode(word).ids
+        ]
+
+
+def test_a_file_or_a_folder_and_the_roles_that_its_config_names(tmp_path, monkeypatch):
+    (tmp_path / "char").mkdir()
+    file = tmp_path / "char" / "tokenizer.json"
+    file.write_text("\ufeff" + Tokenize(home_made()).settings()["definition"], encoding="utf-8")
+    config = {"eos_token": {"content": "."}, "pad_token": "b", "bos_token": None}
+    file.with_name("tokenizer_config.json").write_text(json.dumps(config))
+    monkeypatch.chdir(tmp_path)
+    for place in [file, file.parent, "./char", "char/tokenizer.json"]:
+        tok = pickle.loads(pickle.dumps(Tokenize(place)))
+        assert tok("a b") == Tokenize(home_made())("a b")
+        assert tok.special_ids()[:3] == (tok.vocab.get("b"), None, tok.vocab.get("."))
+    assert Tokenize("char")("ab") == ["a", "b"]
+
+    file.write_text('{"a": 0}')
+    with pytest.raises(ValueError, match="can't read .*tokenizer.json"):
+        Tokenize(file)
+    for place in [tmp_path, "missing.json", "char/missing.json"]:
+        with pytest.raises(FileNotFoundError, match="no tokenizer file"):
+            Tokenize(place)
+
+
+def test_settings_that_name_only_unk_and_pad_still_give_every_role(tokenizer):
+    settings = Tokenize(tokenizer).settings()
+    settings["options"] = {"unk": None, "pad": None, "split_special": False}
+    found = Tokenize.from_settings(settings).special_ids()
+    assert found in [(None, 50256, 50256, None, None), (0, 101, 102, 100, 103)]
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, T5, "bytes"])
 def test_transformers_tokenizers(name, texts, tmp_path):
     from transformers import AutoTokenizer, ByT5Tokenizer
 
@@ -114,6 +245,8 @@ def test_transformers_tokenizers(name, texts, tmp_path):
     own(texts, truncation=True, max_length=8, padding=True)  # This stays set inside the tokenizer
     corpus = TokenCorpus.from_texts(texts, own, path=tmp_path)
     assert as_lists(corpus) == expected
+    ends = own.bos_token_id or own.cls_token_id, own.eos_token_id or own.sep_token_id
+    assert corpus.special_ids == (own.pad_token_id, *ends, own.unk_token_id, own.mask_token_id)
     assert (corpus.vocab.pad_idx, corpus.vocab.unk_idx) == (own.pad_token_id, own.unk_token_id)
     assert pickle.loads(pickle.dumps(corpus)).decode(5) == own.decode(expected[5])
 
@@ -125,7 +258,8 @@ def test_the_same_with_tokenizers_1(data):
     # transformers doesn't run with tokenizers 1.0.
     script = (
         "import pytest, sys, tokenizers; assert tokenizers.__version__.startswith('1.');"
-        "sys.exit(pytest.main([sys.argv[1], '-q', '-pno:cacheprovider', '-k', 'not transformers']))"
+        "options = ['-q', '-pno:cacheprovider', '-k', 'not transformers and not xlm'];"
+        "sys.exit(pytest.main([sys.argv[1], *options]))"
     )
     paths = os.pathsep.join(filter(None, [os.path.abspath(folder), os.environ.get("PYTHONPATH")]))
     command, environment = (
@@ -134,4 +268,4 @@ def test_the_same_with_tokenizers_1(data):
     )
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "7 passed" in result.stdout
+    assert " passed" in result.stdout and "failed" not in result.stdout

@@ -19,15 +19,15 @@ from ..vocab_files import parse_json
 
 # %% ../../../nbs/text/splitters/07_backends.ipynb #71a41f0c
 class _Classic:
-    "tokenizers 0.23, where padding and truncation are state, so that we need a copy."
+    "tokenizers 0.23, where padding and truncation are state, so that we copy the user's."
 
-    def __init__(self, tokenizer: Any, split_special: bool) -> None:
+    def __init__(self, tokenizer: Any, split_special: bool, is_shared: bool) -> None:
         self.definition: str | None = tokenizer.to_str()
-        self.tokenizer = type(tokenizer).from_str(self.definition)
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
+        self.tokenizer = type(tokenizer).from_str(self.definition) if is_shared else tokenizer
         self.tokenizer.encode_special_tokens = split_special
         if tokenizer.padding or tokenizer.truncation:
+            self.tokenizer.no_padding()
+            self.tokenizer.no_truncation()
             self.definition = self.tokenizer.to_str()
 
     def encode(self, texts: list[str], add_special: bool = True) -> list[Any]:
@@ -77,14 +77,20 @@ def is_huggingface(tokenizer: object) -> bool:
     )
 
 
-def backend_of(tokenizer: Any, split_special: bool) -> Backend:
-    "A way to encode with `tokenizer` that neither pads nor truncates, and leaves it as it is."
+def backend_of(
+    tokenizer: Any,
+    split_special: bool,
+    is_shared: bool,  # With the user, so that it must stay as it is
+) -> Backend:
+    "A way to encode with `tokenizer` that neither pads nor truncates."
     inner = getattr(tokenizer, "backend_tokenizer", None) or getattr(
         tokenizer, "_tokenizer", tokenizer
     )
     if "tokenizers" not in _libraries(inner):
         return _InPython(tokenizer)
-    return (_Classic if hasattr(inner, "no_padding") else _Compiled)(inner, split_special)
+    if hasattr(inner, "no_padding"):
+        return _Classic(inner, split_special, is_shared)
+    return _Compiled(inner, split_special)
 
 # %% ../../../nbs/text/splitters/07_backends.ipynb #1b288af8
 _STAND_INS = {"bos": "cls", "eos": "sep"}

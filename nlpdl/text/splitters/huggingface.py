@@ -112,9 +112,13 @@ class HuggingFaceSplitter(SubwordSplitter):
 
     name = "huggingface"
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        options: dict[str, Any] | None = None,  # Given with a tokenizer that was loaded for this
+    ) -> None:
         self._options = options or backends.options_of(tokenizer)
-        self._backend = backends.backend_of(tokenizer, self._options["split_special"])
+        self._backend = backends.backend_of(tokenizer, self._options["split_special"], not options)
         self.runs_in_python = self._backend.definition is None
         tokens = _tokens_in_order(self._backend.tokenizer)
         self._roles = {role: self._options.get(role) for role in SpecialIds._fields}
