@@ -17,6 +17,7 @@ from training_cases import (
     LOADERS,
     VOCAB,
     as_lists,
+    first_step,
     make_corpus,
     make_learner,
     make_loader,
@@ -124,6 +125,13 @@ def weights_after(callback):
     return as_lists(list(learn.model.parameters()))
 
 
+def accumulated():
+    learn, first = first_step(9)
+    with learn.distrib_ctx():
+        learn.fit(1)
+    return first.rows, first.gradient
+
+
 def error_from(learn, *callbacks):
     try:
         with learn.distrib_ctx():
@@ -146,6 +154,7 @@ if __name__ == "__main__":
     results["callbacks"] = [
         weights_after(cb) for cb in (GradientAccumulation(8), CancelOnRankZero())
     ]
+    results["accumulated"] = accumulated()
     results["other data"] = error_from(make_learner("translation", data_seed=RANK))
     unshared = Checkpoint(FOLDER / ("absent.pth" if RANK else "classifier.midway"))
     results["unshared"] = error_from(make_learner("classifier"), unshared)

@@ -149,6 +149,17 @@ epochs = []
 for epoch in (3, 4, 3):
     loader.set_epoch(epoch)
     epochs.append(list(loader))
+
+def unprepared(seed):
+    sampler = TokenBudgetSampler([5] * 14, max_tokens=10, shuffle=True, seed=seed)
+    return sampler, DataLoader(range(14), batch_sampler=sampler, collate_fn=list)
+
+(first, unbroken), (second, resumed) = unprepared(0), unprepared(1)
+first.set_epoch(2)
+next(batches := iter(unbroken))
+second.load_state_dict(first.state_dict())
+assert list(resumed) == list(batches) != [] and list(resumed) == list(unbroken)
+
 with open(f"rank{accelerator.process_index}.json", "w") as file:
     json.dump({"alone": alone, "epochs": epochs, "len": len(loader)}, file)
 accelerator.wait_for_everyone()
@@ -170,6 +181,33 @@ def test_two_processes_share_an_epoch_with_and_without_accelerate(tmp_path):
         assert len(ours) == len(theirs) == 4
         assert sorted(sum(ours + theirs[:-1], [])) == list(range(14))
     assert first["epochs"][0] == first["epochs"][2] != first["epochs"][1]
+
+
+def test_under_accelerate_a_state_is_exact_or_warned_of():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+    from torch.utils.data import DataLoader
+
+    def make(prepare):
+        sampler = shuffled(LENGTHS[:200])
+        return sampler, prepare(DataLoader(range(200), batch_sampler=sampler, collate_fn=list))
+
+    accelerator = Accelerator(cpu=True)
+    try:
+        (sampler, loader), (other, resumed) = make(lambda own: own), make(lambda own: own)
+        sampler.set_epoch(2)
+        next(batches := iter(loader))
+        other.load_state_dict(state := sampler.state_dict())
+        assert list(resumed) == list(batches)
+
+        sampler, loader = make(accelerator.prepare)
+        sampler.load_state_dict(state)
+        with pytest.warns(UserWarning, match="discards the state of epoch 2"):
+            next(iter(loader))
+        with pytest.warns(UserWarning, match="reads ahead"):
+            sampler.state_dict()
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_a_small_job_loads_no_fastai_torch_or_compiler():

@@ -311,3 +311,40 @@ def test_a_loader_that_cannot_resume_is_refused(tmp_path):
         learn.fit(1, cbs=Checkpoint(tmp_path))
     with pytest.raises(ValueError, match="every must be at least 1"):
         Checkpoint(tmp_path, every=0)
+
+
+def test_another_recipe_is_another_fit(tmp_path):
+    def fit(*callbacks, dropout=0.1, **loss):
+        model = torch.nn.Sequential(torch.nn.Embedding(6, 6), torch.nn.Dropout(dropout))
+        loader = LanguageModelLoader([[2, 3, 4, 5] * 5], bs=2, seq_len=5)
+        learn = Learner(DataLoaders(loader, loader.new()), model, CrossEntropyLossFlat(**loss))
+        learn.fit(1, cbs=[Checkpoint(tmp_path), *callbacks])
+
+    fit(GradientAccumulation(4))
+    fit(GradientAccumulation(4))
+    for change, message in [
+        (partial(fit, GradientAccumulation(8)), r"n_acc=4\) and is now .*n_acc=8"),
+        (fit, "gradient_accumulation was .* and is now None"),
+        (partial(fit, GradientAccumulation(4), dropout=0.2), "1.p was 0.1 and is now 0.2"),
+        (partial(fit, GradientAccumulation(4), label_smoothing=0.1), "the loss was"),
+        (partial(fit, GradientAccumulation(4), weight=torch.ones(6)), "the loss was"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            change()
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(tmp_path):
+    resource = pytest.importorskip("resource")
+    path, limits = tmp_path / "run.pth", resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillDisk(Callback):
+        def before_batch(self):
+            if self.train_iter == 2:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size // 2, limits[1]))
+
+    try:
+        with pytest.raises(OSError, match=r"could not write .*run.pth \(File too large\)"):
+            make_learner("language_model").fit(1, cbs=[Checkpoint(path, every=2), FillDisk()])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and _read(path)["shared"]["steps"] == 2

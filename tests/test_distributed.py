@@ -13,6 +13,7 @@ from training_cases import (
     LOADERS,
     LOOPBACK,
     as_lists,
+    gradient_of_one_batch,
     make_learner,
     make_loader,
     make_turn_iter,
@@ -102,7 +103,9 @@ def test_two_processes_under_torchrun(tmp_path):
         check_fastai(kind, [rank["fastai"][kind] for rank in ranks])
     for kind in ranks[0]["plain"]:
         check_plain_loop(kind, [rank["plain"][kind] for rank in ranks], tmp_path)
+    gradient = gradient_of_one_batch(ranks[0]["accumulated"][0] + ranks[1]["accumulated"][0])
     for rank in ranks:
+        assert torch.allclose(rank["accumulated"][1], gradient, atol=1e-6)
         assert all(resumed == unbroken for resumed, unbroken in rank["resumed"].values())
         assert "ranks 0 and 1 differ in data" in rank["other data"]
         assert "the ranks don't all see the same" in rank["unshared"]

@@ -287,3 +287,9 @@ def test_serves_fastais_own_text_block(capsys):
     assert [sample[1] for sample in samples] == [out[0] for out in outs]
     with pytest.raises(ValueError, match="too few for bs=500"):
         loaders(dl_type=LanguageModelLoader, val_bs=500)
+
+
+def test_a_tiny_validation_set_gets_fewer_rows():
+    train = LanguageModelLoader([range(500)], bs=64, shuffle=True)
+    valid = train.new([range(10)], bs=64, shuffle=False, drop_last=False)
+    assert [y.tolist() for _, y in valid] == [[[target] for target in range(1, 10)]]

@@ -10,14 +10,27 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.training import ShortEpochCallback
 from fastai.data.core import DataLoaders, TfmdDL
-from fastai.learner import Learner
+from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
+from fastai.text.data import Pad_Chunk
+from fastai.text.learner import text_classifier_learner
+from fastai.text.models import AWD_LSTM, awd_lstm_clas_config
 from torch import nn
 from torch.nn.functional import cross_entropy
-from training_cases import LOADERS, VOCAB, as_lists, make_corpus, make_learner, make_loader
+from training_cases import (
+    LOADERS,
+    TINY,
+    VOCAB,
+    as_lists,
+    first_step,
+    gradient_of_one_batch,
+    make_corpus,
+    make_learner,
+    make_loader,
+)
 
-from nlpdl import DialogLoader, TokenBudgetLoader, TokenCorpus
+from nlpdl import DialogLoader, TokenAccuracy, TokenBudgetLoader, TokenCorpus
 from nlpdl.loaders.adapter.callback import NlpdlCallback
 
 
@@ -185,3 +198,70 @@ def test_other_loaders_are_left_alone():
     pickled = pickle.dumps(learn)
     assert b"nlpdl.training" not in pickled
     assert pickle.loads(pickled).validate() == learn.validate()
+
+
+@pytest.mark.parametrize("n_acc", [1, 7, 20])
+@pytest.mark.parametrize("loss", [{}, {"weight": torch.arange(1.0, 25)}, {"reduction": "sum"}])
+def test_accumulation_gives_the_gradient_of_one_batch(n_acc, loss):
+    learn, first = first_step(n_acc, **loss)
+    learn.fit(1)
+    assert len(first.rows) >= n_acc
+    assert torch.allclose(first.gradient, gradient_of_one_batch(first.rows, **loss), atol=1e-5)
+
+
+def test_fastais_classifier_masks_the_loaders_padding_also_after_an_export(tmp_path):
+    vocab = ["[PAD]", '"', "[UNK]", "good", "bad"]
+    corpus = TokenCorpus.from_ids([[3, 1, 3], [4] * 30, [1, 4], [3]], vocab)
+    loader = TokenBudgetLoader(corpus, [1, 0, 0, 1], bs=4, padding="chunks", seq_len=6)
+    options = {"config": awd_lstm_clas_config | TINY, "seq_len": 6, "pretrained": False}
+    dls = DataLoaders(loader, loader.new(), path=tmp_path)
+    learn = text_classifier_learner(dls, AWD_LSTM, **options)
+    assert learn.model[0].pad_idx == learn.model[0].module.encoder.padding_idx == 0
+    learn.fit(2, 0.05)
+    together = learn.get_preds()[0]
+    assert torch.allclose(together, learn.get_preds(dl=loader.new(bs=1))[0], atol=1e-5)
+
+    learn.model[0].pad_idx = 1  # As in an export of an earlier version
+    learn.export()
+    with pytest.warns(UserWarning, match="pickle"):
+        loaded = load_learner(tmp_path / "export.pkl")
+    assert torch.allclose(loaded.predict('good " good')[2], together[0], atol=1e-5)
+
+
+def test_an_id_that_texts_hold_does_not_pad_in_silence():
+    corpus = TokenCorpus.from_ids([[0, 1, 2], [2]], ["!", '"', "good"])
+    with pytest.warns(UserWarning, match="a text holds the id 1"):
+        TokenBudgetLoader(corpus, bs=2, before_batch=Pad_Chunk()).one_batch()
+    with pytest.warns(UserWarning, match="a text holds the id 1"):
+        TokenBudgetLoader([[0, 1, 2], [2]], bs=2).one_batch()
+    targets = TokenBudgetLoader(make_corpus(2), corpus, bs=2).one_batch()[1]
+    assert sorted(targets.tolist()) == [[0, 1, 2], [2, -100, -100]]
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 5])
+def test_real_targets_count_even_with_the_id_of_the_padding(ignore_index):
+    source, target = TokenCorpus.from_ids([[2, 3, 4], [4]]), TokenCorpus.from_ids([[2, 3, 5], [5]])
+    loader = TokenBudgetLoader(source, target, bs=2, pad_idx=5)
+    model, loss = nn.Embedding(6, 6), CrossEntropyLossFlat(ignore_index=ignore_index)
+    model.weight.data = torch.eye(6)[[0, 0, 2, 0, 5, 0]]
+    learn = Learner(DataLoaders(loader, loader), model, loss, metrics=TokenAccuracy())
+    assert learn.validate()[1] == 3 / 4
+
+
+def test_a_loss_formats_as_a_number_in_a_plain_loop():
+    x, y = make_loader("language_model").one_batch()
+    loss = cross_entropy(nn.Embedding(24, 24)(x).flatten(0, 1), y.flatten())
+    assert type(loss) is not torch.Tensor and f"{loss:.3f}" == f"{loss.item():.3f}"
+
+
+def test_persistent_workers_are_not_accepted_in_silence():
+    with pytest.warns(UserWarning, match="persistent_workers has no effect"):
+        make_loader("packed", num_workers=2, persistent_workers=True)
+
+
+def test_a_repr_gives_the_size_and_the_settings():
+    assert repr(make_loader("packed")) == (
+        "<PackedLoader of 37 items, in epoch 0: "
+        "shuffle=True, drop_last=False, bs=2, seq_len=20, pad_idx=1>"
+    )
+    assert repr(make_loader("sampler")).startswith("<TokenBudgetSampler of 37 items in ")

@@ -1,6 +1,7 @@
 """A loader from outside the package gets epochs, resuming, ranks and a Learner for nothing."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from training_cases import VOCAB, as_lists, make_corpus
 
 from nlpdl import Checkpoint, Throughput, TokenAccuracy, TokenBudgetLoader
 from nlpdl.loaders.base import Loader, as_tensor
+from nlpdl.loaders.delivery import _WorkerBatches
 from nlpdl.loaders.fields import Field
 from nlpdl.plans.batches import Batches
 
@@ -136,6 +138,17 @@ def test_a_budget_loader_with_dicts_for_inputs(options, capsys):
     learn.show_results(max_n=1, shuffle=False)
     assert corpus.decode(loader.get_idxs()[0]) in capsys.readouterr().out
 
+    (interpretation := Interpretation.from_learner(learn)).plot_top_losses(2)
+    worst = capsys.readouterr().out.splitlines()[-2]
+    assert corpus.decode(int(interpretation.losses.argmax())) in worst
+    assert worst.endswith(f"{interpretation.losses.max():.3f}")
+
     unchanged = loader.new(after_item=lambda item: item)
     for (ours, y), (theirs, their_y) in zip(unchanged, loader, strict=True):
         assert as_lists([*ours.values(), y]) == as_lists([*theirs.values(), their_y])
+
+
+def test_spawned_workers_get_a_users_lambda():
+    loader = TokenBudgetLoader([[2, 3]], bs=1, after_item=lambda item: (item[0] + 1,))
+    work = _WorkerBatches(lambda indices: iter(loader), (0,), loader.wif)
+    assert pickle.loads(pickle.dumps(work))[0][0].tolist() == [[3, 4]]

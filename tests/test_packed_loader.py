@@ -1,5 +1,7 @@
 """PackedLoader, and a real transformer on its batches."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -128,3 +130,60 @@ def test_a_bad_batch_size_is_refused_at_once_under_either_name():
     for name in "bs", "batch_size":
         with pytest.raises(ValueError, match="bs must be at least 1"):
             PackedLoader([[2, 3]], **{name: 0})
+
+
+def test_labels_for_tokens_are_packed_with_their_tokens_and_others_are_refused():
+    docs = [[10, 11, 12, 13, 14], [20, 21], [30]]
+    tags = [[0, 1, -100, 2, 1], [2, 0], [1]]
+    wanted = dict(zip(sum(docs, []), sum(tags, []), strict=True)) | {1: -100}
+    loader = PackedLoader(list(zip(docs, tags, strict=True)), bs=2, seq_len=4, shuffle=True)
+    for ids, _, targets in loader:
+        assert targets.flatten().tolist() == [wanted[token] for token in ids.flatten().tolist()]
+    with pytest.raises(ValueError, match="one label for each of its tokens"):
+        PackedLoader(list(zip(docs, [0, 1, 0], strict=True)))
+
+
+def test_show_batch_can_return_the_documents_instead(capsys):
+    *_, items = PackedLoader([[2, 3, 4], [5, 6]], seq_len=8).show_batch(show=False)
+    assert list(items) == [("2 3 4", "3 4"), ("5 6", "6")] and not capsys.readouterr().out
+
+
+def two_masks(mask, window):
+    return {"full_attention": mask(), "sliding_attention": mask(window=window)}
+
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+RECIPES = {  # The config's own settings, whether it is causal, its mask and its first position
+    "llama": ({}, True, lambda mask: mask(), 0),
+    "bert": ({}, False, lambda mask: mask(), 0),
+    "roberta": ({}, False, lambda mask: mask(), 2),
+    "mistral": ({"sliding_window": 3}, True, lambda mask: mask(window=3), 0),
+    "gemma3_text": ({"sliding_window": 3, **MIXED}, True, lambda mask: two_masks(mask, 3), 0),
+    "modernbert": ({"local_attention": 4, **MIXED}, False, lambda mask: two_masks(mask, 3), 0),
+}
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", RECIPES)
+def test_each_documented_family_reads_a_packed_document_as_if_alone(family, attention):
+    from transformers import AutoConfig, AutoModel
+
+    own, causal, make_mask, first = RECIPES[family]
+    sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, pad_token_id=1, initializer_range=0.5, **sizes, **own)
+    torch.manual_seed(0)
+    model = AutoModel.from_config(config, attn_implementation=attention).eval()
+    docs = [torch.randint(2, 40, (length,)) for length in (9, 7, 5, 2)]
+    ids, positions, _ = PackedLoader(docs, seq_len=12).one_batch()
+    ids = ids.as_subclass(torch.Tensor)
+
+    def error(mask, first):
+        states = model(ids, position_ids=positions + first, attention_mask=mask)[0].flatten(0, 1)
+        starts = (positions.flatten() == 0).nonzero().flatten().tolist()
+        pieces = {len(piece): piece for piece in states.tensor_split(starts)}
+        return max((pieces[len(doc)] - model(doc[None])[0][0]).abs().max() for doc in docs)
+
+    mask = partial(packed_attention_mask, positions, causal=causal, dtype=model.dtype)
+    assert error(make_mask(mask), first) < 1e-4
+    assert (error(mask(), 0) < 1e-4) == (family in ("llama", "bert"))

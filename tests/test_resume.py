@@ -271,3 +271,22 @@ def test_a_damaged_or_newer_state_is_refused(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         loader.load_state_dict(state)
         list(loader)
+
+
+@pytest.mark.parametrize("kind", ["classifier", "packed", "dialog"])
+def test_a_users_random_order_resumes_or_is_refused(make):
+    def with_order(permutation):
+        return make(seed=3, get_idxs=lambda: permutation(12))
+
+    loader, resumed = with_order(np.random.permutation), with_order(np.random.permutation)
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert epoch(resumed) == epoch(batches)
+    assert epoch(resumed) == epoch(loader)
+
+    first, second = (with_order(np.random.default_rng(seed).permutation) for seed in range(2))
+    next(iter(first))
+    with pytest.raises(ValueError, match="another order"):
+        second.load_state_dict(first.state_dict())
+    assert second.state_dict()["batches"] == 0

@@ -9,6 +9,8 @@ from functools import partial
 
 import numpy as np
 import torch
+from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
@@ -117,6 +119,42 @@ def make_learner(kind, *, n_valid=13, **keywords):
             learn = nlpdl.dialog_learner(dls)
     learn.logger = lambda values: None
     return learn.remove_cb(learn.progress)
+
+
+class FirstGradient(Callback):
+    "Ends a fit at its first step, and keeps the gradient and the rows that made it."
+
+    order = 100
+
+    def before_fit(self):
+        self.rows = []
+
+    def before_batch(self):
+        self.rows += zip(self.x.tolist(), self.y.tolist(), strict=True)
+
+    def before_step(self):
+        self.gradient = next(self.model.parameters()).grad.clone()
+        raise CancelFitException
+
+
+def first_step(n_acc, **loss):
+    "A learner and a callback that takes its first accumulated gradient under a token budget."
+    torch.manual_seed(0)
+    corpus = make_corpus()
+    options = {"max_tokens": 40, "target_pad_idx": -100, "shuffle": True, "seed": 0}
+    loader = nlpdl.TokenBudgetLoader(corpus, corpus, **options)
+    model, first = nn.Embedding(len(VOCAB), len(VOCAB)), FirstGradient()
+    callbacks = [GradientAccumulation(n_acc), first]
+    dls = DataLoaders(loader, loader.new(), device="cpu")
+    return Learner(dls, model, CrossEntropyLossFlat(**loss), cbs=callbacks), first
+
+
+def gradient_of_one_batch(rows, **loss):
+    torch.manual_seed(0)
+    model = nn.Embedding(len(VOCAB), len(VOCAB))
+    ids, targets = (torch.tensor(sum(side, [])) for side in zip(*rows, strict=True))
+    nn.functional.cross_entropy(model(ids), targets, **loss).backward()
+    return model.weight.grad
 
 
 def as_lists(batch):

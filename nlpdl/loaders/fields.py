@@ -7,10 +7,18 @@ __all__ = ['DEFAULT_PAD_IDX', 'Field', 'TokenLabels', 'spare_id', 'pad_idx_of']
 
 # %% ../../nbs/loaders/00_fields.ipynb #5e13aad2
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..corpus.core import TokenCorpus
+
+# %% ../../nbs/loaders/00_fields.ipynb #9ec6e60e
+@lru_cache(4096)
+def _prefixes(width: int) -> np.ndarray:
+    "Row `n` is true in its first `n` cells. All rows are views of one short array."
+    return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 # %% ../../nbs/loaders/00_fields.ipynb #2b045ab1
 @dataclass(frozen=True)
@@ -35,10 +43,13 @@ class Field:
 
     def mask(self, lengths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         "Which cells of an array of this shape hold values. Rows past the `lengths` hold none."
-        steps = np.arange(shape[1]) - self.firsts(lengths, shape[1])[:, None]
-        mask = np.zeros(shape[:2], bool)
-        mask[: len(lengths)] = (steps >= 0) & (steps < lengths[:, None])
-        return mask
+        rows, width = shape[:2]
+        if rows > len(lengths):
+            lengths = np.pad(lengths, (0, rows - len(lengths)))
+        if self.layout == "right":
+            return _prefixes(width)[lengths]
+        firsts = self.firsts(lengths, width)
+        return _prefixes(width)[firsts + lengths] ^ _prefixes(width)[firsts]
 
     def lay_out(
         self,
@@ -47,18 +58,15 @@ class Field:
         shape: tuple[int, int] | None = None,  # By default, the smallest that the layout allows
     ) -> np.ndarray:  # int64, or float32 for floats
         "The rows in one padded array."
-        longest = lengths.max()
-        rows, width = shape or (len(lengths), int(self.widths(longest)))
+        longest = max(lengths.tolist())
+        rows, width = shape or (len(lengths), max(-(-longest // self.segment), 1) * self.segment)
         if len(lengths) > rows or longest > width:
             raise ValueError(
                 f"{len(lengths)} texts of up to {longest} tokens don't fit the shape {shape}"
             )
-        dtype = np.float32 if values.dtype.kind == "f" else np.int64
-        batch, start = np.full((rows, width), self.pad, dtype), 0
-        places = zip(self.firsts(lengths, width).tolist(), lengths.tolist(), strict=True)
-        for row, (first, length) in enumerate(places):
-            batch[row, first : first + length] = values[start : start + length]
-            start += length
+        batch = np.empty((rows, width), np.float32 if values.dtype.kind == "f" else np.int64)
+        batch.fill(self.pad)
+        batch[self.mask(lengths, (rows, width))] = values
         return batch
 
 # %% ../../nbs/loaders/00_fields.ipynb #a80c5f1f

@@ -161,11 +161,14 @@ def packed_attention_mask(
     position_ids: torch.Tensor,  # `[bs, length]`; a 0 starts a document
     *,
     causal: bool = True,  # If False, a token also attends to the later tokens of its document
+    window: int | None = None,  # A token attends only to those fewer than this many steps away
     dtype: torch.dtype = torch.bool,  # A float type gives a mask to add to the scores
 ) -> torch.Tensor:  # `[bs, 1, length, length]`; True, or 0, where a query may attend to a key
     "The block-diagonal attention mask of packed rows."
     documents = (torch.as_tensor(position_ids).as_subclass(torch.Tensor) == 0).cumsum(dim=-1)
     allowed = (documents.unsqueeze(-1) == documents.unsqueeze(-2)).unsqueeze(-3)
+    if window is not None:
+        allowed = allowed.triu(1 - whole_number("window", window)).tril(window - 1)
     allowed = allowed.tril() if causal else allowed
     if not dtype.is_floating_point:
         return allowed.to(dtype)

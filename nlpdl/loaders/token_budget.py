@@ -6,6 +6,7 @@
 __all__ = ['Column', 'TokenBudgetLoader']
 
 # %% ../../nbs/loaders/08_token_budget.ipynb #35dbb660
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +25,7 @@ from .base import as_tensor
 from .budget import BudgetLoader
 from .datasets import as_columns, as_dataset
 from .delivery import rows_of
-from .fields import Field, TokenLabels, pad_idx_of, spare_id
+from .fields import DEFAULT_PAD_IDX, Field, TokenLabels, pad_idx_of, spare_id
 from ..plans.batches import IGNORED, Batches
 from ..plans.cursor import digest
 
@@ -62,6 +63,17 @@ def _target_padding(targets: list[Column], pad_idx: int | None) -> int | None:
     if pad_idx is not None:
         return pad_idx
     return IGNORED if (spare := spare_id(texts[-1])) is None else spare
+
+
+def _warn_if_ambiguous(ids: np.ndarray, field: Field, corpus: TokenCorpus) -> None:
+    "fastai's classifier masks by id, and without a vocab the default id is only a guess."
+    is_guess = field.pad == DEFAULT_PAD_IDX and corpus.vocab is None
+    if (is_guess or field.layout == "chunks") and np.count_nonzero(ids == field.pad):
+        warnings.warn(
+            f"a text holds the id {field.pad}, with which the batches are padded, so a model will "
+            "take it for padding; pass pad_idx= with an id that no text holds",
+            stacklevel=2,
+        )
 
 
 def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
@@ -148,6 +160,11 @@ class TokenBudgetLoader(BudgetLoader):
         "The data of each element of an item."
         return as_columns(self.dataset)
 
+    @cached_property
+    def _labels(self) -> dict[int, np.ndarray]:
+        "The columns of labels as arrays. Any method of fastai's tensors takes as long as a gather."
+        return {at: part.numpy() for at, part in enumerate(self.columns) if torch.is_tensor(part)}
+
     @property
     def segment(self) -> int | None:
         "`seq_len`, in the layout of fastai's classifier."
@@ -161,10 +178,9 @@ class TokenBudgetLoader(BudgetLoader):
         return _item_lengths(self.columns, shapes=bool(self.shapes), segments=bool(self.segment))
 
     def _field(self, position: int) -> Field:
-        column = self.columns[position] if position < len(self.columns) else None
         is_input = position < getattr(self.dataset, "n_inp", 1)
         pad = self.pad_idx if is_input else self.target_pad_idx
-        if column is None or torch.is_tensor(column):
+        if position in self._labels:
             pad = None
         segment = self.seq_len if self.padding == "chunks" else 1
         return Field("text" if is_input else "target", pad, self.padding, segment)
@@ -195,9 +211,12 @@ class TokenBudgetLoader(BudgetLoader):
         if isinstance(corpus, TokenLabels):
             corpus, field = corpus.corpus, field or corpus.field
         items = plan[index]
-        lengths = np.minimum(corpus.lengths[items], plan.widths[index])
+        lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
         values = corpus.gather(items, 0, lengths, field)
-        layout = layout if pad is None else replace(layout, pad=pad)
+        if pad is not None:
+            layout = replace(layout, pad=pad)
+        elif layout.name == "text" and field is None:
+            _warn_if_ambiguous(values, layout, corpus)
         if not self.shapes:
             return layout.lay_out(values, lengths)
         batch = layout.lay_out(values, lengths, plan.shapes[index])
@@ -216,8 +235,8 @@ class TokenBudgetLoader(BudgetLoader):
         "A tensor for each column."
         batch = []
         for position, column in enumerate(self.columns):
-            if torch.is_tensor(column):
-                labels = as_tensor(column.numpy()[plan[index]], type(column))
+            if position in self._labels:
+                labels = as_tensor(self._labels[position].take(plan[index], axis=0), type(column))
                 batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
             else:
                 batch.append(as_tensor(self.padded(plan, index, position), TensorText))

@@ -66,13 +66,13 @@ class Batches(Sequence[np.ndarray]):
     @overload
     def __getitem__(self, which: slice | np.ndarray) -> "Batches": ...
     def __getitem__(self, which: Any) -> Any:
-        if isinstance(which, slice) or np.ndim(which):
+        if not isinstance(which, int) and (isinstance(which, slice) or np.ndim(which)):
             starts, sizes = self.offsets[:-1][which], np.diff(self.offsets)[which]
             order = self.order.take(join_ranges(starts, sizes))
             return Batches(order, offsets_of(sizes), self.widths[which], self.rows[which])
-        if not -len(self) <= which < len(self):
-            raise IndexError(f"there is no batch {which} among {len(self):,}")
-        index = operator.index(which) % len(self)
+        if not -(count := len(self)) <= which < count:
+            raise IndexError(f"there is no batch {which} among {count:,}")
+        index = operator.index(which) % count
         return self.order[self.offsets[index] : self.offsets[index + 1]]
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ __all__ = ['TokenBudgetSampler']
 
 # %% ../../nbs/plans/08_sampler.ipynb #67d914f2
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -22,8 +23,16 @@ def _accelerate_is_running() -> bool:
     return state is not None and state.is_initialized()
 
 
+def _warn_of_prepare(problem: str) -> None:
+    advice = "to resume exactly, leave the DataLoader out of accelerator.prepare"
+    warnings.warn(f"{problem}; {advice}, since the sampler splits itself", stacklevel=3)
+
+# %% ../../nbs/plans/08_sampler.ipynb #a05e2b19
 class TokenBudgetSampler:
     "Lists of indices, in batches under a token budget. Holds a few integers for each item."
+
+    _prepared = False  # By accelerate
+    _loaded = False  # A state that no pass has taken up yet
 
     def __init__(
         self,
@@ -55,7 +64,7 @@ class TokenBudgetSampler:
         return self._cursor.n_steps(len(self._planner), even=self._even)
 
     def __iter__(self) -> Iterator[list[int]]:
-        plan = self._planner.plan(self._cursor.rng())
+        plan, self._loaded = self._planner.plan(self._cursor.rng()), False
         return (plan[index].tolist() for index in self._cursor.walk(len(plan), even=self._even))
 
     @property
@@ -73,7 +82,8 @@ class TokenBudgetSampler:
     @property
     def sampler(self) -> Self:
         "This object. accelerate asks for it when it prepares a loader, and to call `set_epoch`."
-        if _accelerate_is_running() and self._cursor.fixed_size is None:
+        self._prepared = _accelerate_is_running()
+        if self._prepared and self._cursor.fixed_size is None:
             self._cursor.split = False  # accelerate deals out the batches; twice would lose data.
         return self
 
@@ -85,12 +95,21 @@ class TokenBudgetSampler:
 
     def set_epoch(self, epoch: int) -> None:
         "Make the next pass that of `epoch`. A pending resume within that epoch is kept."
+        if self._prepared and self._loaded and epoch != self._cursor.epoch:
+            _warn_of_prepare(f"set_epoch({epoch}) discards the state of epoch {self._cursor.epoch}")
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         "The seed, the epoch and how many batches were handed out, as plain JSON data."
+        if self._prepared and self._cursor.position > self._cursor.start:
+            _warn_of_prepare("accelerate reads ahead, so this state skips batches")
         return self._cursor.state_dict(self._settings)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next pass yield the rest of the epoch in which `state` was saved."
         self._cursor.load_state_dict(state, self._settings)
+        self._loaded = True
+
+    def __repr__(self) -> str:
+        items = f"{len(self._planner.lengths):,} items in {len(self._planner):,} batches"
+        return f"<TokenBudgetSampler of {items}, in epoch {self._cursor.epoch}>"

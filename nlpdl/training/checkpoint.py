@@ -6,7 +6,9 @@
 __all__ = ['Checkpoint']
 
 # %% ../../nbs/training/04_checkpoint.ipynb #9f682b47
+import inspect
 import os
+import re
 import uuid
 import zipfile
 from numbers import Real
@@ -16,14 +18,19 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException
+from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import LRFinder, ParamScheduler
+from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
+from ..atomic import atomic_write
 from ..checks import whole_number
-from ..loaders.adapter.callback import NlpdlCallback, find_callbacks, is_shared
+from ..loaders.adapter.callback import NlpdlCallback, find_callbacks
 from ..loaders.adapter.merging import from_all_ranks
+from ..loaders.adapter.ranks import is_shared
 from ..loaders.base import Loader
+from .callbacks import WindowLR
 from nlpdl.training.snapshot import (
     process_state,
     restore_process_state,
@@ -37,13 +44,17 @@ _KEYS = ("run", "follows", "settings", "epoch", "loader", "shared", "processes")
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        torch.save({"format": _FORMAT, "version": _VERSION, **content}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with atomic_write(path, sole_writer=True) as file:
+            torch.save({"format": _FORMAT, "version": _VERSION, **content}, file)
+    except (OSError, RuntimeError) as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, OSError):  # torch raises an error of its own on top.
+            cause = cause.__context__
+        if not isinstance(cause, OSError):
+            raise
+        reason = f"could not write {path} ({cause.strerror}); any earlier checkpoint there is whole"
+        raise OSError(cause.errno, reason) from None
 
 
 def _check_archive(file: BinaryIO) -> None:
@@ -94,14 +105,44 @@ def _fit_settings(learn: Learner) -> dict[str, Any]:
         settings[f"the shape of {name}"] = list(weight.shape)
     return settings
 
+# %% ../../nbs/training/04_checkpoint.ipynb #ed198602
+_SHAPING_CALLBACKS = (GradientAccumulation, GradientClip, RNNRegularizer, WindowLR)
 
+
+def _described(thing: Any) -> str:
+    arguments = getattr(thing, "keywords", None) or {}  # Of a `partial`
+    thing = getattr(thing, "func", thing)  # That, or fastai's wrapper of a loss
+    if not inspect.isroutine(thing):
+        names = inspect.signature(type(thing).__init__).parameters
+        own = vars(thing) | vars(thing).get("_buffers", {})
+        arguments = {name: own[name] for name in names if name in own} | arguments
+    values = [
+        f"{name}={_digits(value.tolist()) if torch.is_tensor(value) else value}"
+        for name, value in arguments.items()
+        if isinstance(value, Real | str | torch.Tensor)
+    ]
+    return f"{getattr(thing, '__name__', type(thing).__name__)}({', '.join(values)})"
+
+
+def _recipe(learn: Learner) -> dict[str, Any]:
+    recipe = {"the loss": _described(learn.loss_func)}
+    for callback in find_callbacks(learn, _SHAPING_CALLBACKS):
+        recipe[f"the callback {callback.name}"] = _described(callback)
+    for path, module in get_model(learn.model).named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Real) and re.fullmatch(r"p|.*_p|.*dropout.*", name):
+                recipe[f"the dropout {path}.{name}"] = _digits(value)
+    return recipe
+
+# %% ../../nbs/training/04_checkpoint.ipynb #b4232a92
 def _check_same_fit(path: Path, saved: dict[str, Any], own: dict[str, Any], train: Loader) -> None:
     advice = "delete it or choose another path"
-    for name in {**own, **saved["settings"]}:
-        if (then := saved["settings"].get(name)) != (now := own.get(name)):
-            raise ValueError(
-                f"{path} is from another fit: {name} was {then} and is now {now}; {advice}"
-            )
+    for part in sorted(own.keys() & saved.keys(), reverse=True):
+        for name in {**own[part], **saved[part]}:
+            if (then := saved[part].get(name)) != (now := own[part].get(name)):
+                raise ValueError(
+                    f"{path} is from another fit: {name} was {then} and is now {now}; {advice}"
+                )
     try:
         train.for_validation().load_state_dict(saved["loader"])
     except ValueError as error:
@@ -163,14 +204,15 @@ class Checkpoint(Callback):
             callback.before_train()
         number = f"-{len(earlier) + 1}" if earlier else ""
         path = self.file.with_stem(self.file.stem + number)
-        follows, settings = earlier[-1] if earlier else None, _fit_settings(self.learn)
+        follows = earlier[-1] if earlier else None
+        settings = {"settings": _fit_settings(self.learn), "recipe": _recipe(self.learn)}
         if saved := _latest(path, follows):
             _check_same_fit(path, saved, settings, train)
             if saved["epoch"] < self.epoch:
                 raise ValueError(
                     f"{path} is in epoch {saved['epoch']}, before start_epoch={self.epoch}"
                 )
-        self._header = {"run": _run(path, saved, train), "follows": follows, "settings": settings}
+        self._header = {"run": _run(path, saved, train), "follows": follows, **settings}
         self._target, self._saved = path, saved
 
     def _restore(self, saved: dict[str, Any]) -> None:

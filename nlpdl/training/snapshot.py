@@ -97,7 +97,7 @@ def restore_process_state(
 
 # %% ../../nbs/training/03_snapshot.ipynb #f5c31a3d
 _COUNTERS = {
-    GradientAccumulation: ("count",),
+    GradientAccumulation: ("count", "n_targets"),
     ParamScheduler: ("hps",),
     ShowGraphCallback: ("nb_batches",),
     TrackerCallback: ("best", "new_best", "wait"),

@@ -15,7 +15,7 @@ import torch
 from fastai.interpret import Interpretation
 from fastai.torch_core import TensorBase, nested_reorder
 
-from .interpretation import results_at
+from .interpretation import results_at, top_losses
 
 # %% ../../../nbs/loaders/adapter/04_repairs.ipynb #1ce0ab56
 def _formatted(tensor: TensorBase, spec: str) -> str:
@@ -34,5 +34,5 @@ def repair_fastai() -> None:
     "Put the replacements in place."
     TensorBase.__format__ = _formatted
     fastai.learner.nested_reorder = _reordered
-    Interpretation.__getitem__ = results_at
+    Interpretation.__getitem__, Interpretation.plot_top_losses = results_at, top_losses
     vars(fastai.text.core).setdefault("ProcessPoolExecutor", ProcessPoolExecutor)
