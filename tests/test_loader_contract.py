@@ -149,6 +149,6 @@ def test_a_budget_loader_with_dicts_for_inputs(options, capsys):
 
 
 def test_spawned_workers_get_a_users_lambda():
-    loader = TokenBudgetLoader([[2, 3]], bs=1, after_item=lambda item: (item[0] + 1,))
+    loader = TokenBudgetLoader([[2, 3]], bs=1, after_item=lambda ids: ids + 1)
     work = _WorkerBatches(lambda indices: iter(loader), (0,), loader.wif)
     assert pickle.loads(pickle.dumps(work))[0][0].tolist() == [[3, 4]]

@@ -155,7 +155,7 @@ class PlannedLoader(ShownLoader):
 
     def __getstate__(self) -> dict[str, Any]:
         "The attributes, without anything that can be computed again. It names no class of ours."
-        computed = {"cursor", "_planned", "_latest", *_cached_names(type(self))}
+        computed = {"cursor", "_planned", "latest", *_cached_names(type(self))}
         state = {name: value for name, value in vars(self).items() if name not in computed}
         return state | {"_cursor": dict(vars(self.cursor))}
 
@@ -183,7 +183,7 @@ class Loader(PlannedLoader):
 
     settings: tuple[str, ...] = ("bs",)
     shares = "batches"
-    _latest: tuple[Any, int, Any] | None = None  # The plan, index and batch handed out last
+    latest: tuple[Any, int, Any] | None = None  # The plan, index and batch handed out last
 
     def __init__(
         self,
@@ -248,9 +248,9 @@ class Loader(PlannedLoader):
     @property
     def n_filler(self) -> int:
         "How many rows at the end of the latest batch only fill its shape."
-        if self._latest is None or self.shares == "rows":
+        if self.latest is None or self.shares == "rows":
             return 0
-        plan, index, _ = self._latest
+        plan, index, _ = self.latest
         return int(plan.rows[index]) - len(plan[index])
 
     def real_cells(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -258,8 +258,8 @@ class Loader(PlannedLoader):
         tensor = tensor.as_subclass(torch.Tensor)
         field = self.fields[position] if position < len(self.fields) else Field("")
         real, lengths = tensor != IGNORED, None
-        if self._latest and not (item_transform(self) or user_transforms(self.after_batch).fs):
-            plan, index, batch = self._latest
+        if self.latest and not (item_transform(self) or user_transforms(self.after_batch).fs):
+            plan, index, batch = self.latest
             if position < len(batch) and item_find(batch[position]).shape[1:] == tensor.shape[1:]:
                 lengths = self.row_lengths(plan, index, position)
         if lengths is None:  # A transform or a callback may have moved the values.
@@ -291,9 +291,9 @@ class Loader(PlannedLoader):
         def load(indices: list[int]) -> Iterator[tuple]:
             batches = self._deliver(plan, indices, workers=self.n_workers > 0)
             for index, batch in zip(indices, batches, strict=True):
-                self.__dict__["_latest"] = plan, index, batch
+                self.__dict__["latest"] = plan, index, batch
                 yield batch
-            self.__dict__["_latest"] = None
+            self.__dict__["latest"] = None
             self.after_iter()
 
         return self.cursor.walk(len(plan), even=self.training, load=load)
@@ -314,24 +314,10 @@ class Loader(PlannedLoader):
         plan = self.current_plan()
         return plan[np.array(self.cursor.share(len(plan), even=self.training), int)].order.tolist()
 
+    _latest = property(lambda self: self.latest)
+
     def __repr__(self) -> str:
         values = {name: value for name, value in self.setting_values().items() if value is not None}
         settings = ", ".join(f"{name}={value}" for name, value in values.items())
         kind = type(self).__name__
         return f"<{kind} of {len(self.dataset):,} items, in epoch {self.epoch}: {settings}>"
-
-    # Until the dialog loaders have moved to the public names
-    _cursor = property(lambda self: self.cursor)
-
-    def _current_plan(self) -> Any:
-        return self.current_plan()
-
-    def _state_settings(self) -> dict[str, Any]:
-        return PlannedLoader.state_settings(self)
-
-    def __init_subclass__(cls) -> None:
-        if "_gather" in vars(cls):
-            cls.settings, cls.plan, cls.fingerprint = cls._settings, cls._plan, cls._fingerprint
-            cls.state_settings = cls._state_settings
-            cls.gather = lambda self, plan, index, rng: self._gather(plan, index)
-            cls.padding_share = property(lambda self: float(self._padding(self.current_plan())))

@@ -24,7 +24,7 @@ from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
 from .base import Loader, as_tensor
-from .datasets import as_corpus, as_dataset
+from .datasets import as_corpus, as_dataset, as_prompts
 from .fields import Field
 from ..plans.windows import Stream, WindowPlan, fixed_window_lengths, window_lengths
 from ..ragged import offsets_of
@@ -132,20 +132,6 @@ def _batch_table(
     caption = "Backward rows are shown in reading order" if reading_order else ""
     return Table(rows, ["direction", *header], caption)
 
-
-class _Documents(Sequence):
-    "A corpus's documents as tensors, which is how `LMLearner.predict` reads its prompt."
-
-    def __init__(self, corpus: TokenCorpus) -> None:
-        self.corpus = corpus
-
-    def __len__(self) -> int:
-        return len(self.corpus)
-
-    def __getitem__(self, index: Any) -> Any:
-        found = self.corpus[index]
-        return _Documents(found) if isinstance(found, TokenCorpus) else TensorText(found)
-
 # %% ../../nbs/loaders/06_language_model.ipynb #60d71b75
 class LanguageModelLoader(Loader):
     "Batches `(x, y)` of `[bs, length]` ids, in which each row goes on in the next batch."
@@ -248,8 +234,8 @@ class LanguageModelLoader(Loader):
 
     @property
     def items(self) -> Sequence[TensorText]:
-        "The ids of each document."
-        return _Documents(self._corpus)
+        "The ids of each document, as `LMLearner.predict` reads its prompt."
+        return as_prompts(self.dataset)
 
     def create_batch(self, b: Any) -> Any:
         "Stack whole documents, cut to the shortest, as `DataBlock.summary` asks."
