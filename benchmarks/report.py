@@ -11,7 +11,8 @@ RESULTS = Path(__file__).with_name("results")
 NBS = Path(__file__).parents[1] / "nbs"
 SECTIONS = [
     *["tokenize", "subwords", "drop_in", "first_batch", "language_model", "batches"],
-    *["transformers", "corpus", "scaling", "resume", "tracker", "dialog", "parallel", "import"],
+    *["transformers", "transformer_accuracy", "corpus", "scaling", "resume"],
+    *["tracker", "dialog", "parallel", "import"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "Tokenize 33 MB of IMDB reviews": ("tokenize", "IMDB, 33 MB"),

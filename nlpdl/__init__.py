@@ -45,6 +45,9 @@ _MODULES = {
     "text.splitters.base": ["Splitter"],
     "loaders.base": ["Loader"],
     "loaders.fields": ["Field"],
+    "factories.transformers": ["TransformerDataLoaders"],
+    "models.transformer": ["transformer_learner"],
+    "models.scores": ["Bleu", "SpanF1"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)
