@@ -48,26 +48,19 @@ def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> d
     return from_block | ({"bs": None} if "shapes" in from_user else {}) | from_user
 
 # %% ../../nbs/factories/04_text.ipynb #655b883a
-class _BulkBlock(DataBlock):
-    def datasets(self, source: Any, verbose: bool = False) -> Datasets:
-        splits = self.splitter(source)
-        if not len(splits[0]):
-            raise ValueError(f"none of the {len(source):,} texts is in the training split")
-        lists = [BulkLists(source, tfms, splits=splits) for tfms in self._combine_type_tfms()]
-        return Datasets(tls=lists, n_inp=self.n_inp, dl_type=self.dl_type)
-
-
 def _from_blocks(
-    blocks: list, getters: list, items: Any, splitter: Callable, kwargs: dict[str, Any]
+    blocks: list, getters: list, items: Any, splits: Sequence, kwargs: dict[str, Any]
 ) -> DataLoaders:
+    if not len(splits[0]):
+        raise ValueError(f"none of the {len(items):,} texts is in the training split")
     item_tfms = [*L(kwargs.pop("item_tfms", None)), *L(kwargs.pop("after_item", None))]
     batch_tfms = [*L(kwargs.pop("batch_tfms", None)), *L(kwargs.pop("after_batch", None))]
-    block = _BulkBlock(blocks, None, getters, 1, item_tfms, batch_tfms, splitter=splitter)
-    return block.dataloaders(items, **_loader_keywords(block.dls_kwargs, kwargs))
-
-
-def _split_into(splits: list[list[int]]) -> Callable:
-    return lambda items: splits
+    block = DataBlock(blocks, item_tfms=item_tfms, batch_tfms=batch_tfms)
+    pipelines = zip(getters, block.type_tfms, strict=True)
+    lists = [BulkLists(items, [*L(getter), *tfms], splits=splits) for getter, tfms in pipelines]
+    kwargs |= {"after_item": block.item_tfms, "after_batch": block.batch_tfms}
+    datasets = Datasets(tls=lists, n_inp=1, dl_type=block.dl_type)
+    return datasets.dataloaders(**_loader_keywords(block.dls_kwargs, kwargs))
 
 # %% ../../nbs/factories/04_text.ipynb #09b1951b
 def _column_keys(df: pd.DataFrame, wanted: Any) -> list[str | int]:
@@ -80,20 +73,11 @@ def _tidy_labels(cell: str, delimiter: str) -> str:
     return delimiter.join(filter(None, map(str.strip, cell.split(delimiter))))
 
 
-def _flag_splitter(column: pd.Series) -> Callable:
+def _flag_splits(column: pd.Series) -> list[list[int]]:
     flags = parse_flags(column)
-    return _split_into([np.flatnonzero(part).tolist() for part in (~flags, flags)])
+    return [np.flatnonzero(part).tolist() for part in (~flags, flags)]
 
 # %% ../../nbs/factories/04_text.ipynb #80075f25
-def _files_in(path: Path, train: list[str], valid: list[str], extensions: Any) -> list[str]:
-    if not any((path / name).is_dir() for name in train):
-        raise FileNotFoundError(
-            f"{path} has no folder {train[0]!r}; name yours with train= and valid=, "
-            "or pass valid_pct="
-        )
-    return list_files(path, extensions, folders=train + valid)
-
-
 def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: bool) -> list:
     "The rows of the files `train/label/name` and `valid/label/name`, as fastai takes them."
     parts = [name.split(os.sep) for name in files]
@@ -171,18 +155,15 @@ class TextDataLoaders(DataLoaders):
         # Each split is a copy of the frame, and would copy Arrow's strings but shares Python's.
         df = df.astype({find_column(df.columns, key): object for key in texts})
         if splitter is None and valid_col is not None:
-            splitter = _flag_splitter(df[find_column(df.columns, valid_col)])
+            splits = _flag_splits(df[find_column(df.columns, valid_col)])
+        else:
+            splits = (splitter or RandomSplitter(valid_pct, seed))(df)
         options = _take_block_keywords(kwargs, TextBlock.from_df)
         options |= {"tok": tok_tfm, "tok_text_col": tok_text_col}
         block = TextBlock.from_df(texts, text_vocab, is_lm, seq_len, backwards, **options)
         y_blocks, y_getters = label_blocks(df, labels, label_delim, y_block, has_classes)
-        return _from_blocks(
-            [block, *y_blocks],
-            [ColReader(tok_text_col), *y_getters],
-            df,
-            splitter or RandomSplitter(valid_pct, seed),
-            kwargs | {"path": path, "seed": seed},
-        )
+        blocks, getters = [block, *y_blocks], [ColReader(tok_text_col), *y_getters]
+        return _from_blocks(blocks, getters, df, splits, kwargs | {"path": path, "seed": seed})
 
     @classmethod
     def from_csv(
@@ -233,25 +214,24 @@ class TextDataLoaders(DataLoaders):
     ) -> DataLoaders:
         "Loaders for a folder of text files, in sorted order, each labelled by the folder it is in."
         path, extensions = Path(path).expanduser(), kwargs.get("extensions") or [".txt"]
-        if valid_pct is None:
-            train, valid = list(L(train)), list(L(valid))
-            files = _files_in(path, train, valid, extensions)
-            splitter = splitter or _split_into(_folder_splits(files, train, valid, is_lm))
-        else:
-            files = list_files(path, extensions)
-            splitter = splitter or RandomSplitter(valid_pct, seed)
+        train, valid = list(L(train)), list(L(valid))
+        if valid_pct is None and not any((path / name).is_dir() for name in train):
+            advice = "name yours with train= and valid=, or pass valid_pct="
+            raise FileNotFoundError(f"{path} has no folder {train[0]!r}; {advice}")
+        files = list_files(path, extensions, folders=train + valid if valid_pct is None else None)
         if not files:
             where = path if valid_pct is not None else f"the folders {train + valid} of {path}"
             raise FileNotFoundError(f"there is no file with extensions={extensions!r} in {where}")
+        items = L(map(Path, files))
+        if splitter is None and valid_pct is None:
+            splits = _folder_splits(files, train, valid, is_lm)
+        else:
+            splits = (splitter or RandomSplitter(valid_pct, seed))(items)
         options = _take_block_keywords(kwargs, TextBlock.from_folder) | {"tok": tok_tfm}
         block = TextBlock.from_folder(path, text_vocab, is_lm, seq_len, backwards, **options)
-        return _from_blocks(
-            [block] if is_lm else [block, CategoryBlock(vocab)],
-            [[]] if is_lm else [[], parent_label],
-            L(map(Path, files)),
-            splitter,
-            kwargs | {"path": path, "seed": seed},
-        )
+        blocks = [block] if is_lm else [block, CategoryBlock(vocab)]
+        getters = [[]] if is_lm else [[], parent_label]
+        return _from_blocks(blocks, getters, items, splits, kwargs | {"path": path, "seed": seed})
 
     @classmethod
     def from_corpus(

@@ -189,17 +189,15 @@ class BulkLists(TfmdLists):
         super().__init__([] if is_corpus else items, tfms, **kwargs)
         if is_corpus:
             self.items = items
+            if items.vocab is not None and items.vocab != getattr(self, "vocab", items.vocab):
+                raise ValueError(
+                    "the corpus has another vocab than the loaders; build it with theirs"
+                )
 
     @property
     def vocab(self) -> Any:
         "fastai would list a tokenizer's own vocab beside that of `Numericalize`."
         return (self.tfms.numericalize if hasattr(self.tfms, "numericalize") else self.tfms).vocab
-
-    def _new(self, items: Any, split_idx: int | None = None, **kwargs: Any) -> "BulkLists":
-        vocab = items.vocab if isinstance(items, TokenCorpus) else None
-        if vocab is not None and vocab != getattr(self, "vocab", vocab):
-            raise ValueError("the corpus has another vocab than the loaders; build it with theirs")
-        return super()._new(items, split_idx, **kwargs)
 
     def infer_idx(self, x: Any) -> int:
         "`test_dl` asks about the first row of new data, which it takes from the user's own table."
@@ -238,10 +236,10 @@ def select(
     split_idx: int | None = None,  # By default, that of `lists`
 ) -> TfmdLists:
     "The items at `rows`, with the same transforms and what is remembered of their work."
-    part = lists._new(items := _take(lists.items, rows), split_idx=split_idx)
-    if type(part) is TfmdLists:
-        options = {name: getattr(part, name) for name in ("splits", "types", "split_idx")}
-        part = BulkLists(items, part.tfms, **options)
+    kind = BulkLists if type(lists) is TfmdLists else type(lists)
+    split_idx = lists.split_idx if split_idx is None else split_idx
+    options = {"splits": lists.splits, "types": lists.types, "split_idx": split_idx}
+    part = kind(_take(lists.items, rows), tfms=lists.tfms, do_setup=False, **options)
     column, remaining = recall(lists)
     if column is not lists.items or not remaining:
         done = len(lists.tfms.fs) - len(remaining)

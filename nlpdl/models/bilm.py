@@ -14,9 +14,8 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
-from fastai.text.learner import LMLearner, clean_raw_keys
+from fastai.text.learner import LMLearner, clean_raw_keys, language_model_learner
 from fastai.text.models.awdlstm import AWD_LSTM, WeightDropout
-from fastai.text.models.core import _model_meta, get_language_model
 from fastai.torch_core import distrib_barrier, get_model, rank_distrib
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
@@ -112,10 +111,13 @@ def bilm_learner(
         raise ValueError("bilm_learner needs loaders made with lm_type=LanguageModelType.BiLM")
     if pretrained:
         raise ValueError("no pretrained weights have a shared embedding; pass pretrained=False")
-    if not isinstance(vocab := getattr(dls, "vocab", None), list):
+    if not isinstance(getattr(dls, "vocab", None), list):
         raise ValueError("bilm_learner needs the size of the vocab; give the corpus vocab=")
-    model = _BiLM(*(get_language_model(arch, len(vocab), config, drop_mult) for _ in range(2)))
+    twins = [
+        language_model_learner(dls, arch, config, drop_mult, pretrained=False) for _ in range(2)
+    ]
+    model = _BiLM(*(twin.model for twin in twins))
     kwargs.setdefault("loss_func", CrossEntropyLossFlat())
-    kwargs.setdefault("splitter", partial(_split_both, _model_meta[arch]["split_lm"]))
+    kwargs.setdefault("splitter", partial(_split_both, twins[0].splitter))
     metrics = [_DirectionPerplexity(False), _DirectionPerplexity(True), *L(metrics)]
     return BiLMLearner(dls, model, metrics=metrics, **kwargs)
