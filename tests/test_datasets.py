@@ -154,7 +154,12 @@ def test_kinds_of_targets(targets, expected, kind):
 
 @pytest.mark.parametrize(
     "targets, message",
-    [([0], "2 texts but 1 targets"), (["a", None], "item 1"), (["a", np.nan], "item 1")],
+    [
+        ([0], "2 texts but 1 targets"),
+        (["a", None], "item 1"),
+        (["a", np.nan], "item 1"),
+        ([[1], None], "item 1"),
+    ],
 )
 def test_bad_targets(targets, message):
     with pytest.raises(ValueError, match=message):

@@ -516,3 +516,10 @@ def test_regression_on_several_columns_keeps_gaps():
         assert len(from_df(df, missing="skip", **options).valid_ds) == 9
     with pytest.raises(ValueError, match="row 1"):
         from_df(df, label_col="stars", y_block=stock.RegressionBlock)
+
+
+def test_a_tables_lists_are_labels_and_never_texts():
+    table = polars.from_pandas(REVIEWS.assign(tags=REVIEWS.tags.str.split()))
+    assert_same_data(from_df(table, label_col="tags"), from_df(label_col="tags", label_delim=" "))
+    with pytest.raises(TypeError, match="row 0"):
+        from_df(table, text_col="tags")

@@ -9,6 +9,7 @@ __all__ = ['JoinFields', 'ReadFile']
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from fastcore.foundation import L
 from fasttransform import Transform
@@ -20,13 +21,13 @@ from ..text.rules import FLD
 
 # %% ../../nbs/factories/02_inputs.ipynb #5efcb2ab
 def _join(cells: tuple, mark_fields: bool) -> Any:
-    if len(cells) == 1 and isinstance(cells[0], list | L):
-        return cells[0]  # Tokens, as `tokenize_df` leaves them
+    if len(cells) == 1 and not isinstance(cells[0], str) and np.ndim(cells[0]):
+        return list(cells[0])  # Tokens, as `tokenize_df` leaves them
     if mark_fields:
         return " ".join(f"{FLD} {number} {cell}" for number, cell in enumerate(cells, 1))
     return " ".join(map(str, cells))
 
-
+# %% ../../nbs/factories/02_inputs.ipynb #0efb2079
 class JoinFields(Transform):
     "Give a row the field `name`, which holds its texts joined."
 

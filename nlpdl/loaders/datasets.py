@@ -111,12 +111,12 @@ def _label_lists(targets: Any) -> TfmdLists:
     classes = getattr(getattr(targets, "dtype", None), "categories", None)
     if isinstance(targets, list | tuple | L | pd.Series) and len(targets):
         rows = list(targets)
+        _check_present(pd.Series(rows, dtype=object))
         if isinstance(rows[0], list | tuple | set | L | np.ndarray) or np.ndim(rows[0]):
             if any(isinstance(label, str) for row in rows for label in row):
                 return BulkLists(rows, [MultiCategorize(), OneHotEncode()])
             if len(set(map(len, rows))) > 1:
                 return _text_lists(rows)
-        _check_present(np.array(rows, object))
         targets = rows
     values = np.asarray(targets)
     _check_present(values)
@@ -132,9 +132,9 @@ def _label_lists(targets: Any) -> TfmdLists:
 
 # %% ../../nbs/loaders/03_datasets.ipynb #2803ae5f
 def _are_token_labels(rows: Any, texts: TokenCorpus) -> bool:
-    if len(rows) and np.ndim(next(iter(rows))) != 1:
+    if any(np.ndim(row) != 1 for row in rows):
         return False
-    lengths = [np.size(row) for row in rows]
+    lengths = [len(row) for row in rows]
     if len(set(lengths)) > 1:  # Only labels hold -100, so wrong lengths are then an error.
         return lengths == texts.lengths.tolist() or any(IGNORED in list(row) for row in rows)
     kinds = {np.asarray(row).dtype.kind for row in rows}

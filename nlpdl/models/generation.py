@@ -19,6 +19,7 @@ from ..loaders.language_model import LanguageModelType
 from ..loaders.numericalize import Numericalize
 from ..text.rules import BOS, TK_MAJ, TK_REP, TK_UP, TK_WREP
 from ..text.special import SpecialIds, special_ids
+from ..text.splitters.fastai_subwords import FastaiSubwordSplitter
 from ..text.tokenize import Tokenize
 
 # %% ../../nbs/models/01_generation.ipynb #957246b7
@@ -40,9 +41,10 @@ def _undo_markers(tokens: list[str]) -> list[str]:
 
 # %% ../../nbs/models/01_generation.ipynb #67e9bae2
 def _as_text(tokens: list[str], tokenizer: Any) -> str:
-    splitter = getattr(tokenizer, "splitter", None)
-    inner = getattr(splitter, "tokenizer", None) if splitter else getattr(tokenizer, "tok", None)
-    if isinstance(inner, SentencePieceTokenizer):
+    inner = (
+        tokenizer.splitter if isinstance(tokenizer, Tokenize) else getattr(tokenizer, "tok", None)
+    )
+    if isinstance(inner, FastaiSubwordSplitter | SentencePieceTokenizer):
         return " ".join(_undo_markers("".join(tokens).replace("▁", " ").split()))
     return str(tokenizer.decode(_undo_markers(tokens)))
 
