@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..ragged import offsets_of
-from .engine.strings import as_strings, intern
+from .engine.strings import as_strings
+from .engine.table import intern
 from .rules import show_spaces
 
 # %% ../../nbs/text/02_tokens.ipynb #8c5f4077

@@ -7,6 +7,7 @@ __all__ = ['cut_words', 'Answers', 'blocks_of', 'Engine']
 
 # %% ../../../nbs/text/engine/04_core.ipynb #2e65b666
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...ragged import offsets_of
-from .strings import as_strings, bytes_and_bounds, intern, strings_between
-from .table import Growing, Kernels, Table
+from .strings import as_strings, bytes_and_bounds, strings_between
+from .table import Growing, Kernels, Table, resolved
 from ..tokens import TokenBatch, map_threads, tally
 
 # %% ../../../nbs/text/engine/04_core.ipynb #54970e93
@@ -76,8 +77,10 @@ _NOTHING = 0  # The number of a word without tokens, which no text holds
 class _Memory:
     "The words met so far, and the answers about them."
 
-    def __init__(self) -> None:
-        self.words, self.tokens = Table(), Table()
+    def __init__(self, answer: Callable[[pa.Array], Answers]) -> None:
+        self.words, self.tokens, self._answer = Table(), Table(), answer
+        self._turn: Future[None] = Future()  # Done when the latest words have their answers
+        self._turn.set_result(None)
         self.words.append(strings_between(np.array([0xFF], np.uint8), np.arange(2)))
         self.ids, self.starts = Growing(np.empty(0, np.int32)), Growing(np.zeros(2, np.int64))
         self.edges = Growing(np.zeros((1, 4), np.uint16))
@@ -87,24 +90,40 @@ class _Memory:
         arrays = self.ids.values, self.starts.values, self.edges.values
         return sum(held.nbytes for held in (self.words, self.tokens, *arrays))
 
-    def learn(self, words: pa.Array, answers: Answers) -> np.ndarray:
-        "Keep the answers about `words`, and give the words' numbers."
-        ids, ends = answers.ids, offsets_of(answers.lengths)[1:]
-        if len(ends) != len(words) or answers.lengths.sum() != len(ids):
+    def number(self, words: pa.Array) -> np.ndarray:
+        "The number of each word, after asking about those that are new."
+        numbers, new = self.words.search(words)
+        turn: Future[None] = Future()
+        try:
+            with self.words.lock:
+                previous, self._turn, first = self._turn, turn, len(self.words)
+                new_numbers = self.words.number(new)
+                own = self.words.strings[first:]
+            answers = self._answer(own) if len(own) else None
+            previous.result()
+            if answers:
+                self._learn(own, answers)
+        except BaseException as error:
+            turn.set_exception(error)
+            raise
+        turn.set_result(None)
+        return resolved(numbers, new_numbers)
+
+    def _learn(self, words: pa.Array, answers: Answers) -> None:
+        ids, lengths = answers[:2]
+        if len(lengths) != len(words) or lengths.sum() != len(ids) or lengths.min() < 0:
             raise ValueError(
-                f"the tokenizer gave {len(ends):,} results for {len(words):,} words, "
-                f"with {len(ids):,} ids for {answers.lengths.sum():,} tokens"
+                f"for {len(words):,} words, the tokenizer gave {len(ids):,} ids and "
+                f"{len(lengths):,} lengths, which don't match"
             )
         if answers.tokens is not None:
             ids = self.tokens.number(answers.tokens)[ids]
         edges = np.zeros((len(words), 4), np.uint16)
         for column, values in enumerate(answers[2:6]):
             edges[:, column] = 0 if values is None else values
-        with self.words.lock:
-            self.starts.extend(ends + len(self.ids.values))
-            self.ids.extend(ids)
-            self.edges.extend(edges)
-            return self.words.append(words)
+        self.starts.extend(offsets_of(lengths)[1:] + len(self.ids.values))
+        self.ids.extend(ids)
+        self.edges.extend(edges)
 
 # %% ../../../nbs/text/engine/04_core.ipynb #ff5352d0
 def _gather(
@@ -169,13 +188,13 @@ class Engine:
     ) -> None:
         self._answer, self._vocab, self._links = answer, vocab, links
         self._cut = partial(cut_words, glue=glue, space_trails=space_trails)
-        self._affixes, self._memory = (prefix, suffix), _Memory()
+        self._affixes, self._memory = (prefix, suffix), _Memory(self._answer)
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
         "The tokens of `texts`, a `large_string` array without nulls."
         Kernels.expect(len(bytes_and_bounds(texts)[0]))
         if self._memory.nbytes > _MOST_BYTES:
-            self._memory = _Memory()
+            self._memory = _Memory(self._answer)
         memory = self._memory
         done = map_threads(partial(self._block, memory), blocks_of(texts, n_threads), n_threads)
         ids, lengths = done[0] if len(done) == 1 else map(np.concatenate, zip(*done, strict=True))
@@ -187,7 +206,7 @@ class Engine:
 
     def _block(self, memory: _Memory, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         words, offsets = self._cut(texts)
-        numbers = self._number(memory, words)
+        numbers = memory.number(words)
         self._join_linked(memory, words, offsets, numbers)
         prefix, suffix = (self._ids_of(memory, affix) for affix in self._affixes)
         return _gather(memory, numbers, offsets, prefix, suffix)
@@ -197,29 +216,25 @@ class Engine:
             return np.array(affix, np.int32)
         return memory.tokens.number(as_strings(affix))
 
-    def _number(self, memory: _Memory, words: pa.Array) -> np.ndarray:
-        "The number of each word, after asking about those that are new."
-        numbers = memory.words.find(words)
-        if len(missing := np.flatnonzero(numbers < 0)):
-            ids, new = intern(words.take(missing))
-            numbers[missing] = memory.learn(new, self._answer(new))[ids]
-        return numbers
-
     def _join_linked(
         self, memory: _Memory, words: pa.Array, offsets: np.ndarray, numbers: np.ndarray
     ) -> None:
         "Give the first word of each stretch the stretch's number, and the others `_NOTHING`."
         data, bounds = bytes_and_bounds(words)
-        followers = np.empty(0, np.int64)
-        while True:
-            marks = _linked(numbers, memory.edges.values, self._links)
-            marks[offsets[:-1]], marks[followers] = False, True
-            if np.count_nonzero(marks) == len(followers):
-                break
-            followers = np.flatnonzero(marks)
+        is_linked = partial(_linked, links=self._links)
+        is_first = np.zeros(len(words) + 1, bool)
+        is_first[offsets] = True
+        followers, found = (
+            np.empty(0, np.int64),
+            np.flatnonzero(is_linked(numbers, memory.edges.values)),
+        )
+        while len(found := found[~is_first[found]]):
+            followers = np.union1d(followers, found)
             firsts = followers[np.diff(followers, prepend=-1) > 1] - 1
             lasts = followers[np.diff(followers, append=len(words) + 1) > 1]
-            spans = bounds[np.column_stack([firsts, lasts + 1]).ravel()]
-            stretches = strings_between(data, spans).take(np.arange(0, len(spans), 2))
-            numbers[firsts] = numbers[lasts] = self._number(memory, stretches)
+            joins = np.column_stack([firsts, lasts + 1]).ravel()
+            stretches = strings_between(data, bounds[joins]).take(np.arange(0, len(joins), 2))
+            numbers[firsts] = numbers[lasts] = memory.number(stretches)
+            pairs = numbers.take(joins[:, None] + [-1, 0], mode="clip").ravel()
+            found = joins[is_linked(pairs, memory.edges.values)[1::2]]
         numbers[followers] = _NOTHING

@@ -19,11 +19,11 @@ from .language import Language
 from nlpdl.text.engine.strings import (
     as_strings,
     bytes_and_bounds,
-    intern,
     look_up_characters,
     strings_between,
     widths_of,
 )
+from .table import intern
 
 # %% ../../../nbs/text/engine/06_outlines.ipynb #038c5e82
 _PLAIN_LANGUAGES = """af am ar az bg bo cs dsb en es et eu fa fi fo ga gd gu he hi hr hsb hy is

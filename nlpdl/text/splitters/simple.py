@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 from ...ragged import offsets_of
 from ..engine.core import Answers, Engine, blocks_of
 from ..engine.language import language_class
-from ..engine.strings import as_strings, bytes_and_bounds, intern, strings_between
+from ..engine.strings import as_strings, bytes_and_bounds, strings_between
+from ..engine.table import intern
 from ..rules import SPECIAL_TOKENS
 from .base import Options, Splitter
 from ..tokens import Part, TokenBatch, map_threads, merge_parts

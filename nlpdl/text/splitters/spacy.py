@@ -16,17 +16,22 @@ import pyarrow.compute as pc
 from fastcore.basics import defaults
 
 from ...ragged import offsets_of
-from ..engine.cleaning import GLUE, case_markers, clean_words, lower
+from nlpdl.text.engine.cleaning import (
+    GLUE,
+    case_markers,
+    clean_words,
+    cut_pieces,
+    lower,
+    piece_keys,
+)
 from ..engine.core import Answers, Engine
 from ..engine.language import Language, load_language, splits_on_spaces
 from ..engine.outlines import split_pieces
 from nlpdl.text.engine.strings import (
     as_strings,
     bytes_and_bounds,
-    intern,
-    strings_between,
-    whitespace_mask,
 )
+from ..engine.table import intern
 from nlpdl.text.rules import (
     BOS,
     SPECIAL_TOKENS,
@@ -41,19 +46,6 @@ from .base import Options, Splitter
 from .simple import SegmenterSplitter
 from ..tokens import Part, part_from_lists
 
-# %% ../../../nbs/text/splitters/03_spacy.ipynb #9d3cae37
-def _cut_pieces(words: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    "The pieces and the runs of whitespace, and the position of each word's first among them."
-    data, bounds = bytes_and_bounds(words)
-    spaces = np.append(whitespace_mask(data), False)
-    is_start = spaces != np.roll(spaces, 1)
-    is_swallowed = is_start & np.append(data == ord(" "), False)
-    is_start[bounds], is_swallowed[bounds] = True, False
-    is_kept = ~is_swallowed
-    is_start = (is_start | np.roll(is_swallowed, 1)) & is_kept
-    pieces = strings_between(data[is_kept[:-1]], np.flatnonzero(is_start[is_kept]))
-    return pieces, np.searchsorted(np.flatnonzero(is_start), bounds)
-
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #0196f332
 def _with_rows(part: Part, rows: np.ndarray, new: Part) -> Part:
     "`part`, with the texts of `new` in these rows."
@@ -65,13 +57,10 @@ def _with_rows(part: Part, rows: np.ndarray, new: Part) -> Part:
     return Part(ids, lengths[order], pa.concat_arrays([part.tokens, new.tokens]))
 
 
-def _tokenize(
-    words: pa.Array, language: Language, marks_case: bool
-) -> tuple[Part, np.ndarray, np.ndarray]:
-    "The tokens of each word, and the classes of its first and its last."
-    pieces, offsets = _cut_pieces(words)
-    strings, sizes = split_pieces(lower(pieces) if marks_case else pieces, language)
-    markers = case_markers(pieces) if marks_case else np.zeros(len(pieces), np.int32)
+def _tokenize(words: pa.Array, language: Language, has_rules: bool) -> Answers:
+    pieces, offsets = cut_pieces(words)
+    strings, sizes = split_pieces(lower(pieces) if has_rules else pieces, language)
+    markers = case_markers(pieces) if has_rules else np.zeros(len(pieces), np.int32)
     ids, tokens = intern(strings)
     bounds, is_marked = offsets_of(sizes), markers > 0
     as_head, as_tail = language.links.classes(tokens)
@@ -86,23 +75,25 @@ def _tokenize(
     is_linked[offsets] = False
     rows = np.unique(np.searchsorted(offsets, np.flatnonzero(is_linked)) - 1)
     texts = words.take(rows).to_pylist()
-    whole = language.split_each(list(map(mark_case, texts)) if marks_case else texts)
-    return _with_rows(part, rows, part_from_lists(whole)), heads[offsets[:-1]], tails[offsets[1:]]
+    whole = language.split_each(list(map(mark_case, texts)) if has_rules else texts)
+    ids, lengths, tokens = _with_rows(part, rows, part_from_lists(whole)) if whole else part
+    keys = np.pad(piece_keys(pieces), 1) if has_rules else np.zeros(len(pieces) + 2, np.uint16)
+    firsts, ends = offsets[:-1], offsets[1:]
+    return Answers(ids, lengths, heads[firsts], tails[ends], keys[firsts + 1], keys[ends], tokens)
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #c5a10840
 def _answer(language: Language, has_rules: bool, words: pa.Array) -> Answers:
-    first_keys = last_keys = None
-    if has_rules:
-        words, first_keys, last_keys = clean_words(words)
+    words = clean_words(words) if has_rules else words
     bare = pc.ascii_trim(words, " ")
     stripped = pc.utf8_rtrim_whitespace(left := pc.utf8_ltrim_whitespace(bare))
     n_bare, n_left, n_stripped = (np.diff(bytes_and_bounds(x)[1]) for x in (bare, left, stripped))
-    part, heads, tails = _tokenize(stripped if has_rules else words, language, has_rules)
+    answers = _tokenize(stripped if has_rules else words, language, has_rules)
+    heads, tails = answers[2:4]
     heads[(n_left < n_bare) | (n_stripped == 0)] = 1
     tails[(n_stripped < n_left) | (n_stripped == 0)] = 1
     if has_rules:
         heads[pc.starts_with(stripped, TK_WREP).to_numpy(zero_copy_only=False)] = 1
-    return Answers(part.ids, part.lengths, heads, tails, first_keys, last_keys, part.tokens)
+    return answers
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #3b6a8203
 _LEAST_FOR_ENGINE = 4000  # Characters
