@@ -180,6 +180,7 @@ def test_answers_that_do_not_add_up_are_refused(n_ids, lengths):
 def test_the_table_stays_bounded_when_every_word_is_new(form, kind, monkeypatch):
     monkeypatch.setattr(core, "_MOST_BYTES", 500_000)
     tok, held = Tokenize(kind, rules=[]), []
+    tok.splitter.take_rules(tok.rules)
     engine = tok.splitter.engine()
     for start in range(0, 60_000, 2000):
         words = [str(number) for number in range(start, start + 2000)]
