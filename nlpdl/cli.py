@@ -23,12 +23,11 @@ _QUOTING = {"auto": csv.QUOTE_MINIMAL, "all": csv.QUOTE_ALL, "none": csv.QUOTE_N
 
 
 def _read(args: argparse.Namespace) -> Any:
-    from nlpdl.io.readers import folder_files, read_texts
+    from nlpdl.io.readers import find_files, read_texts
 
     paths = args.source
     if args.unit == "line":  # Said outright, it holds for a folder's files too
-        found = (folder_files(p, args.text_col) if os.path.isdir(p) else [p] for p in paths)
-        paths = [path for files in found for path in files]
+        paths = [path for source in paths for path, _ in find_files(source, args.text_col)]
     texts = read_texts(
         paths,
         args.text_col,

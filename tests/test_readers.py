@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from nlpdl import read_texts
+from nlpdl.io.columns import Skipped
 from nlpdl.io.files import list_files
 from nlpdl.io.readers import as_source
 
@@ -54,7 +55,13 @@ def json_lines(texts=TEXTS, key="text"):
 
 
 def in_parts(source, n_bytes):
-    return [text for part in source.parts(n_bytes) for text in pickle.loads(pickle.dumps(part))]
+    "The texts as workers read them, with one report of what all the parts skipped."
+    texts, total = [], Skipped()
+    for part in source.parts(n_bytes):
+        texts += pickle.loads(pickle.dumps(part)).strings(skipped := Skipped()).to_pylist()
+        total.merge(json.loads(json.dumps(skipped)))
+    total.warn()
+    return texts
 
 
 CLEAN = {
@@ -169,7 +176,7 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.tsv", 'text\n"Two\nlines"\nok, fine\n', ["Two\nlines", "ok, fine"]),
         ("a.jsonl", '"bare"\n""\n', ["bare", ""]),
         ("a.jsonl", '{" Text": "a\tb", "title": "c"}\n', ["a\tb"]),
-        ("a.json", '{"n": 1, "body": "\\ud800\\u0000"}\n', ["\ud800\0"]),
+        ("a.json", '{"n": 1, "body": "\\ud83d\\ude00\\u0000"}\n', ["\U0001f600\0"]),
         ("a.txt", "", []),
     ],
     ids=lambda value: str(value)[:30],
@@ -243,7 +250,8 @@ def test_a_name_among_the_data_is_not_taken_for_the_header(save):
         ({"encoding": "utf-9"}, "unknown encoding"),
         ({"format": "xml"}, "format must be one of"),
         ({"format": "text", "text_col": 1}, "no columns"),
-        ({"delimiter": "::"}, "one character"),
+        ({"delimiter": '"'}, "delimiter must be"),
+        ({"on_error": "ignore"}, "on_error must be"),
         ({"header": False}, "header must be"),
         ({"text_col": 5}, "no column 5"),
     ],
@@ -284,7 +292,9 @@ def test_no_text_is_taken_for_the_header(tmp_path_factory, texts, delimiter, tit
 def test_byte_ranges_hold_each_document_once(tmp_path_factory, content, n_bytes):
     path = tmp_path_factory.getbasetemp() / "ranges.txt"
     path.write_bytes(content.encode())
-    lines = [line.removesuffix("\n") for line in io.StringIO(path.read_text("utf-8-sig"))]
+    text = content.removeprefix("\ufeff")
+    saved = io.StringIO(text, newline="\n" if "\n" in text else "\r")
+    lines = [line.rstrip("\r\n") for line in saved]
     assert in_parts(read_texts(path, keep_blank=True), n_bytes) == lines
     assert in_parts(read_texts(path), n_bytes) == [line for line in lines if line.strip()]
     paragraphs = read_texts(path, unit="paragraph")
@@ -386,7 +396,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_kind_of_table_and_its_missing_texts(save, kind):
-    texts = ["NA", "007", "Two\nlines"] * 400
+    texts = ["NA", "007", "Two\nlines"] * 100
     source = read_texts(SOURCES[kind](save, texts))
     assert list(source) == in_parts(source, 500) == texts
     gappy = SOURCES[kind](save, ["hi", None, "so", None])

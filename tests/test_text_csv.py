@@ -28,7 +28,6 @@ FORMS = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
     "CRLF": REVIEWS.to_csv(index=False, lineterminator="\r\n"),
-    "CRLF in cells too": CLEAN.replace("\n", "\r\n"),
     "no last newline": CLEAN.rstrip(),
     "semicolons": REVIEWS.to_csv(index=False, sep=";"),
     "tabs": REVIEWS.to_csv(index=False, sep="\t"),
@@ -99,3 +98,21 @@ def test_lists_of_labels_may_be_empty_or_spaced(tmp_path, cell, delimiter):
     dls = from_bytes(tmp_path, content, label_delim=delimiter)
     assert dls.vocab[1] == ["1", "2"]
     assert [labels for _, labels in items_of(dls.train_ds)] == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "content, options",
+    [
+        ("text,label\r\n" + '"Dear Sam\r\nthanks",a\r\n"Dear Jo\r\nsorry",b\r\n' * 5, {}),
+        ("text,label,note\n" + "Fresh fish,good,seen\nCold soup,bad\n" * 5, {}),
+        ("text::label\n" + 'Sweet, sharp::a\n"Odd": yes::b\n' * 5, {"delimiter": "::"}),
+        ("text label\n" + '"Two words"   a\nOne\tb\n' * 5, {"delimiter": r"\s+"}),
+        ("text | label\n" + "Fresh fish |a\nCold soup|  b\n" * 5, {"delimiter": r"\s*\|\s*"}),
+    ],
+    ids=["CRLF in cells", "short rows", "long delimiter", "spaces", "pattern"],
+)
+@pytest.mark.filterwarnings("ignore:Falling back to the 'python' engine")
+def test_what_fastai_reads_is_read_alike(tmp_path, content, options):
+    (tmp_path / "labels.csv").write_bytes(content.encode())
+    ours = TextDataLoaders.from_csv(tmp_path, bs=2, seed=0, **options)
+    assert_same_data(ours, stock.TextDataLoaders.from_csv(tmp_path, bs=2, seed=0, **options))

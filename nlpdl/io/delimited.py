@@ -7,186 +7,251 @@ __all__ = ['DelimitedFile']
 
 # %% ../../nbs/io/04_delimited.ipynb #4c6ece77
 import csv
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
-from itertools import islice
+import io
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..display import shorten
-from .columns import plain_name
-from .files import open_text
+from .columns import is_blank, plain_name
+from .files import naming_faults, read_blocks
 from nlpdl.io.layout import (
-    SAMPLE_ROWS,
+    ONE_COLUMN,
+    QUOTED,
     Layout,
+    escaped,
     extent,
     find_layout,
+    has_name_above,
+    is_spaced,
     is_text,
-    likely_delimiters,
     looks_like_data,
-    looks_like_title,
+    parse_rows,
     quotes_are_syntax,
 )
-
-# %% ../../nbs/io/04_delimited.ipynb #5fee5873
-_LONGEST_CELL = 100_000_000  # Characters; bounds the memory that an unclosed quote can take
-_SAMPLE_CHARACTERS = 1_000_000
-
-
-def _first_lines(path: str, encoding: str) -> list[str]:
-    "Enough lines to find the layout by, not ending inside quotes if that can be helped."
-    lines, size, n_quotes = [], 0, 0
-    with open_text(path, encoding) as file:
-        for line in file:
-            lines.append(line)
-            size, n_quotes = size + len(line), n_quotes + line.count('"')
-            if size > _SAMPLE_CHARACTERS or (len(lines) >= SAMPLE_ROWS and n_quotes % 2 == 0):
-                break
-    return lines
-
-
-def _delimiters(delimiter: str | None, usual: str) -> str:
-    if delimiter is None:
-        return likely_delimiters(usual)
-    if delimiter == r"\t":  # As typed in a shell, and as pandas takes it
-        return "\t"
-    if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
-        raise ValueError(f'delimiter must be one character, such as ";", not {delimiter!r}')
-    return delimiter
-
-
-def _skips_spaces(layout: Layout) -> bool:
-    "Whether the file puts a space after each delimiter, in its rows as well as its header."
-    cells = [cell for row in layout.rows[1:] for cell in row[1:] if cell]
-    return layout.is_spaced and 2 * sum(cell[0] == " " for cell in cells) >= len(cells)
-
-
-def _parse_fault(error: csv.Error) -> str:
-    if "limit" in str(error):
-        return f"has a cell of over {_LONGEST_CELL:,} characters; is a quote left open?"
-    if "end of data" in str(error):
-        fault = "opens a quote that is never closed"
-    else:
-        fault = 'has a stray quote (inside a quoted cell, a quote is written "")'
-    return f"{fault}; mend it, or pass quoting=csv.QUOTE_NONE if quotes are plain text"
+from .remote import shown
 
 # %% ../../nbs/io/04_delimited.ipynb #3e21f80e
+_LONGEST_ROW = 100_000_000  # Bytes; bounds the memory that an unclosed quote can take
+_SAMPLE_LINES = 200  # To judge the layout by
+
+
+def _whole_rows(blocks: Iterator[bytes], delimiter: str, line: int, path: str) -> Iterator[bytes]:
+    "`blocks`, cut again so that none ends inside quotes."
+    d = re.escape(delimiter).encode()
+    cells = rb'(?>(?:[^"\n]++|(?<=[^%b\n])"|%b"(?=%b|\r*\n))*)' % (d, QUOTED, d)
+    rows, open_row = re.compile(rb"(?:%b\n)*" % cells), re.compile(cells + QUOTED + rb"\Z")
+    rest, fault = b"", "opens a quote that is never closed"
+    for block in blocks:
+        block = rest + block
+        end = rows.match(block).end() if b'"' in block else len(block)  # type: ignore[union-attr]
+        block, rest = block[:end], block[end:]
+        if block:
+            yield block
+        line += block.count(b"\n")
+        if rest and not open_row.match(rest):
+            fault = 'has a stray quote (inside a quoted cell, a quote is written "")'
+            break
+        if len(rest) > _LONGEST_ROW:
+            break
+    if rest:
+        fix = "mend it, or pass quoting=csv.QUOTE_NONE if quotes are plain text"
+        raise ValueError(f"line {line} of {shown(path)} {fault}; {fix}")
+
+
+def _line_of(table: pa.Table, line: int, rows: Any, index: int) -> int:
+    "Where `rows[index]` starts, in a table that starts at `line`."
+    above = table.slice(0, rows[index])
+    breaks = (pc.sum(pc.count_substring(column, "\n")).as_py() or 0 for column in above.columns)
+    return line + len(above) + sum(breaks)
+
+
+def _separated(block: bytes, pattern: str) -> bytes:
+    "`block` with one character for a longer delimiter, which as in pandas is a regular expression."
+    with suppress(re.error):
+        pattern = pattern if not re.match(pattern, "") else re.escape(pattern)
+    keeps_quotes = rb'(?P<cell>"[^"]*")|' if pattern == r"\s+" else b""
+    split = re.compile(keeps_quotes + pattern.encode())
+    mark = lambda found: found[0] if found.lastgroup == "cell" else ONE_COLUMN.encode()  # noqa: E731
+    return b"".join(split.sub(mark, line.strip()) + b"\n" for line in io.BytesIO(block))
+
+# %% ../../nbs/io/04_delimited.ipynb #efef6645
+def _check_header(layout: Layout, names: Collection[str], path: str) -> None:
+    rows, place = layout.rows, f"line {layout.skip + 1} of {shown(path)}"
+    first, *second = (shorten(repr(row), 80) for row in rows[:2])
+    if looks_like_data(rows):
+        fix = "pass header=None if the file has none, or else its row's number, such as header=0"
+        is_above_phrases = len(layout.first) > 1 and has_name_above(rows, re.compile(" ").search)
+        if not (is_above_phrases or has_name_above(rows)):
+            raise ValueError(f"{place} looks like data, not like a header: {first}; {fix}")
+        warnings.warn(
+            f"{place} is taken as the header, but may be data: {first}; {fix}", stacklevel=2
+        )
+    elif len(rows) > 2 and not looks_like_data(rows[1:]):
+        is_title = has_name_above(rows[1:])
+        if len(layout.first) == 1:
+            gaps = [not extent(row) for row in layout.sample[layout.start + 1 :][:3]]
+            is_phrase = " " in layout.first[0].strip() and rows[1][0].strip().isidentifier()
+            is_title = gaps == [True, False, False] or is_phrase or plain_name(rows[1][0]) in names
+        if is_title:
+            raise ValueError(
+                f"{place} may be the header, {first}, or a title above the header {second[0]}; "
+                "pass the number of the header's row, such as header=0 or header=1"
+            )
+
+
+def _has_row_names(layout: Layout) -> bool:
+    "Whether each row starts with a name of its own that the header leaves out, as R writes them."
+    width, rows = len(layout.first), layout.rows[1:]
+    is_wider = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
+    is_prose = any(cell.startswith(" ") for row in rows for cell in row)
+    return is_wider and not is_prose and len({row[0] for row in rows}) == len(rows) > 1
+
+# %% ../../nbs/io/04_delimited.ipynb #6f158cc0
 class DelimitedFile:
     "A CSV or TSV file whose layout is known."
 
     def __init__(
         self,
-        path: str,
+        path: str,  # Local, or fetched
         names: Collection[str],  # Columns that are expected, which help to find the header
         *,
         usual: str = ",",  # The delimiter that the file's name suggests
         delimiter: str | None = None,  # None to find it
         header: int | str | None = "infer",  # As in pandas: also a row's number, or None
         quoting: int = csv.QUOTE_MINIMAL,  # In a TSV, the default lets the file show its quoting
-        encoding: str = "utf-8-sig",
+        encoding: str = "utf-8",
     ) -> None:
         if header not in ("infer", None) and (type(header) is not int or header < 0):
             raise ValueError(f'header must be "infer", None or the number of a row, not {header!r}')
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        delimiter = "\t" if delimiter == r"\t" else delimiter  # As typed in a shell
+        if delimiter is not None and (not isinstance(delimiter, str) or delimiter in '"\r\n'):
+            raise ValueError(f'delimiter must be a text such as ";", not {delimiter!r}')
         self.path, self.encoding, self.has_header = path, encoding, header is not None
-        self.quoting = csv.QUOTE_ALL if quoting == csv.QUOTE_NONNUMERIC else quoting
-        self.line = 0  # Where the row that was read last starts, from 1
-        lines, delimiters = _first_lines(path, encoding), _delimiters(delimiter, usual)
-        try:
-            layout = find_layout(lines, delimiters, header, names, self.quoting)
-        except csv.Error as error:
-            raise ValueError(f"{path} {_parse_fault(error)}") from None
+        self.is_quoted = None if quoting == csv.QUOTE_MINIMAL else quoting != csv.QUOTE_NONE
+        self.pattern = delimiter if delimiter and len(delimiter.encode()) > 1 else None
+        if self.pattern:
+            delimiter, self.is_quoted = ONE_COLUMN, self.pattern == r"\s+" or bool(self.is_quoted)
+        delimiters = delimiter or usual + ",\t;|".replace(usual, "")
+        names = set(map(plain_name, names))
+        layout = find_layout(self._sample(), delimiters, header, names, self.is_quoted)
         if layout is None:
-            fault = f"has no row {header} among its first {SAMPLE_ROWS} lines"
-            raise ValueError(f"{path} {'is empty' if header in ('infer', None, 0) else fault}")
-        self.layout, first = layout, layout.rows[0]
-        self.columns: list = [name.strip() for name in first]
+            fault = f"has no row {header} among its first {_SAMPLE_LINES} lines"
+            raise ValueError(
+                f"{shown(path)} {'is empty' if header in ('infer', None, 0) else fault}"
+            )
+        if header == "infer" and not layout.has(names):
+            _check_header(layout, names, path)
+        self.layout, self.has_row_names = layout, self.has_header and _has_row_names(layout)
+        self.columns: list = [name.strip() for name in layout.first]
         if header is None:
-            self.columns = list(range(len(first)))
-        elif header == "infer" and not {*map(plain_name, names)} & {*map(plain_name, first)}:
-            self._check_header(lines)
+            self.columns = list(range(len(layout.first)))
 
-    def _check_header(self, lines: list[str]) -> None:
-        place = f"line {self.layout.skip + 1} of {self.path}"
-        first, *second = (shorten(repr(row), 80) for row in self.layout.rows[:2])
-        if looks_like_data(self.layout.rows):
-            raise ValueError(
-                f"{place} looks like data, not like a header: {first}; pass header=None if the "
-                "file has none, or else the number of its row, such as header=0"
-            )
-        if looks_like_title(self.layout, lines):
-            raise ValueError(
-                f"{place} may be the header, {first}, or a title above the header {second[0]}; "
-                "pass the number of the header's row, such as header=0 or header=1"
-            )
+    def _blocks(self, skip: int = 0, n_bytes: int = 2**20) -> Iterator[bytes]:
+        for block in read_blocks(self.path, self.encoding, n_bytes):
+            if not block.isascii():
+                with naming_faults(self.path):
+                    block.decode()
+            if skip:
+                *above, block = block.split(b"\n", skip)
+                skip -= len(above)
+            yield escaped(_separated(block, self.pattern) if self.pattern else block)
+
+    def _sample(self) -> bytes:
+        "Enough lines to find the layout by, not ending inside quotes if that can be helped."
+        lines, size, n_quotes = [], 0, 0
+        for line in chain.from_iterable(map(io.BytesIO, self._blocks(n_bytes=2**16))):
+            lines.append(line)
+            size, n_quotes = size + len(line), n_quotes + line.count(b'"')
+            if size > 2**20 or (len(lines) >= _SAMPLE_LINES and n_quotes % 2 == 0):
+                break
+        return b"".join(lines) or b"\n"
+
+    @cached_property
+    def _has_quoting(self) -> bool:
+        if self.is_quoted is not None or self.layout.delimiter != "\t":
+            return self.is_quoted is not False
+        blocks = self._blocks(self.layout.skip)
+        if len(self.columns) > 1:
+            return quotes_are_syntax(chain.from_iterable(map(io.BytesIO, blocks)))
+        with suppress(
+            ValueError
+        ):  # With no tabs to count, all that tells is whether quotes pair up
+            return all(_whole_rows(blocks, "\t", 0, self.path))
+        return False
+
+    def _parsed(self) -> Iterator[tuple[pa.Table, np.ndarray, int]]:
+        "Each block's rows, their widths, and the number of its first line."
+        layout, width = self.layout, len(self.columns) + self.has_row_names
+        later = [cell[0] == " " for row in layout.rows[1:] for cell in row[1:] if cell]
+        skips_spaces = self.has_header and is_spaced(layout.first) and 2 * sum(later) >= len(later)
+        spaces = rb'(?m)(^|%b) *(%b"?)?' % (re.escape(layout.delimiter).encode(), QUOTED)
+        blocks = self._blocks(layout.skip)
+        if skips_spaces:
+            blocks = (re.sub(spaces, rb"\1\2", block) for block in blocks)
+        line = layout.skip + 1
+        if self._has_quoting:
+            blocks = _whole_rows(blocks, layout.delimiter, line, self.path)
+        for block in filter(None, blocks):
+            yield *parse_rows(block, layout.delimiter, self._has_quoting, width), line
+            line += block.count(b"\n")
+
+    def tables(
+        self,
+        doubtful: Sequence[int] = (),  # Widths of a row that may be a text cut at a line break
+        refused: Sequence[int] = (),  # Those of them that are an error, and not a warning
+    ) -> Iterator[tuple[pa.Table, Callable[[int], int]]]:  # With the line of each row, on demand
+        "The rows of data, as wide as the header. Blank rows and repeats of it are left out."
+        start, width = int(self.has_row_names), len(self.columns)
+        if self.has_row_names:
+            fault = "has a cell more in each row than in its header, taken as the row's name"
+            warnings.warn(f"{shown(self.path)} {fault}", stacklevel=2)
+        for table, widths, line in self._parsed():
+            is_filled = ~np.array([is_blank(column) for column in table.columns])
+            is_data = is_filled.any(axis=0) & ~self._repeats_header(table)
+            if width == 1:  # `""` is how a missing value differs from a blank line
+                is_data |= pc.equal(table[0], "").fill_null(False).to_numpy()
+            is_data[0] &= not (self.has_header and line == self.layout.skip + 1)
+            is_short = is_data & (widths - start < extent(self.layout.first))
+            is_wrong = is_filled[start + width :].any(axis=0) | is_short & np.isin(widths, refused)
+            if is_wrong.any():
+                raise ValueError(self._ragged(table, widths, line, int(is_wrong.argmax())))
+            if (is_cut := is_short & np.isin(widths - start, doubtful)).any():
+                warnings.warn(self._ragged(table, widths, line, int(is_cut.argmax())), stacklevel=2)
+                doubtful = ()
+            data = table.select(range(start, start + width))
+            rows = np.flatnonzero(is_data)
+            yield data if is_data.all() else data.take(rows), partial(_line_of, table, line, rows)
+
+    def _repeats_header(self, table: pa.Table) -> np.ndarray:
+        "Files that were joined repeat their header, and with it their byte-order mark."
+        same = np.full(len(table), self.has_header and len(self.columns) > 1)
+        for name, column in zip(self.layout.first, table.columns, strict=False):
+            if name and same.any():
+                same &= pc.is_in(
+                    column, pa.array([name, name.lstrip(), "\ufeff" + name])
+                ).to_numpy()
+        return same
+
+    def _ragged(self, table: pa.Table, widths: np.ndarray, line: int, row: int) -> str:
+        cells = [column[row].as_py() or "" for column in table.columns[: widths[row]]]
+        return (
+            f"line {_line_of(table, line, [row], 0)} of {shown(self.path)} has {len(cells)} "
+            f"cell{'s' * (len(cells) > 1)}, but the {'header' if self.has_header else 'first row'} "
+            f"has {len(self.columns)}: {shorten(repr(cells), 80)}; put quotes around a text that "
+            f"holds a line break or {self.layout.delimiter!r}, or check delimiter= and header="
+        )
 
     def textual(self) -> Iterator[int]:
         "The positions of the columns that hold text, judging by the first rows."
-        rows = islice(self.rows(needed=[len(self.columns)]), SAMPLE_ROWS)
-        yield from {i for row in rows for i, cell in enumerate(row) if is_text(cell)}
-
-    def _parse(self, quoting: int) -> Iterator[list[str]]:
-        with open_text(self.path, self.encoding) as file:
-            reader = csv.reader(
-                islice(file, self.layout.skip, None),
-                delimiter=self.layout.delimiter,
-                quoting=quoting,  # type: ignore[arg-type]
-                skipinitialspace=self.has_header and _skips_spaces(self.layout),
-                strict=True,
-            )
-            self.line = self.layout.skip + 1
-            for row in reader:
-                yield row
-                self.line = self.layout.skip + 1 + reader.line_num
-
-    @cached_property
-    def _settled_quoting(self) -> int:
-        if self.layout.delimiter != "\t" or self.quoting != csv.QUOTE_MINIMAL:
-            return self.quoting
-        if len(self.columns) > 1:
-            with open_text(self.path, self.encoding) as file:
-                lines = islice(file, self.layout.skip, None)
-                is_quoted = quotes_are_syntax(lines, len(self.columns))
-        else:  # With no tabs to count, all that tells is whether the quotes pair up
-            is_quoted = _parses(self._parse(csv.QUOTE_MINIMAL))
-        return csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-
-    def rows(
-        self,
-        needed: Collection[int],  # A row that ends before one of these positions is padded
-    ) -> Iterator[list[str]]:
-        "The rows of data, each as wide as the header. Blank rows and repeats of it are left out."
-        width, first = len(self.columns), self.layout.rows[0]
-        least = extent(first) if self.has_header else width
-        # Files that were joined repeat their header, and with it their byte-order mark.
-        repeats = (
-            [first, ["\ufeff" + first[0], *first[1:]]] if self.has_header and width > 1 else []
-        )
-        try:
-            for row in islice(self._parse(self._settled_quoting), int(self.has_header), None):
-                # In a single column, `""` is how a missing value differs from a blank line.
-                if row in repeats or not (extent(row) or (row == [""] and width == 1)):
-                    continue
-                if len(row) != width:
-                    if extent(row) > width or max(needed) < len(row) < least:
-                        raise self._ragged(row)
-                    row = (row + [""] * width)[:width]
-                yield row
-        except csv.Error as error:
-            raise ValueError(f"line {self.line} of {self.path} {_parse_fault(error)}") from None
-
-    def _ragged(self, row: list[str]) -> ValueError:
-        first = "the header" if self.has_header else "the first row"
-        cells = "1 cell" if len(row) == 1 else f"{len(row)} cells"
-        return ValueError(
-            f"line {self.line} of {self.path} has {cells}, but {first} has {len(self.columns)}: "
-            f"{shorten(repr(row), 80)}; put quotes around a text that holds a line break or "
-            f"{self.layout.delimiter!r}, or else check delimiter= and header="
-        )
-
-
-def _parses(rows: Iterable[list[str]]) -> bool:
-    try:
-        for _ in rows:
-            pass
-    except csv.Error:
-        return False
-    return True
+        rows = (row for table, _ in self.tables() for row in table[:_SAMPLE_LINES].to_pylist())
+        rows = islice(rows, _SAMPLE_LINES)
+        yield from {i for row in rows for i, cell in enumerate(row.values()) if is_text(cell or "")}

@@ -8,65 +8,118 @@ __all__ = ['SourcePart', 'TextSource', 'FileSource', 'is_column', 'ColumnSource'
 # %% ../../nbs/io/06_sources.ipynb #fb59f50b
 import hashlib
 import os
-import stat
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby, pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from .columns import Skipped, only_texts
-from .files import is_compressed
-from .formats import TextFile
+from ..checks import whole_number
+from .columns import Place, Skipped, as_strings
+from .files import Stamp, is_compressed, read_text, stamp_of
+from .formats import ReadOptions, TextFile
+from .remote import Remote
 
-# %% ../../nbs/io/06_sources.ipynb #36cb378d
+# %% ../../nbs/io/06_sources.ipynb #47e7f10b
+def _sizes(strings: pa.Array) -> np.ndarray:
+    return pc.binary_length(strings).to_numpy() + 1
+
+
+def _runs(items: Iterable, size_of: Any, n_bytes: int) -> Iterator[list]:
+    "`items` in lists that each stop once they have `n_bytes`."
+    run, size = [], 0
+    for item in items:
+        run.append(item)
+        size += size_of(item)
+        if size >= n_bytes:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
+
+
+def _regrouped(arrays: Iterable[pa.Array], n_bytes: int) -> Iterator[pa.LargeStringArray]:
+    "The same texts in arrays of about `n_bytes`, none of them empty."
+    for run in _runs(filter(len, arrays), lambda array: _sizes(array).sum(), n_bytes):
+        strings = run[0] if len(run) == 1 else pa.concat_arrays(run)
+        run.clear()
+        ends = _sizes(strings).cumsum()
+        marks = np.linspace(0, ends[-1], max(round(ends[-1] / n_bytes), 1) + 1)[1:]
+        for start, stop in pairwise([0, *np.unique(ends.searchsorted(marks) + 1)]):
+            yield strings[start:stop]
+
+
+def _digest(arrays: Iterable[pa.Array]) -> str:
+    "A hash of the texts, however they are divided among the arrays."
+    sizes, data = hashlib.sha256(), hashlib.sha256()
+    for strings in filter(len, arrays):
+        _, offsets, letters = strings.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
+        sizes.update(np.diff(offsets))
+        data.update(letters[offsets[0] : offsets[-1]])
+    return hashlib.sha256(sizes.digest() + data.digest()).hexdigest()
+
+# %% ../../nbs/io/06_sources.ipynb #a5444748
 @dataclass
-class SourcePart:
-    "A picklable run of texts. Those in files are read where the part is iterated."
+class SourcePart(ABC):
+    "A picklable run of texts."
 
-    pieces: list[Iterable[str]]
     size: int  # Its share of the source's size
+    n_bytes: int  # Of a batch
 
-    def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self.pieces)
+    @property
+    @abstractmethod
+    def key(self) -> str | None:
+        "Equal only for parts that hold the same texts; None if that can't be known."
 
-    def batches(self, skipped: Skipped | None = None) -> Iterator[pa.LargeStringArray]:
-        "The texts in arrays of bounded size."
-        yield self.strings(skipped)
+    @abstractmethod
+    def _arrays(self, skipped: Skipped) -> Iterable[pa.Array]: ...
+
+    def batches(
+        self,
+        skipped: Skipped | None = None,  # Is told of skipped rows; without it, the part warns
+    ) -> Iterator[pa.LargeStringArray]:  # Valid UTF-8, with no nulls
+        "The texts, in arrays of about `n_bytes`."
+        own = Skipped()
+        yield from _regrouped(self._arrays(own if skipped is None else skipped), self.n_bytes)
+        own.warn()
 
     def strings(self, skipped: Skipped | None = None) -> pa.LargeStringArray:
         "All the texts in one array."
-        return pa.array(list(self), pa.large_string())
+        arrays = list(self.batches(skipped)) or [pa.array([], pa.large_string())]
+        return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(strings.to_pylist() for strings in self.batches())
+
+
+@dataclass
+class _Texts(SourcePart):
+    array: pa.Array
 
     @property
-    def key(self) -> str | None:
-        "Equal for parts that hold the same texts."
-        return ColumnSource(list(self)).fingerprint()
+    def key(self) -> str:
+        return _digest([self.array])
 
+    def _arrays(self, skipped: Skipped) -> list[pa.Array]:
+        return [self.array]
 
-_Piece = tuple[Iterable[str], int]  # Texts, and their size
+    def __reduce__(self) -> tuple:  # A slice would take the whole of its array along
+        return _Texts, (self.size, self.n_bytes, pa.concat_arrays([self.array]))
 
-
-def _lists(texts: Iterable[str], n_bytes: int) -> Iterator[_Piece]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text) + 1
-        if size >= n_bytes:
-            yield batch, size
-            batch, size = [], 0
-    if batch:
-        yield batch, size
+# %% ../../nbs/io/06_sources.ipynb #e818e434
+_ITERATION_BYTES = 2**18
 
 
 class TextSource(ABC):
     "An iterable of `str`."
-
-    @abstractmethod
-    def __iter__(self) -> Iterator[str]: ...
 
     @property
     @abstractmethod
@@ -77,101 +130,134 @@ class TextSource(ABC):
     def fingerprint(self) -> str | None:
         "A string that changes when the texts may have changed; None if that can't be known."
 
-    def _pieces(self, n_bytes: int) -> Iterator[_Piece]:
-        return _lists(self, n_bytes)
+    @abstractmethod
+    def _arrays(self, n_bytes: int, skipped: Skipped) -> Iterable[pa.Array]: ...
+
+    def _batches(self, n_bytes: int) -> Iterator[pa.Array]:
+        skipped = Skipped()
+        yield from _regrouped(self._arrays(n_bytes, skipped), whole_number("n_bytes", n_bytes))
+        skipped.warn()
 
     def parts(
         self,
         n_bytes: int,  # Size to aim for; a document is never cut
     ) -> Iterator[SourcePart]:
         "The texts in consecutive parts, lazily."
-        if n_bytes < 1:
-            raise ValueError(f"n_bytes must be positive, not {n_bytes}")
-        part = SourcePart([], 0)
-        for piece, size in self._pieces(n_bytes):
-            if part.pieces and part.size + size > n_bytes:
-                yield part
-                part = SourcePart([], 0)
-            part.pieces.append(piece)
-            part.size += size
-            if part.size >= n_bytes:
-                yield part
-                part = SourcePart([], 0)
-        if part.pieces:
-            yield part
+        return (
+            _Texts(int(_sizes(texts).sum()), n_bytes, texts) for texts in self._batches(n_bytes)
+        )
 
-# %% ../../nbs/io/06_sources.ipynb #a5444748
+    def __iter__(self) -> Iterator[str]:
+        return (text for texts in self._batches(_ITERATION_BYTES) for text in texts.to_pylist())
+
+# %% ../../nbs/io/06_sources.ipynb #90a1f77f
 _USUAL_COMPRESSION = 3  # How many times smaller text gets, to estimate a size by
+_TINY_BYTES, _MANY_FILES = 2**16, 256
+_Stamped = list[tuple[TextFile, Stamp]]
 
 
-def _status(path: str) -> os.stat_result:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError(f"{path} is no regular file, and can't be read twice; save it to one")
-    return status
+def _ratio(file: TextFile) -> int:
+    return _USUAL_COMPRESSION if file.format == "parquet" or is_compressed(file.path) else 1
 
 
-def _is_packed(file: TextFile) -> bool:
-    return file.format == "parquet" or is_compressed(file.path)
+def _files_key(files: _Stamped, span: tuple | None = None) -> str | None:
+    digest, options = hashlib.sha256(ascii(span).encode()), None
+    for file, (size, version) in files:
+        if version is None:
+            return None
+        if file.options is not options:
+            options = file.options
+            digest.update(ascii(options).encode())
+        digest.update(ascii((file.path, size, version)).encode())
+    return digest.hexdigest()
 
 
-def _text_size(file: TextFile) -> int:
-    return _status(file.path).st_size * (_USUAL_COMPRESSION if _is_packed(file) else 1)
+@dataclass
+class _Files(SourcePart):
+    files: _Stamped
+    span: tuple[int, int] | None = None
 
+    @property
+    def key(self) -> str | None:
+        return _files_key(self.files, self.span)
 
+    def _arrays(self, skipped: Skipped) -> Iterator[pa.Array]:
+        for is_whole, files in groupby(self.files, lambda entry: entry[0].options.unit == "file"):
+            if is_whole:
+                texts = (read_text(file.path, file.options.encoding) for file, _ in files)
+                for run in _runs(texts, len, self.n_bytes):
+                    yield pa.array(run, pa.large_string())
+            else:
+                for file, stamp in files:
+                    yield from file.arrays(stamp, self.span, skipped)
+
+# %% ../../nbs/io/06_sources.ipynb #aa75f9f5
 class FileSource(TextSource):
     "The texts of some files, read afresh on each pass."
 
     def __init__(self, files: list[TextFile]) -> None:
         self._files = files
         if files:
-            _status(files[0].path)
+            stamp_of(files[0].path)
             files[0].check()
-
-    def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self._files)
 
     @property
     def paths(self) -> list[str]:
         "Of the files, in order."
         return [file.path for file in self._files]
 
+    def _stamped(self) -> _Stamped:
+        with ThreadPoolExecutor(16) as threads:  # Which start only if requests are to be made
+            each: Any = threads.map if any(isinstance(p, Remote) for p in self.paths) else map
+            return list(zip(self._files, each(stamp_of, self.paths), strict=True))
+
     @property
     def size(self) -> int:
-        return sum(map(_text_size, self._files))
+        return sum(stamp[0] * _ratio(file) for file, stamp in self._stamped())
 
-    def fingerprint(self) -> str:
-        digest, options = hashlib.sha256(), None
-        for file in self._files:
-            if file.options is not options:
-                options = file.options
-                digest.update(ascii(options).encode())
-            status = _status(file.path)
-            # A tool can put the time of modification back, but not the time of change.
-            facts = (file.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            digest.update(ascii(facts).encode())
-        return digest.hexdigest()
+    def fingerprint(self) -> str | None:
+        return _files_key(self._stamped())
 
-    def _pieces(self, n_bytes: int) -> Iterator[_Piece]:
-        for file in self._files:
-            size = _text_size(file)
-            if file.options.unit == "file" or (size <= n_bytes and file.can_be_cut):
-                yield file, size
-            elif file.can_be_cut:
-                yield from ((piece, piece.stop - piece.start) for piece in file.ranges(n_bytes))
-            else:
-                yield from _lists(file, n_bytes)
+    def parts(self, n_bytes: int) -> Iterator[SourcePart]:
+        "The files in consecutive parts, which aren't read yet."
+        group, are_many = (
+            _Files(0, whole_number("n_bytes", n_bytes), []),
+            len(self._files) > _MANY_FILES,
+        )
+        for file, stamp in self._stamped():
+            length, ratio = stamp[0], _ratio(file)
+            is_tiny = are_many and length * ratio < min(_TINY_BYTES, n_bytes)
+            is_full = group.size >= n_bytes or not zlib.crc32(os.fsencode(file.path)) % 512
+            if group.files and (is_full or not is_tiny):
+                yield group
+                group = _Files(0, n_bytes, [])
+            if is_tiny:
+                group.files.append((file, stamp))
+                group.size += length * ratio
+                continue
+            for start, stop in pairwise([0, *file.cuts(length, n_bytes // ratio or 1), length]):
+                span = (start, stop) if stop - start < length else None
+                yield _Files((stop - start) * ratio, n_bytes, [(file, stamp)], span)
+        if group.files:
+            yield group
+
+    def _arrays(self, n_bytes: int, skipped: Skipped) -> Iterator[pa.Array]:
+        return _Files(0, n_bytes, self._stamped())._arrays(skipped)
 
     def __repr__(self) -> str:
         count = len(self._files)
         files = repr(os.path.basename(self._files[0].path)) if count == 1 else f"{count:,} files"
         return f"TextSource({files})"
 
-# %% ../../nbs/io/06_sources.ipynb #90a1f77f
-def _slice(column: Any, start: int, stop: int) -> list:
+# %% ../../nbs/io/06_sources.ipynb #1f298e74
+def _slice(column: Any, start: int, stop: int) -> list | pa.Array:
     values = getattr(column, "iloc", column)[start:stop]
-    if hasattr(values, "to_pylist"):
-        return values.to_pylist()
+    if isinstance(values, pa.Table):  # Of a dataset with one column
+        values = values.column(0)
+    elif getattr(getattr(values, "dtype", None), "storage", None) == "pyarrow":  # Of pandas
+        values = pa.array(values)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
@@ -183,35 +269,44 @@ def is_column(values: object) -> bool:
     return isinstance(values, list | tuple) or (is_known and can_slice)
 
 
+def _size_of(value: object) -> int:
+    return len(value) + 1 if isinstance(value, str) else 1
+
+
+def _checked(runs: Iterable, options: ReadOptions, skipped: Skipped) -> Iterator[pa.Array]:
+    row = 0
+    for values in runs:
+        locate = lambda index: Place(None, row + index)  # noqa: B023, E731
+        yield as_strings(values, locate, skipped, options.missing, options.on_error)
+        row += len(values)
+
+# %% ../../nbs/io/06_sources.ipynb #3ba02bd1
 class ColumnSource(TextSource):
     "The texts of a list, an array or a table's column."
 
-    def __init__(self, column: Any, missing: str = "error") -> None:
-        self._column, self._missing = column, missing
+    def __init__(self, column: Any, options: ReadOptions) -> None:
+        self._column, self._options = column, options
 
-    def _values(self) -> Iterator[object]:
-        starts = range(0, len(self._column), 1024)
-        return chain.from_iterable(_slice(self._column, start, start + 1024) for start in starts)
+    def _slices(self, n_bytes: int) -> Iterator[list | pa.Array]:
+        count = len(self._column)
+        step = min(max(n_bytes * count // max(self.size, 1), 1) + 1, 2**13)
+        return (_slice(self._column, start, start + step) for start in range(0, count, step))
 
-    def __iter__(self) -> Iterator[str]:
-        return only_texts(self._values(), self._missing)
+    def _arrays(self, n_bytes: int, skipped: Skipped) -> Iterator[pa.Array]:
+        return _checked(self._slices(min(n_bytes, 2**20)), self._options, skipped)
 
     @cached_property
     def size(self) -> int:
         count = len(self._column)
         starts = range(0, count, max(count // 64, 16))  # A sample, of 16 rows in each of 64 places
-        sample = [value for start in starts for value in _slice(self._column, start, start + 16)]
-        total = sum(len(value) + 1 for value in sample if isinstance(value, str))
-        return total * count // max(len(sample), 1)
+        runs = [_slice(self._column, start, start + 16) for start in starts]
+        sample = [v for run in runs for v in (run if isinstance(run, list) else run.to_pylist())]
+        return sum(map(_size_of, sample)) * count // max(len(sample), 1)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self._missing.encode())
-        for value in self._values():
-            # UTF-8 has no byte 0xFE or 0xFF, so these can't be mistaken for text.
-            is_text = isinstance(value, str)
-            digest.update(str(value).encode(errors="surrogatepass") if is_text else b"\xfe")
-            digest.update(b"\xff")
-        return digest.hexdigest()
+        lenient, skipped = replace(self._options, missing="skip", on_error="skip"), Skipped()
+        digest = _digest(_checked(self._slices(2**20), lenient, skipped))
+        return f"{digest} {self._options.missing} {self._options.on_error} {sorted(skipped)}"
 
     def __repr__(self) -> str:
         return f"TextSource({len(self._column):,} rows)"
@@ -220,15 +315,14 @@ class ColumnSource(TextSource):
 class StreamSource(TextSource):
     "The texts of any iterable."
 
-    def __init__(self, values: Iterable, missing: str = "error") -> None:
-        self._values, self._missing, self._is_used = values, missing, False
+    def __init__(self, values: Iterable, options: ReadOptions) -> None:
+        self._values, self._options, self._is_used = values, options, False
 
-    def __iter__(self) -> Iterator[str]:
-        # A generator, so that asking for an iterator and dropping it uses nothing up.
+    def _arrays(self, n_bytes: int, skipped: Skipped) -> Iterator[pa.Array]:
         if self._is_used and isinstance(self._values, Iterator):
             raise ValueError("these texts come from an iterator that is used up; pass a list")
         self._is_used = True
-        yield from only_texts(self._values, self._missing)
+        return _checked(_runs(self._values, _size_of, min(n_bytes, 2**20)), self._options, skipped)
 
     @property
     def size(self) -> None:
