@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from ..corpus.core import TokenCorpus
-from .labels import class_id, declared_classes, find_classes
+from .text_labels import class_id, declared_classes, find_classes
 from ..io.conll import read_conll
 from ..io.files import extension
 from ..loaders.tasks import Examples, Task, as_list, as_text, each_row

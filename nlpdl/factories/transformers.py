@@ -19,9 +19,9 @@ from fastai.torch_core import default_device
 
 from ..checks import as_limit
 from .chats import Chats
-from .labels import Labels
 from .language import Causal, Masked, Seq2Seq
 from .tags import Tags
+from .text_labels import Labels
 from ..io.columns import find_column
 from ..io.files import extension
 from ..io.frames import parse_flags

@@ -20,8 +20,8 @@ from fastai.metrics import accuracy, accuracy_multi, rmse
 from fastai.optimizer import OptimWrapper
 from fastai.torch_core import get_model, rank_distrib, to_device
 
-from ..factories.labels import Labels
 from ..factories.tags import Tags, marks_entities
+from ..factories.text_labels import Labels
 from ..factories.transformers import TransformerDataLoaders
 from ..loaders.tasks import Task
 from .pretrained import load_pretrained
