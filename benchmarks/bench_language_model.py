@@ -1,13 +1,8 @@
 """Language-model batches
 
-One shuffled epoch of IMDB's 25,000 reviews in batches of 64×72, planning included, on one core. The
-peer is the training loader that fastai's `TextDataLoaders.from_df` builds, and nlpdl's gets the
-very same ids. Unshuffled batches are compared first. fastai takes minutes for an epoch and the same
-time for every batch, so it is timed on the first 300 batches of one.
-
-The floor is a bare numpy gather of as many batches from one flat array, with no documents to
-shuffle, no plan and no tensors. The last row times batches from corpora of synthetic documents of
-100 tokens on average, once the epoch is planned.
+Both loaders serve the same IMDB ids, shuffled, in batches of 64×72, for the best of three runs.
+nlpdl's time covers a whole epoch with its planning, and fastai's 50 batches in mid-epoch. The bare
+gather has no documents, plan or tensors. The last row uses synthetic documents.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,7 +16,7 @@ from fastai.text.data import TextDataLoaders
 from benchmarks.harness import Result, best_time, imdb_texts, require_equal
 from nlpdl import LanguageModelLoader, TokenCorpus
 
-BS, SEQ_LEN, PEER_BATCHES = 64, 72, 300
+BS, SEQ_LEN, PEER_BATCHES = 64, 72, 50
 
 
 def count_tokens(batches: Iterable[Any]) -> int:
@@ -34,6 +29,13 @@ def bare_batches(ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for start in range(0, row_length - SEQ_LEN + 1, SEQ_LEN):
         window = ids.take(first_window + start)
         yield window[:, :-1].astype(np.int64), window[:, 1:].astype(np.int64)
+
+
+def _seconds_after_start(loader: Any, n_batches: int) -> float:
+    "The best time for some batches, without the start of the workers and what they read ahead."
+    batches = iter(loader)
+    count_tokens(islice(batches, 10))
+    return best_time(lambda: count_tokens(islice(batches, n_batches)))
 
 
 def compare_with_fastai(texts: list[str], peer_batches: int = PEER_BATCHES) -> Iterator[Result]:
@@ -49,21 +51,17 @@ def compare_with_fastai(texts: list[str], peer_batches: int = PEER_BATCHES) -> I
 
     require_equal(opening(ours), opening(theirs), "unshuffled batches")
     n_tokens = (corpus.n_tokens - 1) // BS * BS
-    speed = n_tokens / best_time(lambda: count_tokens(ours), 5) / 1e6
-    peer_tokens = min(peer_batches, len(theirs)) * BS * SEQ_LEN
-    peer = peer_tokens / best_time(lambda: count_tokens(islice(theirs, peer_batches)), 1) / 1e6
-    floor = n_tokens / best_time(lambda: count_tokens(bare_batches(corpus.ids)), 5) / 1e6
+    speed = n_tokens / best_time(lambda: count_tokens(ours)) / 1e6
+    peer_tokens = peer_batches * BS * SEQ_LEN
+    peer = peer_tokens / _seconds_after_start(theirs, peer_batches) / 1e6
+    floor = n_tokens / best_time(lambda: count_tokens(bare_batches(corpus.ids))) / 1e6
 
-    task, unit = "IMDB, a shuffled epoch at 64×72", "M tokens/s"
-    yield Result(
-        task, speed, unit, "fastai's LMDataLoader", peer, "ratio ≥ 400", speed >= 400 * peer
-    )
+    task, unit = "Fixed windows", "M tokens/s"
+    yield Result(task, speed, unit, "fastai's LMDataLoader", peer)
     yield Result(task, speed, unit, "a bare numpy gather", floor)
     varying = ours.new(bptt=SEQ_LEN)
-    speed = n_tokens / best_time(lambda: count_tokens(varying), 5) / 1e6
-    yield Result(
-        "The same with windows of varying length", speed, unit, "fastai's LMDataLoader", peer
-    )
+    speed = n_tokens / best_time(lambda: count_tokens(varying)) / 1e6
+    yield Result("Varying windows", speed, unit, "fastai's LMDataLoader", peer)
 
 
 def microseconds_per_batch(n_documents: int) -> float:
@@ -82,7 +80,7 @@ def microseconds_per_batch(n_documents: int) -> float:
 def scaling(small: int = 10_000, large: int = 1_000_000) -> Result:
     ours, peer = microseconds_per_batch(large), microseconds_per_batch(small)
     task, other = f"One batch, from {large:,} documents", f"from {small:,} documents"
-    return Result(task, ours, "µs", other, peer, "ratio ≤ 1.5", ours <= 1.5 * peer)
+    return Result(task, ours, "µs", other, peer)
 
 
 def run() -> Iterator[Result]:

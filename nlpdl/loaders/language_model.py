@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,38 +41,29 @@ class LanguageModelType(Enum):
 _BLOCK_TOKENS = 2**16
 
 
-def _block(
-    corpus: TokenCorpus, plan: WindowPlan, first: int, stop: int, lm_type: LanguageModelType
-) -> np.ndarray:
-    "The tokens of the windows from `first` to `stop`."
+class _Block(NamedTuple):
+    plan: WindowPlan | None
+    windows: range
+    edges: list[int]  # Of those windows, among the `ids`
+    ids: np.ndarray  # `[rows, tokens]`, and a last axis for two directions
+
+
+def _read_block(
+    corpus: TokenCorpus, plan: WindowPlan, first: int, kind: LanguageModelType
+) -> _Block:
+    count = max(_BLOCK_TOKENS * len(plan) // (len(plan.rows) * int(plan.edges[-1])), 1)
+    stop = min(first + count, len(plan))
 
     def read(backward: bool) -> np.ndarray:
         ids = corpus.gather(*plan.pieces(first, stop, backward=backward))
         return ids.reshape(len(plan.rows), -1)[:, :: -1 if backward else 1]
 
-    if lm_type is LanguageModelType.BiLM:
-        return np.stack([read(False), read(True)], axis=-1)
-    return read(lm_type is LanguageModelType.BwdLM)
-
-
-class _Windows:
-    "A plan's windows, cut from the block that was read last."
-
-    def __init__(self, corpus: TokenCorpus, plan: WindowPlan, lm_type: LanguageModelType) -> None:
-        self.corpus, self.plan, self.lm_type = corpus, plan, lm_type
-        self.read: tuple[range, list[int], Any] = range(0), [], None
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        indices, edges, block = self.read
-        if index not in indices:
-            plan = self.plan
-            count = max(_BLOCK_TOKENS * len(plan) // (len(plan.rows) * int(plan.edges[-1])), 1)
-            indices = range(index, min(index + count, len(plan)))
-            edges = (plan.edges[index : indices.stop + 1] - plan.edges[index]).tolist()
-            block = _block(self.corpus, plan, index, indices.stop, self.lm_type)
-            self.read = indices, edges, block
-        begin, end = edges[index - indices.start], edges[index - indices.start + 1]
-        return block[:, begin:end].astype(np.int64), block[:, begin + 1 : end + 1].astype(np.int64)
+    if kind is LanguageModelType.BiLM:
+        ids = np.stack([read(False), read(True)], axis=-1)
+    else:
+        ids = read(kind is LanguageModelType.BwdLM)
+    edges = plan.edges[first : stop + 1] - plan.edges[first]
+    return _Block(plan, range(first, stop), edges.tolist(), ids)
 
 # %% ../../nbs/loaders/06_language_model.ipynb #e6a99afe
 _DEFAULT_BPTT = 70
@@ -173,8 +164,8 @@ class LanguageModelLoader(Loader):
         return as_corpus(self.dataset)
 
     @cached_property
-    def _windows(self) -> _Windows | None:
-        return None
+    def _block(self) -> _Block:
+        return _Block(None, range(0), [], np.empty(0))
 
     @property
     def n_items(self) -> int:
@@ -184,7 +175,7 @@ class LanguageModelLoader(Loader):
     def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
         if not len(self._corpus):
             return np.empty(0, np.int64)
-        row_length = _row_length(self._corpus, self.n_items, self.world_size)
+        row_length = _row_length(self._corpus, self.bs, self.world_size)
         if self.seq_len is not None:
             return fixed_window_lengths(row_length, int(self.seq_len), training=self.training)
         return window_lengths(
@@ -206,9 +197,11 @@ class LanguageModelLoader(Loader):
 
     def gather(self, plan: WindowPlan, index: int, rng: np.random.Generator) -> tuple:
         "One window, and the same moved on by a token."
-        if self._windows is None or self._windows.plan is not plan:
-            self._windows = _Windows(self._corpus, plan, self.lm_type)
-        x, y = self._windows[index]
+        if self._block.plan is not plan or index not in self._block.windows:
+            self._block = _read_block(self._corpus, plan, index, self.lm_type)
+        _, windows, edges, ids = self._block
+        begin, end = edges[index - windows.start], edges[index - windows.start + 1]
+        x, y = ids[:, begin:end].astype(np.int64), ids[:, begin + 1 : end + 1].astype(np.int64)
         y = y.reshape(-1, *y.shape[2:]) if self.flatten_y else y
         return as_tensor(x, LMTensorText), as_tensor(y, TensorText)
 

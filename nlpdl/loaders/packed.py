@@ -16,10 +16,10 @@ from fastcore.foundation import L
 
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
-from ..display import Table, shorten
+from ..display import Table
 from .base import Loader, as_tensor
 from .datasets import as_columns, as_corpus, as_dataset
-from .fields import Field, TokenLabels, spare_id
+from .fields import Field, TokenLabels, pad_idx_of
 from .showing import as_cell
 from ..plans.batches import IGNORED, Batches
 from ..plans.packing import PackedRows, pack_sequences
@@ -68,7 +68,7 @@ class PackedLoader(Loader):
         dataset = as_dataset(dataset, targets)
         _token_targets(dataset)
         if pad_idx is None:
-            pad_idx = spare_id(as_corpus(dataset)) or 0
+            pad_idx = pad_idx_of(as_corpus(dataset)) or 0
         self.seq_len = whole_number("seq_len", seq_len)
         self.pad_idx = whole_number("pad_idx", pad_idx, least=0)
         super().__init__(dataset, bs, shuffle, **kwargs)
@@ -153,8 +153,8 @@ class PackedLoader(Loader):
             results = self._documents((*batch[:2], predicted), max_n)
             lines = [(*line, result[2]) for line, result in zip(lines, results, strict=True)]
             headings = ["row", "input", "target", "predicted"]
-        cells = [[as_cell(cell, trunc_at) for cell in line[: len(headings)]] for line in lines]
-        return Table([[shorten(str(cell), 500) for cell in line] for line in cells], headings)
+        rows = [[as_cell(cell, trunc_at) for cell in line[: len(headings)]] for line in lines]
+        return Table(rows, headings)
 
 # %% ../../nbs/loaders/09_packed.ipynb #ef48d06a
 def packed_attention_mask(

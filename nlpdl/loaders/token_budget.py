@@ -25,7 +25,7 @@ from .base import as_tensor
 from .budget import BudgetLoader
 from .datasets import Column, as_columns, as_dataset
 from .delivery import rows_of
-from .fields import DEFAULT_PAD_IDX, Field, TokenLabels, pad_idx_of, spare_id
+from .fields import Field, TokenLabels, pad_idx_of
 from ..plans.batches import IGNORED, Batches
 from ..plans.cursor import digest
 
@@ -51,28 +51,30 @@ def _item_lengths(columns: list[Column], *, shapes: bool, segments: bool) -> np.
         )
     return texts[0] if len(texts) == 1 else np.maximum.reduce(texts)
 
-
-def _target_padding(targets: list[Column], pad_idx: int | None) -> int | None:
-    "What pads the targets unless the user says so: never an id that a real target may have."
-    texts = [column for column in targets if isinstance(column, TokenCorpus)]
-    if not texts:
-        return None if all(map(torch.is_tensor, targets)) else IGNORED
-    if pad_idx is not None:
+# %% ../../nbs/loaders/08_token_budget.ipynb #fd7c9a82
+def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
+    texts = [column for column in columns if isinstance(column, TokenCorpus)]
+    pad_idx = pad_idx_of(texts[0 if is_input else -1]) if texts else None
+    if pad_idx is not None or all(map(torch.is_tensor, columns)):
         return pad_idx
-    return IGNORED if (spare := spare_id(texts[-1])) is None else spare
+    if is_input:
+        raise ValueError(
+            "the vocab has no padding token; pass pad_idx= with an id that no text holds"
+        )
+    return IGNORED
 
 
 def _warn_if_ambiguous(ids: np.ndarray, field: Field, corpus: TokenCorpus) -> None:
-    "fastai's classifier masks by id, and without a vocab the default id is only a guess."
-    is_guess = field.pad == DEFAULT_PAD_IDX and corpus.vocab is None
-    if (is_guess or field.layout == "chunks") and np.count_nonzero(ids == field.pad):
+    is_default = field.layout == "chunks" or field.pad == pad_idx_of(corpus)
+    if is_default and np.count_nonzero(ids == field.pad):
+        setting = "pad_idx" if field.name == "text" else "target_pad_idx"
         warnings.warn(
-            f"a text holds the id {field.pad}, with which the batches are padded, so a model will "
-            "take it for padding; pass pad_idx= with an id that no text holds",
+            f"a {field.name} holds the id {field.pad}, which also pads the batches, so a model may "
+            f"take it for padding; pass {setting}= with an id that no {field.name} holds",
             stacklevel=2,
         )
 
-
+# %% ../../nbs/loaders/08_token_budget.ipynb #2c7f8247
 def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
     labels = labels if labels.is_floating_point() else labels.long()  # A bool can't hold -100.
     filler = labels.new_full((n_rows - len(labels), *labels.shape[1:]), IGNORED)
@@ -137,13 +139,14 @@ class TokenBudgetLoader(BudgetLoader):
         dataset = as_dataset(dataset, targets)
         columns, n_inputs = as_columns(dataset), getattr(dataset, "n_inp", 1)
         if len(dataset):  # An empty one, as in an exported learner, keeps the settings as they are.
-            texts = [column for column in columns if isinstance(column, TokenCorpus)]
-            if target_pad_idx is None:
-                target_pad_idx = _target_padding(columns[n_inputs:], pad_idx)
-            elif all(map(torch.is_tensor, columns[n_inputs:])):
+            outputs = columns[n_inputs:]
+            if all(map(torch.is_tensor, outputs)):
                 target_pad_idx = None
-            if pad_idx is None and texts:
-                pad_idx = pad_idx_of(texts[0])
+            elif target_pad_idx is None:
+                shares_id = pad_idx is not None and isinstance(outputs[-1], TokenCorpus)
+                target_pad_idx = pad_idx if shares_id else _default_padding(outputs, is_input=False)
+            if pad_idx is None:
+                pad_idx = _default_padding(columns, is_input=True)
         self.padding, self.seq_len = padding, seq_len
         self.pad_idx = None if pad_idx is None else whole_number("pad_idx", pad_idx, IGNORED)
         if target_pad_idx is not None:
@@ -212,7 +215,7 @@ class TokenBudgetLoader(BudgetLoader):
         values = corpus.gather(items, 0, lengths, field)
         if pad is not None:
             layout = replace(layout, pad=pad)
-        elif layout.name == "text" and field is None:
+        elif field is None:
             _warn_if_ambiguous(values, layout, corpus)
         if not self.shapes:
             return layout.lay_out(values, lengths)

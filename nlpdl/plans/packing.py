@@ -54,7 +54,7 @@ class PackedRows(Sequence[np.ndarray]):
     @property
     def n_tokens(self) -> int:
         "The tokens in all rows."
-        return int(self._pieces.lengths[self._rows.order].sum())
+        return int(self.lengths.sum())
 
     @cached_property
     def lengths(self) -> np.ndarray:
