@@ -44,7 +44,7 @@ docs: $(INSTALLED)
 
 $(INSTALLED): settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[hf,sentencepiece,transformers,dask,ddp,dev]"
+	$(BIN)/pip install --quiet -e ".[hf,sentencepiece,transformers,s3,dask,ddp,dev]"
 	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_TOKENIZERS_1)" "tokenizers>=1,<2"
 	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_NEWEST_FASTCORE)" fastcore
 	touch $@
