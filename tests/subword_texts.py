@@ -3,7 +3,7 @@
 import random
 
 _CHARACTERS = "abZ19.,'-<>[]`\t\n\r\0\x1f\x7f\x85\xa0\xad´¨é\u0301\u0600\u0d4e\u200b\u200d\u2003"
-_WIDE = "\u2028\u3000▁\ufffd\ufeff好ｶﾞﷺΣİ😀🏻ि"
+_WIDE = "\u2028\u3000▁\ufffd\ufeff好ｶﾞﷺΣİſ😀🏻ि"
 _WORDS = ["'s", "''", "the", "<mask>", "[SEP]", "</s>", "＜/s＞", "<|endoftext|>", "<extra_id_1>"]
 
 

@@ -175,6 +175,13 @@ SAFE = {
         )
     },
     "stripping token": {"lstrip": True, "rstrip": True},
+    "token across punctuation": {"pre": BYTES, "content": "b.a"},
+    "lowered token": {
+        "pre": BYTES,
+        "normalizer": {"type": "Lowercase"},
+        "content": "b.a",
+        "normalized": True,
+    },
     "whole word token": {"single_word": True},
     "token of spaces": {"content": "  "},
 }
@@ -196,7 +203,10 @@ UNSAFE = {
 
 @pytest.mark.parametrize("case", [*SAFE, *UNSAFE])
 def test_the_shortcut_is_taken_only_where_it_is_exact(case):
-    own, texts = home_made(**(SAFE | UNSAFE)[case]), awkward_texts(1500, ["a b", "a a"])
+    own, texts = (
+        home_made(**(SAFE | UNSAFE)[case]),
+        awkward_texts(1500, ["a b", "a a", "b.a", "B.A"]),
+    )
     tok = Tokenize(own)
     expected = [encoding.ids for encoding in own.encode_batch(texts)]
     assert ids_of(tok.batch(texts, 0)) == expected

@@ -22,11 +22,9 @@ import pyarrow.compute as pc
 
 from ..checks import whole_number
 from ..display import Table, shorten
-from ..io.readers import as_source
 from . import vocab_files
 from .rules import SPECIAL_TOKENS
 from .special import usual_token
-from .tokenize import as_tokenize
 
 # %% ../../nbs/text/03_vocab.ipynb #bb9536d6
 def _checked_tokens(tokens: Iterable[str]) -> list[str]:
@@ -100,7 +98,10 @@ class Vocab(list[str]):
             raise ValueError(
                 f"max_vocab={max_vocab} is less than the {len(first):,} reserved tokens"
             )
+        # These are slow to import, and a program that only loads a vocab needs none of them.
+        from nlpdl.io.readers import as_source
         from nlpdl.text.counting import count_tokens
+        from nlpdl.text.tokenize import as_tokenize
 
         source = as_source(source)
         tok = as_tokenize(tok).fit(source)
