@@ -52,7 +52,9 @@ def test_ids_survive_or_the_token_is_refused_by_name(file, tokens, format):
         assert Vocab.load(file, format) == vocab
 
 
-@pytest.mark.parametrize("name", ["vocab.txt", "vocab.json", "vocab.txt.gz", "new/vocab.json.gz"])
+@pytest.mark.parametrize(
+    "name", ["vocab.txt", "vocab.json", "new/vocab.json.gz", "vocab.txt.zst", "vocab.zip"]
+)
 def test_the_name_chooses_the_format(tmp_path, name):
     Vocab(["\xa0", "\u2028", "007", "NA"]).save(tmp_path / name)
     assert Vocab.load(tmp_path / name) == ["\xa0", "\u2028", "007", "NA"]

@@ -252,7 +252,7 @@ class Tokenize(Transform):
         n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
         *,
         first_row: int = 0,  # The number that errors give the first text
-        engine: Any = None,  # From `splitter.engine()`, to remember words from call to call
+        engine: Any = None,  # From `engine()`, to remember words from call to call
     ) -> TokenBatch:  # A sequence with a list of tokens for each text
         "Tokenize many texts, each exactly as it would be alone."
         texts, n_workers = _checked_texts(texts, first_row), worker_count(n_workers)
@@ -271,11 +271,16 @@ class Tokenize(Transform):
             batch = map_tokens(batch, rule if rule is show_spaces else partial(apply_rules, [rule]))
         return batch
 
+    def engine(self) -> Any:
+        "A new table of words for several calls of `batch` to share, or None if there is no use."
+        self.splitter.take_rules(self.rules)  # They decide what the engine does
+        return self.splitter.engine()
+
     def _split(self, texts: list[str] | pa.Array, n_workers: int, engine: Any = None) -> TokenBatch:
         if rules := self.splitter.take_rules(self.rules):
             texts = [apply_rules(rules, text) for text in _as_list(texts)]
         with _without_stopping():
-            if engine := engine or self.splitter.engine():
+            if engine := engine or self.engine():
                 strings = pa.array(texts, pa.large_string()) if isinstance(texts, list) else texts
                 batch = engine.batch(strings, n_workers)
             else:

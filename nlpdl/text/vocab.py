@@ -22,6 +22,7 @@ import pyarrow.compute as pc
 
 from ..checks import whole_number
 from ..display import Table, shorten
+from ..io.remote import is_url
 from . import vocab_files
 from .rules import SPECIAL_TOKENS
 from .special import usual_token
@@ -126,6 +127,8 @@ class Vocab(list[str]):
         format: str | None = None,  # By default "json" for a name in `.json`, and otherwise "lines"
     ) -> None:
         "Write a vocab file. A format that would lose a token or move an id refuses."
+        if is_url(str(path)):
+            raise ValueError(f"{path!r} is a URL; save the vocab to a local file, and copy that")
         fields = vocab_files.Fields(self, **vocab_fields(self))
         vocab_files.write_fields(fields, Path(path).expanduser(), format)
 

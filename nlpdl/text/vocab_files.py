@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from ..atomic import atomic_write
-from ..io.files import PathLike, extension, is_compressed, read_text
+from ..io.files import PathLike, extension, read_text
 
 # %% ../../nbs/text/04_vocab_files.ipynb #3ea601de
 class Fields(NamedTuple):
@@ -244,7 +244,8 @@ def _as_lines(fields: Fields, format: str) -> bytes:
 def _compressed(content: bytes, name: str) -> bytes:
     import fsspec
 
-    compression = fsspec.utils.infer_compression(name)
+    if (compression := fsspec.utils.infer_compression(name)) is None:
+        return content
     with TemporaryDirectory() as folder:
         with fsspec.open(file := Path(folder, "vocab"), "wb", compression=compression) as stream:
             stream.write(content)
@@ -255,8 +256,7 @@ def write_fields(fields: Fields, file: Path, format: str | None) -> None:
     "Write a vocab file, whole or not at all, and compressed if its name says so."
     format = _named_format(file, format) or "lines"
     content = fields_to_json(fields) if format == "json" else _as_lines(fields, format)
-    if is_compressed(file.name):
-        content = _compressed(content, file.name)
+    content = _compressed(content, file.name)
     is_device = file.exists() and not file.is_file()  # A rename would replace it, or a pipe
     with file.open("wb") if is_device else atomic_write(file) as stream:
         stream.write(content)
