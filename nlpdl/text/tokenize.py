@@ -201,8 +201,6 @@ class Tokenize(Transform):
         "Whether threads can't share the work, as with your own rules and tokenizers."
         return self.splitter.runs_in_python or bool(self.splitter.take_rules(self.rules))
 
-    _runs_in_python = runs_in_python
-
     @property
     def has_own_code(self) -> bool:
         "Whether a rule or the tokenizer is your own code, which nlpdl can't compare with another."

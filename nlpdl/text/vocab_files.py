@@ -93,12 +93,6 @@ def fields_to_json(fields: Fields) -> bytes:
         errors="backslashreplace"
     )
 
-
-def __getattr__(name: str) -> Any:
-    if name not in ("vocab_from_json", "vocab_to_json"):
-        raise AttributeError(name)
-    return getattr(__import__("nlpdl.text.vocab", fromlist=[name]), name)
-
 # %% ../../nbs/text/04_vocab_files.ipynb #ae08e832
 _NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _CSV_COUNT = re.compile(r"[,;] ?[0-9]+$")
