@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from ...kernels import NO_FORK
 from ...ragged import offsets_of
 from ..engine.core import Answers, Engine
+from ..engine.strings import bytes_and_bounds, strings_between
 from ..special import Roles
 from .base import Options, is_named
 from nlpdl.text.splitters.subwords import (
@@ -94,10 +95,14 @@ def _ties_of(processor: Any, pieces: list[str]) -> Ties | None:
     if (scores[is_ordinary] >= 0).any() or not set("".join(ordinary)) <= ordinary - {"\0"}:
         return None
     spellings[is_unknown], spellings[is_never_given] = "\0", ""
-    return Ties(spellings.tolist(), np.where(is_ordinary, scores, 0))
+    return Ties(spellings.tolist(), np.where(is_ordinary, scores, 0), processor.unk_id())
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #c212604a
 _GROUP_WORDS = 32
+
+
+def _encoder(processor: Any) -> Any:
+    return getattr(processor, "encode_as_numpy", processor.encode)  # Older releases give only lists
 
 
 class _Shortcut:
@@ -114,22 +119,20 @@ class _Shortcut:
 
     def _answer(self, words: pa.Array) -> Answers:
         is_solid = are_solid(words)
-        solid = self._encode(chosen(words, is_solid), _GROUP_WORDS)
-        others = self._encode(chosen(words, ~is_solid), 1)
+        solid = self._encode(words.filter(is_solid), _GROUP_WORDS)
+        others = self._encode(words.filter(~is_solid), 1)
         return with_edges(words, *interleave(is_solid, solid, others))
 
-    def _encode(self, words: list[str], group_size: int) -> Rows:
-        starts = range(0, len(words), group_size)
-        texts = ["".join(words[i : i + group_size]).removeprefix(" ") for i in starts]
-        ids, lengths = flatten(self._processor.encode(texts, num_threads=1) if texts else [])
+    def _encode(self, words: pa.Array, group_size: int) -> Rows:
+        data, bounds = bytes_and_bounds(words)
+        groups = strings_between(data, np.append(bounds[:-1:group_size], len(data))).to_pylist()
+        texts = [group.removeprefix(" ") for group in groups]
+        ids, lengths = flatten(_encoder(self._processor)(texts, num_threads=1) if texts else [])
         if group_size > 1:
             lengths = np.diff(np.flatnonzero(self._starts_word[ids]), append=len(ids))
             if len(lengths) != len(words):
                 return self._encode(words, 1)
-        if self._ties is None:
-            return ids, lengths
-        normalize, unk = self._processor.normalize, self._processor.unk_id()
-        return self._ties.mark((ids, lengths), group_size, unk, lambda i: len(normalize(words[i])))
+        return self._ties.mark(words, (ids, lengths), group_size) if self._ties else (ids, lengths)
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
         batch, vocab = self._engine.batch(texts, n_threads), self._splitter.vocab
@@ -204,8 +207,7 @@ class SentencePieceSplitter(SubwordSplitter):
         return self._roles
 
     def encode(self, texts: list[str], n_workers: int = 0) -> list[Any]:
-        encode = getattr(self.processor, "encode_as_numpy", self.processor.encode)
-        return encode(texts, num_threads=max(n_workers, 1), **self._adds)
+        return _encoder(self.processor)(texts, num_threads=max(n_workers, 1), **self._adds)
 
     def decode(self, ids: list[int]) -> str:
         return self.processor.decode(ids)

@@ -6,10 +6,10 @@
 __all__ = ['Ties']
 
 # %% ../../../nbs/text/splitters/10_ties.ipynb #4633f2e2
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...kernels import compiled
@@ -84,8 +84,9 @@ class Ties:
         self,
         spellings: list[str],  # Of each id: NUL if it stands for unknown text, "" if never given
         scores: np.ndarray,  # Negative for ordinary pieces
+        unk: int,  # The id of a run of unknown characters
     ) -> None:
-        self.n_ids = len(spellings) + 1 + _N_LEVELS
+        self.n_ids, self._unk = len(spellings) + 1 + _N_LEVELS, unk
         self._spellings = as_strings(spellings)
         self._n_characters = pc.utf8_length(self._spellings).to_numpy()
         penalty = _UNKNOWN_PENALTY - scores.min()
@@ -99,18 +100,20 @@ class Ties:
 
     def mark(
         self,
-        rows: Rows,  # Of words
+        words: pa.Array,
+        rows: Rows,  # Their ids
         group_size: int,  # Words that SentencePiece was given as one text
-        unk: int,  # The id of a run of unknown characters
-        measure: Callable[[int], int],  # The characters in this word, once normalized
     ) -> Rows:
         "The rows, each with its marks at the end."
         ids, lengths = rows
         offsets, owners = offsets_of(lengths), np.arange(len(lengths)).repeat(lengths)
         n_tokens, n_hidden = len(self._spellings), np.zeros(len(lengths), np.int64)
-        if len(unknown := np.unique(owners[ids == unk])):
-            n_shown = np.bincount(owners, self._n_characters[ids])[unknown]
-            n_hidden[unknown] = list(map(measure, unknown.tolist())) - n_shown
+        unknown = np.unique(owners[ids == self._unk])
+        most_characters = pc.binary_length(
+            pc.utf8_normalize(words.take(unknown), "NFKC")
+        ).to_numpy()
+        n_shown = np.diff(offsets_of(self._n_characters[ids])[offsets])[unknown]
+        n_hidden[unknown] = np.maximum(most_characters + 1 - n_shown, 0)
         groups = np.arange(len(lengths)) // group_size
         costs = (
             np.bincount(owners, self._costs[ids], len(lengths)) + n_hidden * self._costs[n_tokens]
