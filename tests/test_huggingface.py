@@ -17,6 +17,7 @@ from subword_texts import awkward_texts, ids_of
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus.store import scratch_folder, write_store
+from nlpdl.text.splitters import backends
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 ROBERTA, T5 = "FacebookAI/roberta-base", "google-t5/t5-small"
@@ -121,7 +122,8 @@ def test_a_definition_that_tokenizers_cannot_read_leaves_the_ids_usable(tmp_path
 def test_the_shortcut_gives_a_pretrained_tokenizers_ids(name, special, texts):
     "MiniLM's definition is BERT's, and DistilGPT2's is GPT-2's."
     tok, texts = Tokenize(name), texts[:15] + awkward_texts(1000)
-    assert tok.splitter.engine() is not None and tok.special_ids() == special
+    is_fast_by_itself = not IS_CLASSIC and '"merges"' in tok.settings()["definition"]
+    assert (tok.engine() is None) == is_fast_by_itself and tok.special_ids() == special
     own = ready(tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")))
     assert ids_of(tok.batch(texts)) == [encoding.ids for encoding in own.encode_batch(texts)]
 
@@ -202,7 +204,8 @@ UNSAFE = {
 
 
 @pytest.mark.parametrize("case", [*SAFE, *UNSAFE])
-def test_the_shortcut_is_taken_only_where_it_is_exact(case):
+def test_the_shortcut_is_taken_only_where_it_is_exact(case, monkeypatch):
+    monkeypatch.setattr(backends._Compiled, "has_fast_bpe", False)
     own, texts = (
         home_made(**(SAFE | UNSAFE)[case]),
         awkward_texts(1500, ["a b", "a a", "b.a", "B.A"]),

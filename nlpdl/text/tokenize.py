@@ -28,6 +28,7 @@ from ..io.files import read_text
 from ..io.readers import as_source
 from ..jobs import Parcel
 from ..parallel import parallel_chunks, worker_count
+from .checked import as_list, check_text, checked_texts, each_checked
 from .rules import Rule, apply_default_rules, own_rules, show_spaces
 from .special import SpecialIds, special_ids
 from nlpdl.text.splitters.base import (
@@ -96,43 +97,6 @@ def stored_splitter(
     splitter = restore(own)
     splitter.sep = settings["sep"]
     return splitter
-
-# %% ../../nbs/text/06_tokenize.ipynb #0b95729a
-def _check_text(text: object, name: str) -> None:
-    if not isinstance(text, str):
-        is_missing = text is None or str(text) in ("nan", "<NA>")
-        problem = "missing" if is_missing else f"of type {type(text).__name__}"
-        raise TypeError(f"{name} is {problem}, but texts must be str")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{name} has a lone surrogate, {text[error.start]!r}, at character {error.start}; "
-            'text.encode(errors="replace").decode() replaces it'
-        ) from None
-
-
-def _checked_texts(texts: Any, first_row: int) -> list[str] | pa.Array:
-    if isinstance(texts, pa.StringArray | pa.LargeStringArray) and not texts.null_count:
-        return texts.cast(pa.large_string())
-    if isinstance(texts, str | bytes | Path) or hasattr(texts, "columns"):
-        kind = type(texts).__name__
-        raise TypeError(f"batch takes several texts, such as a list or a column, not a {kind}")
-    texts = texts.to_pylist() if hasattr(texts, "to_pylist") else list(texts)
-    for row, text in enumerate(texts, first_row):
-        if not (isinstance(text, str) and text.isascii()):
-            _check_text(text, f"the text in row {row}")
-    return texts
-
-
-def _as_list(texts: list[str] | pa.Array) -> list[str]:
-    return texts if isinstance(texts, list) else texts.to_pylist()
-
-
-def _each_checked(texts: Iterable[str]) -> Iterator[str]:
-    for row, text in enumerate(texts):
-        _check_text(text, f"the text in row {row}")
-        yield text
 
 # %% ../../nbs/text/06_tokenize.ipynb #1e50fb91
 @contextmanager
@@ -223,7 +187,7 @@ class Tokenize(Transform):
     ) -> Self:
         "Train the tokenizer on `source`, if it needs that. Otherwise `source` isn't even read."
         if self.needs_fit:
-            self.splitter.fit(TrainingTexts(_each_checked(as_source(source)), self.rules))
+            self.splitter.fit(TrainingTexts(each_checked(as_source(source)), self.rules))
             self.splitter.needs_fit = False
         return self
 
@@ -234,7 +198,7 @@ class Tokenize(Transform):
     def encodes(self, text: object) -> list:
         if isinstance(text, Path):
             text = read_text(text)
-        _check_text(text, "the text")
+        check_text(text, "the text")
         text = apply_rules(self.splitter.take_rules(self.rules), str(text))
         with _without_stopping():
             return [apply_rules(self.post_rules, token) for token in self.splitter.split(text)]
@@ -253,11 +217,11 @@ class Tokenize(Transform):
         engine: Any = None,  # From `engine()`, to remember words from call to call
     ) -> TokenBatch:  # A sequence with a list of tokens for each text
         "Tokenize many texts, each exactly as it would be alone."
-        texts, n_workers = _checked_texts(texts, first_row), worker_count(n_workers)
+        texts, n_workers = checked_texts(texts, first_row), worker_count(n_workers)
         if self.needs_fit:
-            self.fit(iter(_as_list(texts)))
+            self.fit(iter(as_list(texts)))
         may_use_processes = self.runs_in_python and self.vocab is None and n_workers > 1
-        if may_use_processes and sum(map(len, texts := _as_list(texts))) > _LEAST_FOR_PROCESSES:
+        if may_use_processes and sum(map(len, texts := as_list(texts))) > _LEAST_FOR_PROCESSES:
             groups = group_by_size(texts, _GROUP)
             parts = parallel_chunks(
                 _parts_of, groups, n_workers, chunk_size=1, setup=lambda: self, progress=False
@@ -276,13 +240,13 @@ class Tokenize(Transform):
 
     def _split(self, texts: list[str] | pa.Array, n_workers: int, engine: Any = None) -> TokenBatch:
         if rules := self.splitter.take_rules(self.rules):
-            texts = [apply_rules(rules, text) for text in _as_list(texts)]
+            texts = [apply_rules(rules, text) for text in as_list(texts)]
         with _without_stopping():
             if engine := engine or self.engine():
                 strings = pa.array(texts, pa.large_string()) if isinstance(texts, list) else texts
                 batch = engine.batch(strings, n_workers)
             else:
-                batch = self.splitter.batch(_as_list(texts), n_workers)
+                batch = self.splitter.batch(as_list(texts), n_workers)
         if len(batch) != len(texts):
             raise RuntimeError(f"{self!r} gave {len(batch):,} results for {len(texts):,} texts")
         return batch

@@ -21,6 +21,8 @@ from ..vocab_files import parse_json
 class _Classic:
     "tokenizers 0.23, where padding and truncation are state, so that we copy the user's."
 
+    has_fast_bpe = False
+
     def __init__(self, tokenizer: Any, split_special: bool, is_shared: bool) -> None:
         self.definition: str | None = tokenizer.to_str()
         self.tokenizer = type(tokenizer).from_str(self.definition) if is_shared else tokenizer
@@ -37,6 +39,8 @@ class _Classic:
 
 class _Compiled:
     "tokenizers 1.0, where they are arguments, and ids come as arrays."
+
+    has_fast_bpe = True
 
     def __init__(self, tokenizer: Any, split_special: bool) -> None:
         self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
@@ -55,6 +59,7 @@ class _InPython:
     "A tokenizer of transformers that has no `tokenizers` inside, such as ByT5's."
 
     definition: str | None = None
+    has_fast_bpe = False
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer

@@ -105,7 +105,7 @@ class HuggingFaceSplitter(SubwordSplitter):
 
     def encode(self, texts: list[str], n_workers: int = 0) -> list[Any]:
         encode = self._backend.encode
-        return encode(texts) if n_workers > 1 else [encode([text])[0] for text in texts]
+        return encode(texts) if n_workers else [encode([text])[0] for text in texts]
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.tokenizer.decode(ids, skip_special_tokens=False)
@@ -113,6 +113,8 @@ class HuggingFaceSplitter(SubwordSplitter):
     def engine(self) -> Engine | None:
         definition = self._definition
         if definition is None or self._affixes is None or (glue := glue_for(definition)) is None:
+            return None
+        if self._backend.has_fast_bpe and definition["model"]["type"] == "BPE":
             return None
         answer = answer_for(self._backend, definition, self._options["split_special"], self.vocab)
         prefix, suffix = self._affixes

@@ -79,7 +79,7 @@ def chosen(strings: pa.Array, is_chosen: np.ndarray) -> list[str]:
     return strings.filter(is_chosen).to_pylist()
 
 # %% ../../../nbs/text/splitters/05_subwords.ipynb #0530b6a8
-_GROUP_CHARACTERS = 2**21
+_GROUP_CHARACTERS = 2**20
 
 
 class SubwordSplitter(Splitter):
@@ -89,7 +89,7 @@ class SubwordSplitter(Splitter):
     runs_in_python = False
 
     def encode(self, texts: list[str], n_workers: int = 0) -> list[Any]:
-        "A list or an array of ids for each text. Fewer than two workers mean this thread alone."
+        "A list or an array of ids for each text. With 0 workers, it uses this thread alone."
         raise NotImplementedError
 
     def decode(self, ids: list[int]) -> str:
