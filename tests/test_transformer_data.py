@@ -28,7 +28,10 @@ def with_cell(column, value, row=7):
 @pytest.mark.parametrize("task", ["pairs", "topics", "tags", "chats"])
 def test_every_kind_of_table_gives_the_same_rows(task, tmp_path):
     TABLE.to_parquet(tmp_path / "t.parquet")
+    TABLE.to_json(tmp_path / "t.json", orient="records", indent=1)
     TABLE.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    if task == "chats":
+        TABLE.messages.to_json(tmp_path / "bare.json", orient="records")
     arrow = pyarrow.Table.from_pandas(TABLE)
     tables = [arrow, polars.from_arrow(arrow), datasets.Dataset(arrow), TABLE.to_dict("records")]
     tables += [TABLE.set_axis(range(50, 38, -1)), *sorted(tmp_path.iterdir())]
@@ -274,6 +277,7 @@ def test_unsuitable_tokenizers_and_settings():
 @pytest.mark.parametrize("task", TASKS)
 def test_a_state_resumes_and_refuses_another_cut(task):
     dl, resumed = make_dls(task).train, make_dls(task, num_workers=int(task == "masked")).train
+    assert not len(make_dls(task, valid=TABLE[:0]).valid)
     batches = iter(dl)
     next(batches)
     resumed.load_state_dict(state := json.loads(json.dumps(dl.state_dict())))

@@ -15,7 +15,7 @@ import transformers as tf
 from fastai.callback.core import Callback
 from fastai.callback.schedule import fine_tune  # noqa: F401 (it adds the schedules)
 from fastai.callback.training import GradientAccumulation
-from fastai.interpret import ClassificationInterpretation
+from fastai.interpret import ClassificationInterpretation, Interpretation
 from fastai.learner import load_learner
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
@@ -47,6 +47,11 @@ def test_fine_tune_show_interpret_and_export(task, tmp_path, capsys):
     assert learn.validate()[0] < before
     learn.show_results(max_n=2)
     assert capsys.readouterr().out.split()[:3] == ["text", "target", "predicted"]
+    interpretation = Interpretation.from_learner(learn)
+    interpretation.plot_top_losses(7)
+    worst = learn.dls.valid.new(get_idxs=lambda: [int(interpretation.losses.argmax())])
+    text = learn.dls.decode_batch(worst.one_batch())[0][0]
+    assert repr(text)[1:-1] in capsys.readouterr().out.splitlines()[1]
 
     item = ("a cat", "sat") if task == "pairs" else "a [MASK] in Paris"
     options = {"max_new_tokens": 3} if task in ("seq2seq", "causal", "chats") else {}

@@ -1,9 +1,10 @@
 """Batches of unequal texts give what transformers gives for one example at a time."""
 
 import numpy as np
+import peft
 import pytest
 import torch
-from transformer_cases import make_learner, make_table, make_tokenizer, rows_of
+from transformer_cases import make_learner, make_model, make_table, make_tokenizer, rows_of
 
 TABLE = make_table()
 DECODERS = ["gpt2", "llama", "mistral"]
@@ -43,7 +44,7 @@ def check_gradients(learn, loss):
         assert torch.allclose(0 * theirs if ours is None else ours, theirs, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", *DECODERS, "t5", "bart"])
+@pytest.mark.parametrize("family", ["bert", "roberta", *DECODERS, "t5", "bart", "xlnet"])
 def test_classes(family):
     learn, tok = make_learner("classes", family), make_tokenizer(family)
     examples = [(tensors(tok(x), labels=row % 3), 1) for row, x in enumerate(TABLE.text)]
@@ -89,7 +90,7 @@ def test_tags(family):
     check_gradients(learn, check(learn, examples))
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("family", ["t5", "bart", "m2m_100"])
 def test_seq2seq(family):
     learn, tok = make_learner("seq2seq", family, prefix="the "), make_tokenizer(family)
     rows = [tok("the " + row.text, text_target=row.other) for row in TABLE.itertuples()]
@@ -110,6 +111,15 @@ def test_causal(family):
     written = [model.generate(**tensors(row), max_new_tokens=4)[0] for row in rows[:4]]
     expected = tok.batch_decode(written, skip_special_tokens=True)
     assert learn.generate(TABLE.text[:4], max_new_tokens=4) == expected
+
+
+def test_a_learned_prompt_shifts_no_target():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(make_model("llama", "CausalLM"), config)
+    ids = make_tokenizer("llama")(TABLE.text[0]).input_ids
+    loss = model(**tensors({"input_ids": ids}, labels=[-100, *ids[1:]])).loss
+    learn = make_learner("causal", "llama", model, data=TABLE[:1])
+    assert learn.validate()[0] == pytest.approx(loss.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])

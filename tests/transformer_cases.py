@@ -41,7 +41,7 @@ _STYLES = {
     "llama": ({"unk": "<unk>", "bos": "<s>", "eos": "</s>"}, ("<s> $A", "<s> $A <s> $B"), "left"),
     "t5": ({"pad": "<pad>", "eos": "</s>"}, ("$A </s>", "$A </s> $B </s>"), "right"),
 }
-_STYLE_OF = {"mistral": "llama", "bart": "roberta"}
+_STYLE_OF = {"mistral": "llama", "bart": "roberta", "m2m_100": "roberta", "xlnet": "t5"}
 
 
 @cache
@@ -85,13 +85,16 @@ def make_model(family, head, **options):
     own |= {"vocab_size": len(tok), "hidden_size": 16, "num_attention_heads": 2}
     own |= {"num_hidden_layers": 2}
     wide = {"intermediate_size": 32, "initializer_range": 0.3, "max_position_embeddings": 258}
+    two_stacks = {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.3}
+    two_stacks |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "max_position_embeddings": 256}
     own |= {
         "gpt2": {"initializer_range": 0.3, "n_positions": 256},
         "llama": wide | {"num_key_value_heads": 1},
         "mistral": wide | {"num_key_value_heads": 1, "sliding_window": 4},
         "t5": {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0},
-        "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.3}
-        | {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "max_position_embeddings": 256},
+        "bart": two_stacks,
+        "m2m_100": two_stacks,
+        "xlnet": {"d_model": 16, "n_head": 2, "d_head": 8, "d_inner": 32, "initializer_range": 0.3},
     }.get(family, wide)
     torch.manual_seed(0)
     config = tf.AutoConfig.for_model(family, **own | options)

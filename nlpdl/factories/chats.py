@@ -16,7 +16,7 @@ import pandas as pd
 from ..corpus.core import TokenCorpus
 from ..display import shorten
 from .language import Causal, next_tokens
-from ..loaders.tasks import Examples, as_list, each_row
+from ..loaders.tasks import Examples, Task, as_list, each_row
 
 # %% ../../nbs/factories/13_chats.ipynb #eaeb585d
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -61,6 +61,12 @@ class Chats(Causal):
     "Predict the assistant's turns."
 
     end_of_turn: str
+
+    def read(self, data: Any) -> pd.DataFrame:
+        table = Task.read(self, data)
+        if isinstance(table.columns, pd.RangeIndex):  # A JSON array of chats, with no key for them
+            return Task.read(self, [row.dropna().tolist() for _, row in table.iterrows()])
+        return table
 
     def _written(self, chat: list[dict[str, Any]], **options: Any) -> str:
         from jinja2 import TemplateError

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from fastcore.basics import listify
 
 from ..corpus.core import TokenCorpus
 from .text_labels import class_id, declared_classes, find_classes
@@ -85,7 +86,9 @@ class Tags(Task):
 
     def setup(self, tables: Sequence[pd.DataFrame]) -> None:
         tags = (each_row(_cells, table, *self.target_cols) for table in tables)
-        names = self._names or declared_classes(tables[0], *self.target_cols)
+        names = listify(self._names, use_list=True) or declared_classes(
+            tables[0], *self.target_cols
+        )
         self.classes = find_classes(chain.from_iterable(chain(*tags)), names)
         self.n_outputs = len(self.classes)
 
