@@ -441,6 +441,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'nlpdl/factories/chats.py'),
                                        'nlpdl.factories.chats.Chats.encode': ( 'factories/chats.html#chats.encode',
                                                                                'nlpdl/factories/chats.py'),
+                                       'nlpdl.factories.chats.Chats.read': ('factories/chats.html#chats.read', 'nlpdl/factories/chats.py'),
                                        'nlpdl.factories.chats.Chats.setup': ( 'factories/chats.html#chats.setup',
                                                                               'nlpdl/factories/chats.py'),
                                        'nlpdl.factories.chats.Chats.targets': ( 'factories/chats.html#chats.targets',

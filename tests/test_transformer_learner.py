@@ -3,8 +3,8 @@
 import multiprocessing
 import os
 import signal
+import sys
 from copy import deepcopy
-from pathlib import Path
 
 import numpy as np
 import peft
@@ -19,7 +19,7 @@ from fastai.interpret import ClassificationInterpretation, Interpretation
 from fastai.learner import load_learner
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
-from training_cases import torchrun
+from training_cases import LOOPBACK
 from transformer_cases import TASKS, make_dls, make_learner, make_model, make_table, make_tokenizer
 
 from nlpdl import Checkpoint, Throughput
@@ -250,23 +250,49 @@ def train(task, *callbacks):
     return learn
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks, to spare the imports")
+def forked(work, *calls):
+    "The exit codes of processes that run side by side. Forking spares them the imports."
+    processes = [multiprocessing.get_context("fork").Process(target=work, args=x) for x in calls]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(200)
+        process.kill()
+    return [process.exitcode for process in processes]
+
+
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="torch survives a fork on Linux")
+
+
+@needs_fork
 @pytest.mark.parametrize("task", ["masked", "chats"])
 def test_a_killed_run_ends_with_the_same_weights(task, tmp_path, capsys):
     for step in (3, 5):
-        arguments = (task, Checkpoint(tmp_path, every=2), Kill(step))
-        process = multiprocessing.get_context("fork").Process(target=train, args=arguments)
-        process.start()
-        process.join(100)
-        process.kill()
-        assert process.exitcode == -signal.SIGKILL
+        assert forked(train, (task, Checkpoint(tmp_path, every=2), Kill(step))) == [-signal.SIGKILL]
     resumed = train(task, Checkpoint(tmp_path, every=2))
     assert "after 4 steps" in capsys.readouterr().out
     assert not changed(resumed, weights(train(task)))
 
 
+def train_as_rank(rank, folder):
+    import fastai.distributed  # noqa: F401 (it adds `distrib_ctx`)
+
+    os.environ.update(LOOPBACK, RANK=str(rank), WORLD_SIZE="2", HF_HOME=str(folder))
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    results = {}
+    for task in ("tags", "masked"):
+        learn = make_learner(task)
+        with learn.distrib_ctx():
+            learn.fine_tune(1, 1e-3)
+            found = {"record": list(learn.validate()), "preds": learn.get_preds()[0]}
+            found["predicted"] = learn.predict("a [MASK] in Paris")
+        results[task] = found | {"model": learn.model.state_dict()}
+    torch.save(results, folder / f"rank{rank}.pth")
+
+
+@needs_fork
 def test_two_processes_agree_with_one(tmp_path):
-    torchrun(tmp_path, Path(__file__).with_name("transformer_script.py"))
+    assert forked(train_as_rank, (0, tmp_path), (1, tmp_path)) == [0, 0]
     ranks = [torch.load(tmp_path / f"rank{rank}.pth", weights_only=False) for rank in range(2)]
     for task, first in ranks[0].items():
         torch.testing.assert_close(first["model"], ranks[1][task]["model"], rtol=0, atol=0)

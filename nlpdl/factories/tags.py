@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from fastcore.basics import listify
 
 from ..corpus.core import TokenCorpus
 from .text_labels import class_id, declared_classes, find_classes
@@ -74,8 +73,8 @@ class Tags(Task):
     tokenizer_options = {"add_prefix_space": True}  # The first word is then like the others.
 
     def __init__(self, words_col: Any, tags_col: Any, names: Sequence[Any] | None = None) -> None:
-        self.input_cols, self.target_cols, self._names = [words_col], [tags_col], names
-        self.text_cols = [words_col, tags_col]
+        self.input_cols, self.target_cols = [words_col], [tags_col]
+        self.text_cols, self._names = [words_col, tags_col], [] if names is None else list(names)
 
     def read(self, data: Any) -> pd.DataFrame:
         if not isinstance(data, str | os.PathLike) or extension(os.fspath(data)) in _TABLES:
@@ -86,9 +85,7 @@ class Tags(Task):
 
     def setup(self, tables: Sequence[pd.DataFrame]) -> None:
         tags = (each_row(_cells, table, *self.target_cols) for table in tables)
-        names = listify(self._names, use_list=True) or declared_classes(
-            tables[0], *self.target_cols
-        )
+        names = self._names or declared_classes(tables[0], *self.target_cols)
         self.classes = find_classes(chain.from_iterable(chain(*tags)), names)
         self.n_outputs = len(self.classes)
 

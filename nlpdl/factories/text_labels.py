@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from fastai.data.transforms import CategoryMap
-from fastcore.basics import listify
 from fastcore.foundation import L
 
 from ..corpus.core import TokenCorpus
@@ -77,7 +76,7 @@ class Labels(Task):
     ) -> None:
         self.input_cols, self.target_cols = input_cols, label_cols
         self.text_cols = input_cols + label_cols * bool(delimiter)
-        self._names, self._delimiter = names, delimiter
+        self._names, self._delimiter = [] if names is None else list(names), delimiter
 
     def _label(self, *cells: Any) -> Any:
         "A row's label, or a list of them."
@@ -92,9 +91,7 @@ class Labels(Task):
     def setup(self, tables: Sequence[pd.DataFrame]) -> None:
         labels = [x for table in tables for x in each_row(self._label, table, *self.target_cols)]
         values = set(L(labels).concat())
-        names = listify(self._names, use_list=True) or declared_classes(
-            tables[0], self.target_cols[0]
-        )
+        names = self._names or declared_classes(tables[0], self.target_cols[0])
         several = isinstance(labels[0], list)
         self._are_numbers = all(isinstance(x, float) for x in values) and (several or not names)
         self.problem = f"{'multi' if several else 'single'}_label_classification"

@@ -146,8 +146,7 @@ class ScoreTargets(Callback):
 
     def before_batch(self) -> None:
         self._rows, self._flat = self.yb, ()
-        gathering = any(isinstance(callback, GatherPredsCallback) for callback in self.cbs)
-        if self.yb and not gathering:
+        if self.yb and not any(isinstance(cb, GatherPredsCallback) for cb in self.cbs):
             targets = self.yb[0][counted := self.yb[0] != IGNORED]
             # As many logits as rows would be taken for rows, and cut where some are filler.
             if len(targets) not in (0, len(counted) * bool(getattr(self.dl, "n_filler", 0))):
@@ -157,7 +156,10 @@ class ScoreTargets(Callback):
         self.learn.yb = self._flat or self.yb
 
     def after_loss(self) -> None:
-        self.learn.yb = self._rows
+        if self._flat:
+            self.learn.yb = self._rows
+        elif self.yb and (self.yb[0] == IGNORED).all():
+            self.learn.loss = torch.zeros_like(self.loss)  # NaN would stay in the smoothed loss.
 
     def after_batch(self) -> None:
         self.learn.yb = self._flat or self.yb
