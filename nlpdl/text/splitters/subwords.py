@@ -79,7 +79,7 @@ def chosen(strings: pa.Array, is_chosen: np.ndarray) -> list[str]:
     return strings.filter(is_chosen).to_pylist()
 
 # %% ../../../nbs/text/splitters/05_subwords.ipynb #0530b6a8
-_GROUP_CHARACTERS = 2**20
+_GROUP_CHARACTERS = 2**21
 
 
 class SubwordSplitter(Splitter):
