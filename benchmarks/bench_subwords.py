@@ -1,8 +1,8 @@
 """Subword tokenizers.
 
-Both sides start with a loaded tokenizer that has met no word, and have their best of two runs.
-The large text goes from a file to a store. tokenizers 0.23 encodes only every tenth review, and
-the other peers all of them. The ids are compared first. SentencePiece has T5's unigram model.
+Kernels and tokenizers are loaded, no word has been met, and each side has its best of two runs.
+The 330 MB go from a file to a store. Peers encode a sample in memory: 2,500 reviews for
+tokenizers 0.23, and otherwise 25,000. SentencePiece has T5's unigram model.
 """
 
 import os
