@@ -181,6 +181,16 @@ def test_only_the_adapters_of_a_peft_model_train(task, tmp_path):
     assert merged.predict("a cat", **options)[0] == learn.predict("a cat", **options)[0]
 
 
+@pytest.mark.parametrize("task", ["classes", "masked"])
+def test_a_model_may_recompute_its_layers(task):
+    plain, recomputing = make_learner(task), make_learner(task)
+    recomputing.model.transformer.gradient_checkpointing_enable()
+    for learn in (plain, recomputing):
+        learn.fit(1)
+        assert all(weight.isfinite().all() for weight in learn.parameters())
+    assert recomputing.validate()[0] == pytest.approx(plain.validate()[0], abs=0.02)
+
+
 def test_lr_find_leaves_the_weights(tmp_path):
     learn = make_learner("chats", path=tmp_path)
     before = weights(learn)

@@ -36,14 +36,12 @@ _READ_FIRST = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 def _first_position_only(model: Any) -> AbstractContextManager:
     model = model.get_base_model() if hasattr(model, "peft_config") else model
     is_stock = type(model).__module__.startswith("transformers.")
-    if (
-        not is_stock
-        or model.config.model_type not in _READ_FIRST
-        or model.is_gradient_checkpointing
-    ):
-        return nullcontext()
-    rest = model.base_model.encoder.layer[-1].attention.output
-    return rest.register_forward_pre_hook(lambda _, args: tuple(x[:, :1] for x in args))
+    if is_stock and model.config.model_type in _READ_FIRST:
+        layer = model.base_model.encoder.layer[-1]
+        if not layer.gradient_checkpointing:
+            rest = layer.attention.output
+            return rest.register_forward_pre_hook(lambda _, args: tuple(x[:, :1] for x in args))
+    return nullcontext()
 
 # %% ../../nbs/models/11_task_model.ipynb #e67a4630
 def _class_logits(model: Any, inputs: Inputs) -> torch.Tensor:
