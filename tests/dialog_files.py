@@ -115,3 +115,34 @@ def multiwoz():
         {"speaker": "SYSTEM", "utterance": "Done.", "frames": []},
     ]
     return [{"dialogue_id": "trip", "turns": turns}]
+
+
+CONVLAB_ONTOLOGY = {
+    "domains": {
+        "hotel": {
+            "slots": {
+                "area": {"is_categorical": True, "possible_values": ["north", "west"]},
+                "name": {"is_categorical": False, "possible_values": ["ritz"]},
+                "phone": {"is_categorical": False, "possible_values": []},
+            }
+        }
+    },
+    "state": {"hotel": {"area": "", "name": ""}},
+}
+
+
+def convlab():
+    def said(text, area, name, *requested):
+        acts = [{"intent": "request", "domain": "hotel", "slot": slot} for slot in requested]
+        labels = {"state": {"hotel": {"area": area, "name": name}}, "dialogue_acts": {"binary": acts}}
+        return {"speaker": "user", "utterance": text, **labels}
+
+    turns = [
+        said("A hotel in the west.", "west", ""),
+        {"speaker": "system", "utterance": "Found."},
+        said("Its number?", "north|west", "café rouge", "phone"),
+    ]
+    return [
+        {"dialogue_id": "a", "data_split": "train", "turns": turns},
+        {"dialogue_id": "b", "data_split": "validation", "turns": [said("The Ritz.", "", "ritz")]},
+    ]

@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from dialog_files import ONTOLOGY, statenet, write, write_dstc
+from dialog_files import ONTOLOGY, convlab, statenet, write, write_dstc
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -182,6 +182,21 @@ def test_from_files(tmp_path):
     assert (dls.train.shuffle, dls.valid.shuffle, dls.train.seed) == (True, False, 3)
     dls = DialogDataLoaders.from_files(turns, turns, ontology=ONTOLOGY, bs=1)
     assert [labels[0, 0].tolist() for *_, labels in dls.valid] == [[1, 2, 2, 2], [0, 2, 2, 2]]
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the ontology")
+def test_from_files_keeps_the_splits_of_one_file_apart(tmp_path):
+    path = write(tmp_path / "dialogues.json", convlab())
+    dls = DialogDataLoaders.from_files(path, path)
+    assert [[dialog.id for dialog in dl.dataset] for dl in dls.loaders] == [["a"], ["b"]]
+    assert dls.ontology["hotel-name"] == ["café rouge"] and "ritz" not in dls.vocab
+
+
+@pytest.mark.parametrize("state", [None, {}])
+def test_training_dialogs_without_labels_are_refused(state):
+    dialogs = Dialogs([Dialog("a", [Turn(["thai"], [1], "", state)])], DIALOGS.ontology)
+    with pytest.raises(ValueError, match="training dialogs have no labels"):
+        DialogDataLoaders.from_files(dialogs, DIALOGS)
 
 
 def test_dstc2_training_split(data):

@@ -6,13 +6,17 @@ import shutil
 import subprocess
 import sys
 import warnings
+import zipfile
 
+import fsspec
+import pandas as pd
+import pyarrow as pa
 import pytest
-from dialog_files import ONTOLOGY, multiwoz, statenet, user, woz, write, write_call, write_dstc
+from dialog_files import CONVLAB_ONTOLOGY, ONTOLOGY, convlab, multiwoz, statenet, user, woz, write, write_call, write_dstc
 
 from nlpdl import Dialog, Dialogs, Turn, read_dialogs
 
-FORMATS = {"statenet": statenet([2, 2]), "woz": woz(), "sgd": multiwoz()}
+FORMATS = {"statenet": statenet([2, 2]), "woz": woz(), "sgd": multiwoz(), "convlab": convlab()}
 
 
 def read(path, format, /, **options):
@@ -172,6 +176,134 @@ def test_services_keep_their_slots_apart_and_a_frame_can_drop_one(tmp_path):
     [dialog] = read_dialogs(write(tmp_path / "d.json", [{"dialogue_id": "x", "turns": turns}]))
     assert dialog.turns[1].state == {"Bus_1-time": "9", "Bus_1-to": "Ely", "Taxi_1-time": "8"}
     assert dialog.turns[2].state == {"Bus_1-time": "9", "Taxi_1-time": "8"}
+
+
+def test_every_spelling_is_kept_and_a_label_changes_only_with_the_wish(tmp_path):
+    times = [["noon"], ["12 pm", "noon"], ["1 pm", "one"]]
+    turns = [user("a", Taxi_1={"time": spellings}) for spellings in times]
+    [dialog] = read_dialogs(write(tmp_path / "d.json", [{"dialogue_id": "x", "turns": turns}]))
+    assert [turn.state["Taxi_1-time"] for turn in dialog.turns] == ["noon", "noon", "1 pm"]
+    assert dialog.turns[1].accepted("Taxi_1-time") == ["noon", "12 pm"]
+    assert Dialogs([dialog], {"Taxi_1-time": ["one"]}).unknown_values == {("Taxi_1-time", "noon"): 2}
+
+
+def zipped(path, files):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, json.dumps(content))
+    return path
+
+
+def test_convlab_is_read_zipped_or_not_with_its_splits_and_ontology(tmp_path):
+    files = {"data/dialogues.json": convlab(), "data/ontology.json": CONVLAB_ONTOLOGY}
+    for name, content in files.items():
+        write(tmp_path / "plain" / name, content)
+    write(tmp_path / "packed/dummy_data.json", convlab()[:1])
+    dialogs = read_dialogs(zipped(tmp_path / "packed/data.zip", files))
+    for path in "packed", "plain", "plain/data", "plain/data/dialogues.json":
+        assert read_dialogs(tmp_path / path) == dialogs
+    assert [dialog.split for dialog in dialogs] == ["train", "validation"]
+    state = {"hotel-area": "west", "hotel-name": "café rouge"}
+    assert dialogs[0].turns[1] == Turn(["Its number?"], [1], "Found.", state, ["hotel-phone"])
+    assert dialogs[0].turns[1].accepted("hotel-area") == ["west", "north"]
+    train = read_dialogs(tmp_path / "packed", split="train")
+    assert train == dialogs[:1]
+    assert train.ontology == {"hotel-area": ["north", "west"], "hotel-name": ["café rouge"]}
+    with pytest.raises(ValueError, match="'dev', but the dialogs have .'train', 'validation'."):
+        read_dialogs(tmp_path / "packed", split="dev")
+
+
+@pytest.mark.parametrize(("content", "format"), [(convlab(), "sgd"), (multiwoz(), "convlab")])
+def test_labels_of_another_format_are_never_passed_over(tmp_path, content, format):
+    with pytest.raises(ValueError, match="so its format is"):
+        read_dialogs(write(tmp_path / "d.json", content), format=format)
+
+
+def test_a_slice_has_no_value_that_only_other_dialogs_had():
+    dialogs = [Dialog(food, [Turn([], [], "", {"food": food})]) for food in ("thai", "greek")]
+    assert Dialogs(dialogs)[:1].ontology == {"food": ["thai"]}
+    assert Dialogs(dialogs, {"food": ["thai", "greek"]})[:1].ontology == {"food": ["thai", "greek"]}
+    assert Dialogs(dialogs).new_empty().ontology == {"food": ["greek", "thai"]}
+
+
+def test_archives_globs_and_urls_give_what_the_files_do(tmp_path):
+    expected = read_dialogs(write_dstc(tmp_path / "dstc"))[::-1]
+    archive = shutil.make_archive(str(tmp_path / "calls"), "zip", tmp_path, "dstc")
+    assert read_dialogs(archive) == read_dialogs(tmp_path / "dstc/data/*/*") == expected
+    assert read_dialogs(f"file://{tmp_path}/dstc") == expected
+    plain = write(tmp_path / "woz.json", woz())
+    fsspec.filesystem("memory").pipe("/dialogs/woz.json.gz", gzip.compress(plain.read_bytes()))
+    for path in "memory://dialogs/woz.json.gz", zipped(tmp_path / "w.zip", {"w.json": woz()}):
+        assert read_dialogs(path) == read_dialogs(plain)
+    with pytest.raises(ValueError, match="has dialogs in .*dev and .*train"):
+        read_dialogs(zipped(tmp_path / "all.zip", {"train/a.json": woz(), "dev/a.json": woz()}))
+
+
+def test_no_message_holds_a_terminal_escape(tmp_path):
+    red = "\x1b[31m"
+    (tmp_path / red / "empty").mkdir(parents=True)
+    (tmp_path / red / "list.flist").write_text(red)
+    (tmp_path / red / "cut.json").write_text("[")
+    write(tmp_path / red / "id.json", [{"dialogue_idx": red, "dialogue": [{}]}])
+    for name in "empty", "list.flist", "cut.json", "id.json", "missing":
+        with pytest.raises((ValueError, FileNotFoundError)) as error:
+            read_dialogs(tmp_path / red / name)
+        assert "\x1b" not in str(error.value) and r"\x1b" in str(error.value)
+    path = write(tmp_path / "slot.json", [{"turns": [user("a", hotel={red: ["b"]})]}])
+    with pytest.warns(UserWarning, match=r"hotel-\\x1b"):
+        read_dialogs(path, ontology={"area": []})
+
+
+ROWS = {
+    "dialog": ["007", "7", "007"],
+    "turn": [10, 0, 9],
+    "user": ["NA", "", "For two, at the café"],
+    "system": ["When?", None, ""],
+    "state": [{"people": "2", "day": "dontcare"}, None, {"people": "2"}],
+    "requested": [["phone"], [], []],
+}
+
+
+def test_a_table_has_a_row_for_each_turn(tmp_path):
+    first = Turn(["For two, at the café"], [1], "", {"people": "2"})
+    second = Turn(["NA"], [1], "When?", {"people": "2", "day": "dontcare"}, ["phone"])
+    expected = Dialogs([Dialog("007", [first, second]), Dialog("7", [Turn([], [])])])
+    frame = pd.DataFrame(ROWS)
+    frame.to_csv(tmp_path / "turns.csv", index=False)
+    frame.to_parquet(tmp_path / "turns.parquet")
+    for data in frame, pa.table(ROWS), tmp_path / "turns.csv", tmp_path / "turns.parquet":
+        assert Dialogs.from_df(data) == expected
+    wide = frame.drop(columns="state").assign(people=[2, None, 2], day=["dontcare", None, ""])
+    wide = wide.rename(columns={"user": "text"})
+    assert Dialogs.from_df(wide, user_col="text", slot_cols=["people", "day"])[0] == expected[0]
+    heard = pd.DataFrame({"dialog": [1], "user": [["thai", "hi"]], "scores": [[0.5, 0.25]]})
+    assert Dialogs.from_df(heard)[0].turns == [Turn(["thai", "hi"], [0.5, 0.25])]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"dialog": ["a", None, "a"]}, {}, "row 1: the dialog's id is missing"),
+        ({"turn": [0, 0, 0]}, {}, "row 2: dialog 007 has turn 0 twice"),
+        ({"state": "people=2"}, {}, "row 2: the state should be an object, not 'people=2'"),
+        ({"user": [["a", "b"]] * 3}, {}, "2 hypotheses, but 0 scores"),
+        ({}, {"state_col": "belief"}, "state_col: .*belief"),
+        ({}, {"text_col": "user"}, "no text_col="),
+    ],
+)
+def test_a_broken_table_is_refused(change, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Dialogs.from_df(pd.DataFrame(ROWS | change), **options)
+
+
+def test_convlabs_woz_has_the_turns_of_the_original(data):
+    ours = read_dialogs(data / "convlab/woz", split="validation")
+    original = read_dialogs(data / "woz2/woz_validate_en.json")
+    for dialog, other in zip(ours, original, strict=True):
+        for turn, wanted in zip(dialog.turns, other.turns, strict=True):
+            assert turn.state == {f"restaurant-{slot}": value for slot, value in wanted.state.items()}
+            assert set(turn.requested) == {f"restaurant-{slot}" for slot in wanted.requested}
+    assert len(read_dialogs(data / "convlab/multiwoz21")) == 10
 
 
 def test_a_value_outside_the_ontology_is_kept_counted_and_reported(tmp_path):

@@ -20,7 +20,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..checks import whole_number
-from .records import DONTCARE, Dialog, Dialogs, check_hypotheses
+from .records import Dialog, Dialogs, check_hypotheses
+from .states import DONTCARE
 from ..kernels import compiled
 from ..plans.batches import IGNORED
 from ..ragged import offsets_of

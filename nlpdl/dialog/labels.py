@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .records import DONTCARE, NONE, Dialog, Ontology, State
+from .records import Dialog
+from .states import DONTCARE, NONE, Ontology, State
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/dialog/08_labels.ipynb #fdcdcdf7
@@ -27,15 +28,17 @@ def encode_states(
         slot: {value: label for label, value in enumerate([*ontology[slot], DONTCARE, NONE])}
         for slot in (ontology if slots is None else slots)
     }
-    states = [turn.state for dialog in dialogs for turn in dialog.turns]
-    labels = np.full((len(states), len(classes)), IGNORED, np.int64)
-    for row, state in enumerate(states):
-        if state is None:
+    turns = [turn for dialog in dialogs for turn in dialog.turns]
+    labels = np.full((len(turns), len(classes)), IGNORED, np.int64)
+    for row, turn in enumerate(turns):
+        if turn.state is None:
             continue
-        if slots is None and not state.keys() <= classes.keys():
+        if slots is None and not turn.state.keys() <= classes.keys():
             labels[row] = UNKNOWN
-        else:
-            labels[row] = [classes[slot].get(state.get(slot, NONE), UNKNOWN) for slot in classes]
+            continue
+        for column, (slot, known) in enumerate(classes.items()):
+            found = (known[spelling] for spelling in turn.accepted(slot) if spelling in known)
+            labels[row, column] = next(found, UNKNOWN)
     return labels
 
 

@@ -8,12 +8,12 @@ __all__ = ['OntologySource', 'OntologyFile', 'service_slot', 'read_ontology']
 # %% ../../nbs/dialog/03_ontology.ipynb #95ff6d10
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from os import PathLike
-from pathlib import Path
+from os import PathLike, fspath
 from typing import Any
 
-from .parsing import expect, located, read_json, take, take_texts, value_text
-from .records import Dialog, Ontology, observed_ontology
+from .parsing import expect, located, read_json, take, take_texts
+from .records import Dialog, Dialogs
+from .states import Ontology, value_text
 
 # %% ../../nbs/dialog/03_ontology.ipynb #b74c7150
 OntologySource = str | PathLike[str] | Mapping[str, Any] | list[Any]
@@ -28,16 +28,9 @@ class OntologyFile:
     requestable: list[str] = field(default_factory=list)
     methods: list[str] = field(default_factory=list)
 
-    def for_dialogs(self, dialogs: Iterable[Dialog]) -> Ontology:
-        "The ontology, with the open slots that `dialogs` use filled from their labels."
-        if not self.open_slots:
-            return self.values
-        seen = observed_ontology(dialogs)
-        return {
-            slot: seen[slot] if slot in self.open_slots else values
-            for slot, values in self.values.items()
-            if slot in seen or slot not in self.open_slots
-        }
+    def for_dialogs(self, dialogs: Iterable[Dialog]) -> Dialogs:
+        "`dialogs` under this ontology."
+        return Dialogs(dialogs, self.values, open_slots=self.open_slots)
 
 # %% ../../nbs/dialog/03_ontology.ipynb #80b379bc
 def service_slot(service: str, slot: str) -> str:
@@ -45,15 +38,36 @@ def service_slot(service: str, slot: str) -> str:
     return slot if slot.startswith(f"{service}-") else f"{service}-{slot}"
 
 
-def _parse_schema(services: list[Any]) -> OntologyFile:
+def _described(slots: Mapping[str, Any]) -> OntologyFile:
+    "The ontology of slots that are described as in a schema."
     schema = OntologyFile({})
-    for service in services:
-        for slot in take(service, "slots", list):
-            name = service_slot(take(service, "service_name", str), take(slot, "name", str))
-            schema.values[name] = list(map(value_text, take(slot, "possible_values", list, [])))
-            if not take(slot, "is_categorical", default=bool(schema.values[name])):
-                schema.open_slots.add(name)
+    for name, slot in slots.items():
+        schema.values[name] = list(map(value_text, take(slot, "possible_values", list, [])))
+        if not take(slot, "is_categorical", default=bool(schema.values[name])):
+            schema.open_slots.add(name)
     return schema
+
+
+def _parse_schema(services: list[Any]) -> OntologyFile:
+    return _described(
+        {
+            service_slot(take(service, "service_name", str), take(slot, "name", str)): slot
+            for service in services
+            for slot in take(service, "slots", list)
+        }
+    )
+
+
+def _parse_domains(content: Any) -> OntologyFile:
+    "ConvLab describes every slot of a domain, and lists under `state` those that are tracked."
+    domains, tracked = take(content, "domains", dict), take(content, "state", dict, {})
+    return _described(
+        {
+            service_slot(domain, slot): take(take(domains, domain), "slots", dict).get(slot, {})
+            for domain in tracked
+            for slot in take(tracked, domain, dict)
+        }
+    )
 
 
 def _parse_slots(slots: Mapping[str, Any]) -> Ontology:
@@ -68,13 +82,15 @@ def read_ontology(
     source: OntologySource,  # A JSON file, or its content
     encoding: str = "utf-8-sig",
 ) -> OntologyFile:
-    "Read an ontology of any of the three forms."
+    "Read an ontology of any of the four forms."
     content, place = source, "the ontology"
     if isinstance(source, str | PathLike):
-        content, place = read_json(Path(source), encoding), str(source)
+        content, place = read_json(fspath(source), encoding), fspath(source)
     with located(place):
         if not isinstance(content, Mapping):
             return _parse_schema(expect(content, list, "an ontology that isn't an object"))
+        if isinstance(content.get("domains"), dict):
+            return _parse_domains(content)
         if "informable" not in content:
             return OntologyFile(_parse_slots(content))
         values = _parse_slots(take(content, "informable", dict))

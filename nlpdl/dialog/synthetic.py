@@ -8,7 +8,8 @@ __all__ = ['synthetic_dialogs']
 # %% ../../nbs/dialog/09_synthetic.ipynb #6c3f1383
 from random import Random
 
-from .records import DONTCARE, Dialog, Dialogs, State, Turn
+from .records import Dialog, Dialogs, Turn
+from .states import DONTCARE, State
 
 # %% ../../nbs/dialog/09_synthetic.ipynb #ece309ed
 _ONTOLOGY = {

@@ -15,8 +15,8 @@ from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 
 from ..dialog.ontology import OntologySource, read_ontology
-from ..dialog.readers import read_dialogs
-from ..dialog.records import Dialog, Dialogs
+from ..dialog.readers import read_split
+from ..dialog.records import Dialog, require_labels, warn_of_unknown_values
 from ..loaders.dialogs import DialogLoader, as_dialogs
 
 # %% ../../nbs/factories/05_dialogs.ipynb #c6b9fa23
@@ -47,19 +47,21 @@ class DialogDataLoaders(DataLoaders):
         **kwargs: Any,  # For `DialogLoader`, such as `vocab`, `slots`, `buckets` and `seed`
     ) -> Self:
         "Loaders of two files, folders or `.flist`s."
+        options: dict[str, Any] = {"root": root, "format": format, "normalize": normalize}
 
-        def read(source: DialogSource) -> Iterable[Dialog]:
+        def read(source: DialogSource, split: str) -> Iterable[Dialog]:
             if source is None:  # `new(None)` would validate on the training dialogs.
                 raise TypeError("train and valid must be paths or dialogs; pass [] for none")
             if not isinstance(source, str | PathLike):
                 return source
-            options: dict[str, Any] = {"root": root, "format": format, "normalize": normalize}
-            return read_dialogs(source, ontology=ontology, encoding=encoding, **options)
+            return read_split(source, split, ontology=ontology, encoding=encoding, **options)
 
-        dialogs = read(train)
-        if ontology is not None:
-            dialogs = dialogs if isinstance(dialogs, Dialogs) else list(dialogs)
-            dialogs = as_dialogs(dialogs, read_ontology(ontology, encoding).for_dialogs(dialogs))
+        dialogs = as_dialogs(read(train, "train"))
+        if ontology is not None and not isinstance(train, str | PathLike):
+            dialogs = read_ontology(ontology, encoding).for_dialogs(dialogs)
+            warn_of_unknown_values(dialogs, "the training dialogs")
+        require_labels(dialogs)
         train_dl = DialogLoader(dialogs, bs=bs, ngram=ngram, fold=fold, shuffle=shuffle, **kwargs)
-        valid_dl = train_dl.new(read(valid), bs=val_bs or bs, shuffle=False, drop_last=False)
+        valid = read(valid, "validation")
+        valid_dl = train_dl.new(valid, bs=val_bs or bs, shuffle=False, drop_last=False)
         return cls(train_dl, valid_dl, path=path, device=device or default_device())

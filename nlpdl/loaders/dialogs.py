@@ -20,12 +20,11 @@ from ..dialog.labels import decode_state, encode_states
 from nlpdl.dialog.records import (
     Dialog,
     Dialogs,
-    Ontology,
     Turn,
-    describe_state,
     describe_turn,
     warn_of_unknown_values,
 )
+from ..dialog.states import Ontology, describe_state
 from ..display import Table
 from .base import Loader
 from .fields import Field

@@ -9,8 +9,7 @@ __all__ = ['Described', 'TurnBatch', 'DSTTurnIter']
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from os import PathLike
-from pathlib import Path
+from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ def _picked_labels(labels: list[Any], picks: list[int], label_out: int) -> list[
 
 
 def _read(
-    path: Path, picks: list[int], label_out: int, encoding: str
+    path: str, picks: list[int], label_out: int, encoding: str
 ) -> tuple[list[Dialog], np.ndarray]:
     "The dialogs, and the labels of all their turns."
     labels = []
@@ -53,6 +52,8 @@ def _read(
     content = read_json(path, encoding)
     with located(path):
         dialogs = parse_dialogs(content, "statenet", partial(each_turn, read_turn))
+        if not dialogs:
+            raise ValueError("it holds no dialogs")
     return dialogs, np.array(labels, np.float32).reshape(-1, label_out)
 
 # %% ../../nbs/loaders/11_turn_iter.ipynb #a2bc8c23
@@ -94,9 +95,7 @@ class DSTTurnIter:
         label_out = whole_number("label_out", label_out)
         self.vocab, self.batch_size, self.label_out = vocab, batch_size, label_out
         picks = [whole_number("labelIdx", pick, -6) for pick in np.ravel(labelIdx).tolist()]
-        dialogs, labels = _read(Path(path), picks, label_out, encoding)
-        if not dialogs:
-            raise ValueError(f"{path} holds no dialogs")
+        dialogs, labels = _read(fspath(path), picks, label_out, encoding)
         self._features = featurize(dialogs, vocab, labels)
         lengths = np.maximum(self._features.lengths, 1)
         self.buckets = best_buckets(lengths, batch_size) if buckets is None else as_buckets(buckets)

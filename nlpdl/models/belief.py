@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..dialog.features import AnyVocab, index_of
-from ..dialog.records import Ontology
+from ..dialog.states import Ontology
 from .evidence import N_SLOT_SIGNS, N_VALUE_SIGNS, Bags, Evidence, ValueEvidence
 
 # %% ../../nbs/models/04_belief.ipynb #0d369d2e

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..dialog.features import AnyVocab, fold_text, index_of, ngrams
-from ..dialog.records import DONTCARE, Ontology
+from ..dialog.states import DONTCARE, Ontology
 
 # %% ../../nbs/models/03_evidence.ipynb #da06e898
 def _letter_triples(phrase: str) -> set[str]:

@@ -22,7 +22,8 @@ from torch import Tensor
 from ..checks import whole_number
 from ..dialog.features import featurize
 from ..dialog.labels import UNKNOWN, decode_state
-from ..dialog.records import Dialog, State
+from ..dialog.records import Dialog, require_labels
+from ..dialog.states import State
 from ..loaders.dialogs import DialogLoader, as_dialogs
 from .belief import BeliefTracker
 from ..plans.batches import IGNORED
@@ -141,8 +142,7 @@ def _check_loaders(dls: DataLoaders) -> None:
                     f"the loaders differ in their {name}; make the validation loader with "
                     "train_dl.new(dialogs, shuffle=False)"
                 )
-    if not dls.train.slots:
-        raise ValueError("there is no slot to track: the dialogs have no labels and no ontology")
+    require_labels(dls.train.dataset)
 
 
 def dialog_learner(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ..checks import whole_number
+from ..display import printable
 from .batches import Batches
 from ..ragged import offsets_of
 
@@ -53,8 +54,8 @@ def bucket_widths(
     if (places == len(buckets)).any():
         longest = int(lengths.argmax())
         raise ValueError(
-            f"dialog {name(longest)} has {lengths[longest]} turns, more than the largest bucket, "
-            f"{buckets[-1]}; add a bucket of at least {lengths[longest]}"
+            f"dialog {printable(name(longest))} has {lengths[longest]} turns, more than the "
+            f"largest bucket, {buckets[-1]}; add a bucket of at least {lengths[longest]}"
         )
     return np.array(buckets, np.int64)[places]
 
