@@ -134,7 +134,10 @@ CONVLAB_ONTOLOGY = {
 def convlab():
     def said(text, area, name, *requested):
         acts = [{"intent": "request", "domain": "hotel", "slot": slot} for slot in requested]
-        labels = {"state": {"hotel": {"area": area, "name": name}}, "dialogue_acts": {"binary": acts}}
+        labels = {
+            "state": {"hotel": {"area": area, "name": name}},
+            "dialogue_acts": {"binary": acts},
+        }
         return {"speaker": "user", "utterance": text, **labels}
 
     turns = [

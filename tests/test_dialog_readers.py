@@ -12,7 +12,18 @@ import fsspec
 import pandas as pd
 import pyarrow as pa
 import pytest
-from dialog_files import CONVLAB_ONTOLOGY, ONTOLOGY, convlab, multiwoz, statenet, user, woz, write, write_call, write_dstc
+from dialog_files import (
+    CONVLAB_ONTOLOGY,
+    ONTOLOGY,
+    convlab,
+    multiwoz,
+    statenet,
+    user,
+    woz,
+    write,
+    write_call,
+    write_dstc,
+)
 
 from nlpdl import Dialog, Dialogs, Turn, read_dialogs
 
@@ -184,7 +195,9 @@ def test_every_spelling_is_kept_and_a_label_changes_only_with_the_wish(tmp_path)
     [dialog] = read_dialogs(write(tmp_path / "d.json", [{"dialogue_id": "x", "turns": turns}]))
     assert [turn.state["Taxi_1-time"] for turn in dialog.turns] == ["noon", "noon", "1 pm"]
     assert dialog.turns[1].accepted("Taxi_1-time") == ["noon", "12 pm"]
-    assert Dialogs([dialog], {"Taxi_1-time": ["one"]}).unknown_values == {("Taxi_1-time", "noon"): 2}
+    assert Dialogs([dialog], {"Taxi_1-time": ["one"]}).unknown_values == {
+        ("Taxi_1-time", "noon"): 2
+    }
 
 
 def zipped(path, files):
@@ -301,7 +314,9 @@ def test_convlabs_woz_has_the_turns_of_the_original(data):
     original = read_dialogs(data / "woz2/woz_validate_en.json")
     for dialog, other in zip(ours, original, strict=True):
         for turn, wanted in zip(dialog.turns, other.turns, strict=True):
-            assert turn.state == {f"restaurant-{slot}": value for slot, value in wanted.state.items()}
+            assert turn.state == {
+                f"restaurant-{slot}": value for slot, value in wanted.state.items()
+            }
             assert set(turn.requested) == {f"restaurant-{slot}" for slot in wanted.requested}
     assert len(read_dialogs(data / "convlab/multiwoz21")) == 10
 
