@@ -48,6 +48,7 @@ _MODULES = {
     "factories.transformers": ["TransformerDataLoaders"],
     "models.transformer": ["transformer_learner"],
     "models.scores": ["Bleu", "SpanF1"],
+    "dialog.scores": ["score_dialogs"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)
