@@ -1,163 +1,148 @@
-"""Vocabs and corpora
+"""Large corpora
 
-The text is IMDB's 25,000 training reviews, 33 MB. Each pair of results is checked to agree.
-
-- **Counting.** `Vocab.build` on a file with one review a line, against a loop that feeds each
-  line's `split()` to a `collections.Counter`. Best of three.
-- **GPT-2.** From strings to a `TokenCorpus`, against the tokenizer's own `encode_batch`, which
-  leaves the ids inside its result objects. Each run has a newly loaded tokenizer. Best of up to
-  seven, as many as fit in ten seconds. tokenizers 1.0 is measured where `NLPDL_TOKENIZERS_1` names
-  a folder that holds it, and both sides then get a compiled tokenizer.
-- **To disk.** `from_texts(file, path=...)` with the default tokenizer, on that file and on ten
-  copies of it joined, each in a fresh process that has tokenized one invented text.
-  The copies add no new words, as ten times more real text would. Heap is the peak growth of memory
-  that no file backs.
-- **Opening.** `TokenCorpus.open` on those two stores, built with the same `max_vocab`, in turn.
-  Best of 50. Opening checks the vocab's file, and parses it only on first use.
-- **A cluster's rates.** A worker's is that of the small build on one thread, with the vocab given.
-  The calling process reads, hashes and writes all ids, and its rate is that of saving a copy of the
-  large store. The time for 1 TB is not measured: it is the size divided by the lower of the
-  caller's rate and that of all workers, on storage as fast as this machine's.
+The text is 330 MB of reviews in 25 zstd shards of JSON Lines. Each build runs once, in a new
+process, and includes loading GPT-2's tokenizer. datatrove gives the same ids, with a task for each
+core. The mixture is of three stores of short documents; its rows are the best of three runs.
 """
 
-import gc
+import json
 import os
+import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from benchmarks.harness import (
-    Result,
-    Usage,
-    best_time,
-    imdb_texts,
-    in_new_process,
-    measure,
-    megabytes,
-    require_equal,
-)
-from nlpdl import TokenCorpus, Vocab
+import nlpdl
+from benchmarks.harness import Result, best_time, in_new_process, require_equal
+from benchmarks.large_text import write_large_text
+from nlpdl import TokenCorpus
 
-
-def _count_in_python(file: Path) -> list[tuple[str, int]]:
-    counts = Counter()
-    with file.open(encoding="utf-8") as lines:
-        for line in lines:
-            counts.update(line.split())
-    return counts.most_common()
+N_SHARDS = 25
+STORE_DOCUMENTS = (5_000_000, 3_000_000, 2_000_000)
+LOADERS = {
+    "LanguageModelLoader": {"bs": 64, "seq_len": 72},
+    "TokenBudgetLoader": {"max_tokens": 4096},
+    "PackedLoader": {"bs": 8, "seq_len": 512},
+}
 
 
-def _counting(file: Path) -> Result:
-    def build() -> Vocab:
-        return Vocab.build(file, progress=False)
+def write_shards(folder: Path) -> float:
+    "Fill `folder` with shards, and return the megabytes of their text."
+    text = write_large_text(folder.with_suffix(".txt")).read_bytes()
+    lines = text.decode().split("\n")[:-1]
+    size = len(lines) // N_SHARDS
+    folder.mkdir()
+    for n in range(N_SHARDS):
+        records = (json.dumps({"text": line}) + "\n" for line in lines[n * size : (n + 1) * size])
+        with pa.output_stream(folder / f"{n:02}.jsonl.zst") as stream:
+            stream.write("".join(records).encode())
+    return len(text) / 1e6
 
-    require_equal(list(build().w2c.items()), _count_in_python(file), "word counts")
-    size = file.stat().st_size / 1e6
-    ours, theirs = size / best_time(build), size / best_time(lambda: _count_in_python(file))
-    task = f"Vocab.build, whitespace tokens of a {size:.0f} MB file"
-    return Result(task, ours, "MB/s", "Counter loop", theirs, "ratio ≥ 4", ours >= 4 * theirs)
+
+def build(shards: list[Path], tokenizer: str, store: Path, n_workers: int | None = None) -> float:
+    start = time.perf_counter()
+    TokenCorpus.from_texts(
+        shards, tokenizer, eos=True, path=store, n_workers=n_workers, progress=False
+    )
+    return time.perf_counter() - start
 
 
-def _gpt2(texts: list[str], library_folder: str | None) -> Result:
-    if library_folder:
-        sys.path.insert(0, library_folder)
-    import tokenizers
+def datatrove_seconds(python: str, shards: Path, tokenizer: str, ours: TokenCorpus) -> float:
+    output, script = shards.with_name("datatrove"), Path(__file__).with_name("datatrove_peer.py")
+    done = subprocess.run(
+        [python, script, shards, tokenizer, output], capture_output=True, check=True
+    )
+    # Its tasks take the shards in turn, and each writes one file.
+    files, by_shard = sorted(output.glob("*.ds")), np.arange(len(ours)).reshape(N_SHARDS, -1)
+    for task, file in enumerate(files):
+        ids = ours.gather(by_shard[task :: len(files)].ravel())
+        require_equal(np.array_equal(ids, np.fromfile(file, np.uint16)), True, "GPT-2 ids")
+    require_equal(sum(file.stat().st_size for file in files), ours.ids.nbytes, "the number of ids")
+    return float(done.stdout.split()[-1])
+
+
+def building(root: Path) -> Iterator[Result]:
     from huggingface_hub import hf_hub_download
 
-    file = hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    tokenizer = hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    size = write_shards(root / "shards")
+    shards = sorted((root / "shards").iterdir())
+    in_new_process(build, shards[:-1], tokenizer, root / "grown")
+    adding = in_new_process(build, shards, tokenizer, root / "grown")
+    whole = in_new_process(build, shards, tokenizer, root / "whole")
+    alone = in_new_process(build, shards, tokenizer, root / "alone", 0)
+    stores = [TokenCorpus.open(root / name) for name in ("whole", "grown", "alone")]
+    require_equal(len({store.fingerprint() for store in stores}), 1, "stores")
 
-    def timed(work):
-        tokenizer = tokenizers.Tokenizer.from_file(file)
-        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        gc.collect()
-        start = time.perf_counter()
-        result = work(tokenizer)
-        return time.perf_counter() - start, result
-
-    ours, theirs = [], []
-    while sum(ours + theirs) < 10 and len(ours) < 7:
-        seconds, corpus = timed(lambda tok: TokenCorpus.from_texts(texts, tok, progress=False))
-        ours.append(seconds)
-        seconds, encodings = timed(lambda tok: tok.encode_batch(texts))
-        theirs.append(seconds)
-        if len(ours) == 1:
-            pairs = zip(corpus, encodings, strict=True)
-            require_equal(all(doc.tolist() == own.ids for doc, own in pairs), True, "GPT-2 ids")
-        del corpus, encodings
-    size, met = megabytes(texts), min(ours) <= 1.5 * min(theirs)
-    task = f"GPT-2 ids into a corpus, tokenizers {tokenizers.__version__}"
-    return Result(
-        task, size / min(ours), "MB/s", "encode_batch", size / min(theirs), "ratio ≥ 1 / 1.5", met
-    )
-
-
-def _build(file: Path, folder: Path, vocab: Vocab | None = None) -> Usage:
-    TokenCorpus.from_texts(["A text (long enough) for the engine, isn't it? " * 100])
-    options = {"max_vocab": 30_000} if vocab is None else {"vocab": vocab, "n_workers": 0}
-    with measure() as usage:
-        TokenCorpus.from_texts(file, path=folder, progress=False, **options)
-    return usage
+    result = Result("Shards to GPT-2 ids on disk", size / whole, "MB/s")
+    if python := os.environ.get("NLPDL_DATATROVE_PYTHON"):
+        seconds = datatrove_seconds(python, root / "shards", tokenizer, stores[0])
+        result.peer, result.peer_value = "datatrove", size / seconds
+    else:
+        print(
+            "Skipped datatrove: set NLPDL_DATATROVE_PYTHON to a Python that has it.",
+            file=sys.stderr,
+        )
+    yield result
+    yield Result("The same on one thread", size / alone, "MB/s")
+    start = time.perf_counter()
+    stores[0].save(root / "copy")
+    yield Result("Writing those ids to a store", size / (time.perf_counter() - start), "MB/s")
+    yield Result("Adding the 25th shard", adding, "s", "building all 25", whole)
 
 
-def _cluster_rates(file: Path, once: TokenCorpus, ten_times: TokenCorpus) -> Iterator[Result]:
-    size = file.stat().st_size / 1e6
-    worker = size / in_new_process(_build, file, file.with_name("alone"), once.vocab).seconds
-    same = TokenCorpus.open(file.with_name("alone")).fingerprint() == once.fingerprint()
-    require_equal(same, True, "stores")
-    caller = 10 * size / best_time(lambda: ten_times.save(file.with_name("copy")))
-    yield Result("A cluster's rates: one worker", worker, "MB/s")
-    yield Result("A cluster's rates: the calling process", caller, "MB/s")
-    yield Result("Size of the ids, as a share of the text", once.ids.nbytes / 1e4 / size, "%")
-    for n_workers in (16, 64):
-        hours = 1e6 / min(n_workers * worker, caller) / 3600
-        yield Result(f"1 TB on {n_workers} workers, projected from those rates", hours, "hours")
+def short_documents(n_documents: int, path: Path) -> TokenCorpus:
+    rng = np.random.default_rng(n_documents)
+    lengths = rng.lognormal(3, 0.6, n_documents).astype(np.int64).clip(1, 1000)
+    TokenCorpus.from_flat(rng.integers(2, 50_000, lengths.sum(), np.uint16), lengths).save(path)
+    return TokenCorpus.open(path)
 
 
-def _to_disk(small_file: Path) -> Iterator[Result]:
-    large_file = small_file.with_name("large.txt")
-    large_file.write_bytes(small_file.read_bytes() * 10)
-    stores = small_file.with_name("small"), small_file.with_name("large")
-    small, large = map(in_new_process, [_build] * 2, [small_file, large_file], stores)
-    once, ten_times = map(TokenCorpus.open, stores)
-    require_equal(np.array_equal(np.tile(once.lengths, 10), ten_times.lengths), True, "stores")
+def batch_rates(make: Callable[[TokenCorpus], Any], corpora: list[TokenCorpus]) -> list[float]:
+    "Batches a second from each corpus, after the epoch has been planned."
+    epochs = [iter(make(corpus)) for corpus in corpora]
+    for batches in epochs:
+        next(batches)
+    return [500 / best_time(partial(take, batches, 500)) for batches in epochs]
 
-    size = large_file.stat().st_size / 1e6
-    task, peer = f"{size:.0f} MB of text to disk", f"{size / 10:.0f} MB"
-    is_linear = large.seconds <= 11 * small.seconds
-    yield Result(f"{task}, time", large.seconds, "s", peer, small.seconds, "ratio ≤ 11", is_linear)
-    yield Result(f"{task}, rate", size / large.seconds, "MB/s", peer, size / 10 / small.seconds)
-    is_bounded = large.added_mb - small.added_mb < 300
+
+def take(batches: Iterator[Any], count: int) -> None:
+    require_equal(sum(1 for _ in islice(batches, count)), count, "the number of batches")
+
+
+def mixing(root: Path) -> Iterator[Result]:
+    stores = [short_documents(n, root / str(n)) for n in STORE_DOCUMENTS]
+    TokenCorpus.concat(stores).save(root / "one")
+    one = TokenCorpus.open(root / "one")
+
+    def mix() -> TokenCorpus:
+        return TokenCorpus.mix(
+            [TokenCorpus.open(root / str(n)) for n in STORE_DOCUMENTS], [4, 3, 3]
+        )
+
+    lengths = one.lengths
+    making, sorting = best_time(mix), best_time(lengths.argsort)
+    yield Result("Mixing ten million documents", making, "s", "argsort of their lengths", sorting)
+    rates = {
+        name: batch_rates(partial(getattr(nlpdl, name), shuffle=True, **options), [mix(), one])
+        for name, options in LOADERS.items()
+    }
+    print("Batches a second from the mixture and from one store:", rates, file=sys.stderr)
+    mixed, single = min(rates.values(), key=lambda pair: pair[0] / pair[1])
     yield Result(
-        f"{task}, heap", large.added_mb, "MB", peer, small.added_mb, "< 300 MB more", is_bounded
+        "Its batches, in the worst of three loaders", mixed, "batches/s", "one store", single
     )
-
-    turns = [
-        [best_time(partial(TokenCorpus.open, store), 1) for store in stores] for _ in range(50)
-    ]
-    quick, slow = (1000 * np.min(turns, axis=0)).tolist()
-    task = f"Opening the store of {size:.0f} MB of text"
-    yield Result(task, slow, "ms", peer, quick, "ratio ≤ 1.25", slow <= 1.25 * quick)
-    yield from _cluster_rates(small_file, once, ten_times)
 
 
 def run() -> Iterator[Result]:
-    texts = imdb_texts()
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "reviews.txt")
-        file.write_text("\n".join(texts) + "\n", encoding="utf-8")
-        yield in_new_process(_counting, file)
-        yield from _to_disk(file)
-    yield in_new_process(_gpt2, texts, None)
-    if library_folder := os.environ.get("NLPDL_TOKENIZERS_1"):
-        yield in_new_process(_gpt2, texts, os.path.abspath(library_folder))
-    else:
-        print(
-            "Skipped tokenizers 1.0: set NLPDL_TOKENIZERS_1 to a folder that holds it.",
-            file=sys.stderr,
-        )
+    for measure in (building, mixing):
+        with TemporaryDirectory() as folder:
+            yield from measure(Path(folder))

@@ -1,127 +1,100 @@
 """Ten times the size
 
-Each task runs at one size and at ten times that. The figure is that of the larger size, and the
-peer is the smaller one: linear growth gives a ratio of about 10, and quadratic growth 100. Times
-are CPU times, over all threads. The larger sets of IMDB reviews repeat the smaller ones. Readers
-stream them in parts of 1 MB, each size in a fresh process, so their memory should not grow at all.
-`Tokenize` has fastai's rules, and takes both sizes in one process, the smaller first. Its long runs
-are single documents.
+Each task runs at two sizes, each in a new process with its kernels loaded. The larger text is 330
+MB of reviews in which new words keep coming, so it has 3.5 times the distinct words of its first
+tenth. Memory is the peak growth of the heap. Equal rates mean linear time.
 """
 
 import gzip
 import json
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from benchmarks.harness import (
-    Result,
-    imdb_texts,
-    in_new_process,
-    measure,
-    megabytes,
-    require_equal,
-)
-from nlpdl.io.readers import read_texts
+from benchmarks.harness import Result, Usage, best_time, in_new_process, measure, require_equal
+from benchmarks.large_text import write_large_text
+from nlpdl import TokenCorpus, Tokenize, read_texts
+from nlpdl.text.engine.table import Kernels
 
-FORMATS = ["txt", "txt.gz", "csv", "tsv", "jsonl", "parquet"]
-RUNS = {
-    "one character": "a",
-    "one word": "word ",
-    "spaces": " ",
-    "`!?`": "!?",
-    "`a:`": "a:",
-}
-MOST_GROWTH = 20  # Times; above 10, since a larger input also leaves the processor's caches
-NOISE_MB = 50  # Allocators hold freed memory, which can hide or add this much
-
-Cost = tuple[float, float]  # CPU seconds, and megabytes added
+FORMATS = ["txt", "txt.gz", "csv", "jsonl", "parquet"]
+PATTERNS = ["a", "word ", " ", "!?", "a:"]
+PEER = "a tenth of it"
 
 
-def cost_of(work: Callable[[], object]) -> Cost:
+def warmed(name: str) -> Tokenize:
+    Kernels.load()
+    tok = Tokenize(name)
+    TokenCorpus.from_texts(["A text (long enough) for the engine, isn't it? " * 100], tok)
+    return tok
+
+
+def building(file: Path, name: str, store: Path) -> Usage:
+    tok = warmed(name)
     with measure() as usage:
-        start = time.process_time()
-        work()
-        seconds = time.process_time() - start
-    return seconds, usage.added_mb
+        TokenCorpus.from_texts(file, tok, max_vocab=30_000, path=store, progress=False)
+    return usage
 
 
-def growth(task: str, small: Cost, large: Cost, streams: bool) -> Iterator[Result]:
-    peer, target = "a tenth of it", f"ratio ≤ {MOST_GROWTH}"
-    is_linear = large[0] <= MOST_GROWTH * small[0]
-    yield Result(f"{task}: time", large[0], "s", peer, small[0], target, is_linear)
-    if streams:
-        target, met = f"< {NOISE_MB} MB more", large[1] < small[1] + NOISE_MB
-    else:
-        target, met = f"≤ 10 × (peer + {NOISE_MB} MB)", large[1] <= 10 * (small[1] + NOISE_MB)
-    yield Result(f"{task}: memory", large[1], "MB", peer, small[1], target, met)
+def stores(files: list[Path]) -> Iterator[Result]:
+    folders = [file.with_suffix(".store") for file in files]
+    small, large = map(partial(in_new_process, building), files, ["spacy"] * 2, folders)
+    sizes = [file.stat().st_size / 1e6 for file in files]
+    rates = sizes[0] / small.seconds, sizes[1] / large.seconds
+    yield Result("Text to a store with fastai's tokens", rates[1], "MB/s", PEER, rates[0])
+    yield Result("Its memory", large.added_mb, "MB", PEER, small.added_mb)
+    quick, slow = (1000 * best_time(partial(TokenCorpus.open, folder), 20) for folder in folders)
+    yield Result("Opening that store", slow, "ms", PEER, quick)
+    gpt2 = ["openai-community/gpt2"] * 2
+    small, large = map(partial(in_new_process, building), files, gpt2, folders)
+    yield Result("Memory with GPT-2's tokens", large.added_mb, "MB", PEER, small.added_mb)
 
 
 def write(path: Path, texts: list[str]) -> None:
     frame = pd.DataFrame({"label": 1, "text": texts})
     if path.suffix == ".parquet":
         frame.to_parquet(path, row_group_size=5000)
-    elif path.suffix in (".csv", ".tsv"):
-        frame.to_csv(path, sep="," if path.suffix == ".csv" else "\t", index=False)
+    elif path.suffix == ".csv":
+        frame.to_csv(path, index=False)
     else:
         lines = (json.dumps({"text": text}) for text in texts) if ".jsonl" in path.name else texts
         content = "\n".join(lines).encode()
         path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
 
 
-def reading_cost(path: Path, n_characters: int) -> Cost:
-    def read() -> None:
-        parts = read_texts(path).parts(2**20)
-        require_equal(sum(sum(map(len, part)) for part in parts), n_characters, path.name)
-
+def reading(path: Path, n_characters: int) -> float:
     next(iter(read_texts(path)))  # Loads the libraries
-    return cost_of(read)
+    with measure() as usage:
+        require_equal(sum(map(len, read_texts(path))), n_characters, path.name)
+    return usage.added_mb
 
 
-def readers(reviews: list[str]) -> Iterator[Result]:
+def reading_memory(file: Path) -> list[float]:
+    texts, figures = file.read_bytes().decode().split("\n")[:-1], []
     for format in FORMATS:
-        costs = []
-        for texts in (reviews, reviews * 10):
-            with TemporaryDirectory() as folder:
-                write(path := Path(folder, f"reviews.{format}"), texts)
-                costs.append(in_new_process(reading_cost, path, sum(map(len, texts))))
-        task = f"`read_texts`, {10 * megabytes(reviews):.0f} MB of `.{format}`"
-        yield from growth(task, costs[0], costs[1], streams=True)
+        write(path := file.with_name(f"copy.{format}"), texts)
+        figures.append(in_new_process(reading, path, sum(map(len, texts))))
+        path.unlink()
+    return figures
 
 
-def tokenizing_costs(make_texts: Callable[[int], list[str]], size: int) -> list[Cost]:
-    from nlpdl.text.tokenize import Tokenize
-
-    costs = []
-    for texts in (make_texts(size), make_texts(10 * size)):
-        tok = Tokenize()
-        tok.batch(["Loads spaCy, and doesn't count!"] * 1000)
-        costs.append(cost_of(partial(tok.batch, texts)))
-    return costs
-
-
-def some_reviews(count: int) -> list[str]:
-    return list(islice(cycle(imdb_texts()), count))
-
-
-def long_run(unit: str, n_characters: int) -> list[str]:
-    return ["Start " + unit * (n_characters // len(unit)) + " end"]
-
-
-def tokenizing(n_reviews: int, n_characters: int) -> Iterator[Result]:
-    small, large = in_new_process(tokenizing_costs, some_reviews, n_reviews)
-    yield from growth(f"`Tokenize`, {10 * n_reviews:,} reviews", small, large, streams=False)
-    for name, unit in RUNS.items():
-        small, large = in_new_process(tokenizing_costs, partial(long_run, unit), n_characters)
-        task = f"`Tokenize`, {10 * n_characters:,} characters of {name}"
-        yield from growth(task, small, large, streams=False)
+def pattern_rates(n_characters: int) -> list[float]:
+    tok = warmed("spacy")
+    texts = ["Start " + unit * (n_characters // len(unit)) + " end" for unit in PATTERNS]
+    return [n_characters / 1e6 / best_time(partial(tok.batch, [text]), 1) for text in texts]
 
 
 def run() -> Iterator[Result]:
-    yield from readers(imdb_texts()[:12_500])
-    yield from tokenizing(n_reviews=25_000, n_characters=1_000_000)
+    with TemporaryDirectory() as folder:
+        files = [write_large_text(Path(folder, f"{copies}.txt"), copies) for copies in (1, 10)]
+        yield from stores(files)
+        pairs = zip(*map(reading_memory, files), strict=True)
+        small, large = max(pairs, key=lambda pair: pair[1] - pair[0])
+        yield Result("Memory to read, in the worst of five formats", large, "MB", PEER, small)
+    pairs = zip(*(in_new_process(pattern_rates, n) for n in (10**6, 10**7)), strict=True)
+    small, large = min(pairs, key=lambda pair: pair[1] / pair[0])
+    yield Result(
+        "One 10 MB text of a repeated pattern, the worst of five", large, "MB/s", PEER, small
+    )

@@ -21,7 +21,7 @@ from .indexed import open_pair
 from .joined import end_to_end, join
 from .sampling import is_first, is_held_out, mixture
 from .store import as_folder, open_store, scratch_folder, write_store
-from .views import View, row_array, runs_of
+from .views import View, rows_at, runs_of
 from .windows import Windows
 from ..display import Table, histogram_html
 from ..io.readers import as_source
@@ -177,7 +177,7 @@ class TokenCorpus(View):
         corpora = list(corpora)
         contents, rows = join(corpora)
         drawn, order, used = mixture(corpora, weights, n_tokens, seed)
-        chosen = [row_array(own).take(picks) for own, picks in zip(rows, drawn, strict=True)]
+        chosen = [rows_at(own, picks) for own, picks in zip(rows, drawn, strict=True)]
         mixed = cls(contents, np.concatenate(chosen).take(order))
         mixed._sources = [
             (int(n), corpus.n_tokens) for n, corpus in zip(used, corpora, strict=True)

@@ -73,33 +73,39 @@ def is_first(view: View) -> np.ndarray:
         rows, seed = np.sort(rows[~_are_equal(view, rows, firsts)]), seed + 1
     return keep
 
-# %% ../../nbs/corpus/09_sampling.ipynb #bc8a56a6
+# %% ../../nbs/corpus/09_sampling.ipynb #65011641
 _CANDIDATES = 10_000  # Documents from which the last few are picked
 
 
-def _last_pass(lengths: np.ndarray, owed: float, order: np.ndarray) -> np.ndarray:
-    totals = offsets_of(lengths.take(order))
-    n_whole = int(totals.searchsorted(int(owed), "right")) - 1
-    owed -= totals[n_whole]
-    candidates, picked = order[n_whole : n_whole + _CANDIDATES], []
-    while len(candidates):
-        sizes = lengths.take(candidates)
-        best = np.abs(sizes - owed).argmin()
-        if not 0 < sizes[best] < 2 * owed:
-            break
-        picked.append(candidates[best : best + 1])
-        candidates, owed = np.delete(candidates, best), owed - sizes[best]
-    return np.concatenate([order[:n_whole], *picked])
+def _shuffled_passes(n_rows: int, n_passes: int, rng: np.random.Generator) -> np.ndarray:
+    keys = rng.bit_generator.random_raw((n_passes, n_rows))
+    keys <<= n_rows.bit_length()
+    keys |= np.arange(n_rows, dtype=np.uint64)
+    keys.sort()
+    keys &= 2 ** n_rows.bit_length() - 1
+    return keys.view(np.int64).ravel()
 
 
-def _draw(view: View, owed: float, rng: np.random.Generator) -> np.ndarray:
-    "Documents that hold as nearly as possible this number of tokens."
-    n_passes, rest = divmod(round(owed), view.n_tokens)
-    passes = np.tile(np.arange(len(view)), (n_passes + bool(rest), 1))
-    rng.permuted(passes, axis=1, out=passes)
-    if not rest:
-        return passes.ravel()
-    return np.concatenate([passes[:-1].ravel(), _last_pass(view.lengths, rest, passes[-1])])
+def _best_fits(sizes: np.ndarray, owed: int) -> list[int]:
+    "The positions of some sizes whose sum is near `owed`."
+    sizes, picked = sizes.astype(np.int64), []
+    while len(sizes) and 0 < sizes[best := int(np.abs(sizes - owed).argmin())] < 2 * owed:
+        picked.append(best)
+        owed, sizes[best] = owed - sizes[best], 0
+    return picked
+
+
+def _draw(view: View, owed: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    "The rows and lengths of documents that hold as nearly as possible this number of tokens."
+    rows = _shuffled_passes(len(view), -(-owed // max(view.n_tokens, 1)), rng)
+    narrow = view.lengths.astype(np.min_scalar_type(view.lengths.max(initial=0)))  # For the caches
+    totals = offsets_of(sizes := narrow.take(rows))
+    n_whole = int(totals.searchsorted(owed, "right")) - 1
+    fits = _best_fits(sizes[n_whole : n_whole + _CANDIDATES], owed - totals[n_whole])
+    stop = n_whole + len(fits)
+    for array in (rows, sizes):
+        array[n_whole:stop] = array[n_whole:][fits]
+    return rows[:stop], sizes[:stop]
 
 # %% ../../nbs/corpus/09_sampling.ipynb #6ef63621
 def _shares(weights: Sequence[float], views: Sequence[View]) -> np.ndarray:
@@ -134,9 +140,10 @@ def mixture(
     drawn, places, paid = [], [], np.zeros(len(views), np.int64)
     for position, view in enumerate(views):
         rng = np.random.default_rng([seed, position])
-        drawn.append(_draw(view, owed[position], rng) if owed[position] else np.empty(0, np.int64))
-        lengths = view.lengths.take(drawn[-1])
+        rows, lengths = _draw(view, round(owed[position]), rng)
+        middles = lengths.cumsum(dtype=float) - lengths / 2
         paid[position] = lengths.sum()
-        places.append((2 * lengths.cumsum() - lengths) / max(paid[position], 1))
+        drawn.append(rows)
+        places.append(middles / max(paid[position], 1))
     _warn_of_misses(paid, shares)
     return drawn, np.concatenate(places).argsort(kind="stable"), paid
