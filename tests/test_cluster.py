@@ -6,6 +6,7 @@ import psutil
 import pytest
 from corpora import sentences, store_files
 from distributed import Client, LocalCluster
+from test_growing import check_killed_builds, posix_only
 
 from nlpdl import TokenCorpus, Vocab
 
@@ -31,6 +32,11 @@ def test_a_cluster_counts_and_builds_as_one_machine_does(client, source):
     )
     there = TokenCorpus.from_texts(source, "space", vocab=vocab, executor=client.get_executor())
     assert there.fingerprint() == TokenCorpus.from_texts(source, "space", vocab=vocab).fingerprint()
+
+
+@posix_only
+def test_a_build_on_a_cluster_finishes_after_its_caller_is_killed(client, tmp_path):
+    check_killed_builds(tmp_path, client)
 
 
 def test_the_store_is_the_same_though_a_worker_is_killed_midway(client, source, tmp_path):

@@ -32,7 +32,14 @@ from nlpdl.corpus.shards import (
     read_back,
     write_shard,
 )
-from .store import open_if_current, open_store, publish, scratch_folder, write_arrays
+from nlpdl.corpus.store import (
+    open_if_current,
+    open_store,
+    publish,
+    scratch_folder,
+    tidy,
+    write_arrays,
+)
 from ..io.columns import Skipped
 from ..io.sources import SourcePart, TextSource
 from ..parallel import worker_count
@@ -248,6 +255,7 @@ class Build:
                     write = self._write_counted if self.vocab is None else self._write_fixed
                     write(scratch, {"recipe": recipe, "settings": self._settings, "eos": self.eos})
                     contents = open_store(folder)
+        tidy(folder)
         contents.tokenizer = self.tok
         return contents
 
