@@ -188,7 +188,7 @@ class DelimitedFile:
             return all(_whole_rows(blocks, "\t", 0, self.path))
         return False
 
-    def _parsed(self) -> Iterator[tuple[pa.Table, np.ndarray, int]]:
+    def _parsed(self, keeps_returns: bool) -> Iterator[tuple[pa.Table, np.ndarray, int]]:
         "Each block's rows, their widths, and the number of its first line."
         layout, width = self.layout, len(self.columns) + self.has_row_names
         later = [cell[0] == " " for row in layout.rows[1:] for cell in row[1:] if cell]
@@ -201,6 +201,7 @@ class DelimitedFile:
         if self._has_quoting:
             blocks = _whole_rows(blocks, layout.delimiter, line, self.path)
         for block in filter(None, blocks):
+            block = block if keeps_returns or b"\r" not in block else block.replace(b"\r\n", b"\n")
             yield *parse_rows(block, layout.delimiter, self._has_quoting, width), line
             line += block.count(b"\n")
 
@@ -208,13 +209,14 @@ class DelimitedFile:
         self,
         doubtful: Sequence[int] = (),  # Widths of a row that may be a text cut at a line break
         refused: Sequence[int] = (),  # Those of them that are an error, and not a warning
+        keeps_returns: bool = True,  # Or else CRLF inside a cell becomes LF
     ) -> Iterator[tuple[pa.Table, Callable[[int], int]]]:  # With the line of each row, on demand
         "The rows of data, as wide as the header. Blank rows and repeats of it are left out."
         start, width = int(self.has_row_names), len(self.columns)
         if self.has_row_names:
             fault = "has a cell more in each row than in its header, taken as the row's name"
             warnings.warn(f"{shown(self.path)} {fault}", stacklevel=2)
-        for table, widths, line in self._parsed():
+        for table, widths, line in self._parsed(keeps_returns):
             is_filled = ~np.array([is_blank(column) for column in table.columns])
             is_data = is_filled.any(axis=0) & ~self._repeats_header(table)
             if width == 1:  # `""` is how a missing value differs from a blank line

@@ -14,6 +14,7 @@ import io
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -267,13 +268,14 @@ def read_blocks(
 ) -> Iterator[bytes]:  # UTF-8, though that is yet to be checked
     "A file in blocks that each end with a line feed."
     with open_bytes(path, encoding) as file:
-        if span:
-            file.seek(span[0])
-            file = io.BytesIO(file.read(span[1] - span[0]))
-        elif encoding != "utf-8":
+        left = span[1] - file.seek(span[0]) if span else sys.maxsize
+        if encoding != "utf-8":
             file = io.TextIOWrapper(file, encoding, newline="\n")
         is_first = not (span and span[0])
-        while block := file.read(n_bytes) + _rest_of_document(file, unit):
+        while left and (
+            block := (file.read(min(n_bytes, left)) + _rest_of_document(file, unit))[:left]
+        ):
+            left -= len(block)
             block = block.encode() if isinstance(block, str) else block
             if is_first:
                 _check_start(block)

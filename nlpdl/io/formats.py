@@ -81,16 +81,20 @@ class ReadOptions:
 
     def format_of(self, path: str) -> str:
         "The format that was asked for, or else that of the file's extension."
-        ending, name = extension(path), shown(path)
+        ending = extension(path)
         if self.format is None and ending in _UNREADABLE:
-            raise ValueError(f"{name} is a {ending} file; unpack it, or save it as text or CSV")
+            raise ValueError(
+                f"{shown(path)} is a {ending} file; unpack it, or save it as text or CSV"
+            )
         is_table = isinstance(self.text_col, str) or self.delimiter is not None
         format = self.format or TABLE_EXTENSIONS.get(ending, "csv" if is_table else "text")
         if format == "text" and self.text_col is not None:
-            raise ValueError(f'{name} is read as plain text, with no columns; pass format="csv"')
+            raise ValueError(
+                f'{shown(path)} is read as plain text, with no columns; pass format="csv"'
+            )
         if format != "text" and self.unit != "line":
             raise ValueError(
-                f'unit="{self.unit}" is for plain text, but {name} is read as {format}'
+                f'unit="{self.unit}" is for plain text, but {shown(path)} is read as {format}'
             )
         return format
 
@@ -114,10 +118,9 @@ _SKIP = 'or skip such rows with read_texts(..., on_error="skip")'
 
 def _lines(block: bytes) -> pa.LargeStringArray:  # Not yet checked to be UTF-8
     ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
-    # Lines and line feeds take turns in this array, which shares the bytes of `block`.
-    offsets = np.concatenate([[0], np.stack([ends, ends + 1], axis=1).ravel()])
-    both = pa.LargeStringArray.from_buffers(2 * len(ends), *map(pa.py_buffer, (offsets, block)))
-    lines = both.take(np.arange(0, len(both), 2))
+    offsets = np.append(0, ends - np.arange(len(ends)))
+    buffers = map(pa.py_buffer, (offsets, block.replace(b"\n", b"")))
+    lines = pa.LargeStringArray.from_buffers(len(ends), *buffers)
     return pc.ascii_rtrim(lines, "\r") if b"\r" in block else lines
 
 
@@ -232,8 +235,9 @@ def _delimited_values(file: "TextFile", span: _Span) -> _Values:
     path, text_col, row = file.path, file.options.text_col, 0
     table = file.options.delimited(path, [text_col])
     position = text_position(table.columns, text_col, table.textual(), shown(path))
-    for rows, line_of in table.tables(doubtful=[position + 1], refused=[1] * (position == 0)):
-        texts = pc.replace_substring(rows[position].combine_chunks(), "\r\n", "\n")
+    refused = [1] if position == 0 else []
+    for rows, line_of in table.tables([position + 1], refused, keeps_returns=False):
+        texts = rows[position].chunk(0)
         if (is_empty := pc.equal(texts, "")).true_count:
             texts = pc.if_else(is_empty, None, texts)
         yield texts, lambda i: Place(str(path), row + i, line_of(i))  # noqa: B023

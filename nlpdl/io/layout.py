@@ -11,8 +11,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import dropwhile, takewhile
-from statistics import mode
+from statistics import fmean, mode
 from typing import Any
 
 import numpy as np
@@ -146,7 +147,10 @@ _MOST_TITLES = 20  # Rows, after any comments, among which the header is sought
 
 def extent(cells: list[str]) -> int:
     "The number of cells up to the last that isn't blank."
-    return max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
 
 
 def is_spaced(cells: list[str]) -> bool:
@@ -164,12 +168,19 @@ class Layout:
 
     def __post_init__(self) -> None:
         above, self.first = self.sample[: self.start], self.sample[self.start]
-        self.rows = [self.first, *filter(extent, self.sample[self.start + 1 :])]
         self.skip = len(above) + sum(cell.count("\n") for row in above for cell in row)  # Lines
         self.titles = list(filter(extent, above))
         self.is_apart = bool(above) and not extent(above[-1])
-        fits = [len(row) > 1 and extent(row) <= len(self.first) + 1 for row in self.rows]
-        self.agreement = sum(fits) / len(fits)
+
+    @cached_property
+    def rows(self) -> Rows:
+        "The first row, and those after it that aren't blank."
+        return [self.first, *filter(extent, self.sample[self.start + 1 :])]
+
+    @cached_property
+    def agreement(self) -> float:
+        "The share of rows that are split, and have at most one cell more than the first."
+        return fmean(len(row) > 1 and extent(row) <= len(self.first) + 1 for row in self.rows)
 
     def has(self, names: Collection[str]) -> bool:
         "Whether the first row holds one of these plain names."

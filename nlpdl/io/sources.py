@@ -160,6 +160,13 @@ def _ratio(file: TextFile) -> int:
     return _USUAL_COMPRESSION if file.format == "parquet" or is_compressed(file.path) else 1
 
 
+def _stamped(files: list[TextFile]) -> _Stamped:
+    paths = [file.path for file in files]
+    with ThreadPoolExecutor(16) as threads:  # Which start only if requests are to be made
+        each: Any = threads.map if Remote in map(type, paths) else map
+        return list(zip(files, each(stamp_of, paths), strict=True))
+
+
 def _files_key(files: _Stamped, span: tuple | None = None) -> str | None:
     digest, options = hashlib.sha256(ascii(span).encode()), None
     for file, (size, version) in files:
@@ -206,17 +213,14 @@ class FileSource(TextSource):
         "Of the files, in order."
         return [file.path for file in self._files]
 
-    def _stamped(self) -> _Stamped:
-        with ThreadPoolExecutor(16) as threads:  # Which start only if requests are to be made
-            each: Any = threads.map if any(isinstance(p, Remote) for p in self.paths) else map
-            return list(zip(self._files, each(stamp_of, self.paths), strict=True))
-
     @property
     def size(self) -> int:
-        return sum(stamp[0] * _ratio(file) for file, stamp in self._stamped())
+        sample = _stamped(self._files[:: len(self._files) // 1000 + 1])
+        total = sum(stamp[0] * _ratio(file) for file, stamp in sample)
+        return total * len(self._files) // max(len(sample), 1)
 
     def fingerprint(self) -> str | None:
-        return _files_key(self._stamped())
+        return _files_key(_stamped(self._files))
 
     def parts(self, n_bytes: int) -> Iterator[SourcePart]:
         "The files in consecutive parts, which aren't read yet."
@@ -224,7 +228,7 @@ class FileSource(TextSource):
             _Files(0, whole_number("n_bytes", n_bytes), []),
             len(self._files) > _MANY_FILES,
         )
-        for file, stamp in self._stamped():
+        for file, stamp in _stamped(self._files):
             length, ratio = stamp[0], _ratio(file)
             is_tiny = are_many and length * ratio < min(_TINY_BYTES, n_bytes)
             is_full = group.size >= n_bytes or not zlib.crc32(os.fsencode(file.path)) % 512
@@ -242,7 +246,7 @@ class FileSource(TextSource):
             yield group
 
     def _arrays(self, n_bytes: int, skipped: Skipped) -> Iterator[pa.Array]:
-        return _Files(0, n_bytes, self._stamped())._arrays(skipped)
+        return _Files(0, n_bytes, _stamped(self._files))._arrays(skipped)
 
     def __repr__(self) -> str:
         count = len(self._files)
