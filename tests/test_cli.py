@@ -1,11 +1,14 @@
 """The `nlpdl` command: the same results as the library, and one-line errors."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from shlex import split
 
+import numpy as np
 import pytest
 
 from nlpdl import TokenCorpus, Vocab
@@ -128,7 +131,7 @@ def test_info_describes_a_store_and_verify_finds_a_changed_byte(capsys):
         ("vocab old.txt out", 1, "such as --encoding cp1252 or --encoding utf-16"),
         ("vocab a.txt out --n-workers -1", 1, "n_workers must be at least 0"),
         ("vocab a.txt out --tok words", 1, "words"),
-        ("vocab a.txt out --tok absent.json", 1, "can't be read as a Hugging Face tokenizer"),
+        ("vocab a.txt out --tok absent.json", 1, "absent.json"),
         ("vocab a.txt a.txt", 1, "is a source"),
         ("vocab 'a*.txt' a.txt", 1, "is a source"),
         ("prepare a.txt out --token-delimiter ,", 1, "--token-delimiter needs --tok space"),
@@ -139,6 +142,9 @@ def test_info_describes_a_store_and_verify_finds_a_changed_byte(capsys):
         ("prepare a.txt . --tok space", 1, "store"),
         ("prepare a.txt out --tok space --vocab few.txt", 1, "not in the vocab"),
         ("prepare a.txt out --tok space --vocab absent.txt", 1, "absent.txt: No such file"),
+        ("prepare a.txt out --tok space --vocab few.txt --eos", 1, "--eos"),
+        ("export absent out", 1, "no store"),
+        ("export absent out --format npy", 2, "--format"),
         ("info absent", 1, "no store"),
         ("demo a.txt --dialog", 1, "takes no SOURCE"),
         ("demo absent.txt", 1, "no file or folder"),
@@ -155,12 +161,68 @@ def test_a_fault_is_one_line_and_a_status(capsys, command, status, message):
     assert Path("a.txt").read_text() == "\n".join(TEXTS)
 
 
+def test_eos_and_export_of_a_store(capsys):
+    Path("vocab.txt").write_text("<unk>\n</s>\nfilm\n")
+    assert run("prepare a.txt store --tok space --vocab vocab.txt --eos") == 0
+    assert run("export store out --format nanogpt") == run("export store indexed") == 0
+    expected = [[0] * 5 + [1], [0] * 5 + [2, 1], [0, 1]]
+    assert np.fromfile("out.bin", "<u2").tolist() == sum(expected, [])
+    assert [ids.tolist() for ids in TokenCorpus.open_indexed("indexed")] == expected
+
+
+def test_broken_records_are_an_error_or_one_warning(capsys):
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": \n')
+    Path("b.jsonl").write_text('{"text": "\\udc00"}\n{"text": "b"}\n')
+    command = "prepare a.jsonl b.jsonl store --tok space --min-freq 1"
+    assert run(command) == 1
+    assert re.search(r"line 2 of \S*a.jsonl .* --on-error skip$", capsys.readouterr().err)
+    assert run(f"{command} --on-error skip") == 0 and documents("store") == ["a", "b"]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert re.search(
+        r"skipped 2 rows .*line 2\S* of \S*a.jsonl, .*line 1\S* of \S*b.jsonl", warning
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "shown"),
+    [
+        ("b.csv", "id,text\n1,see lang=fr, or unit=cm\n", "'see lang=fr', ' or unit=cm'"),
+        ("b.jsonl", "it's lang=fr\n", "it's lang=fr"),
+        ("my lang=fr.csv", "a,b\nx,y\n", "my lang=fr.csv"),
+        ("\x1b[2J.csv", "a,b\nx,y\n", r"\x1b[2J.csv"),
+    ],
+)
+def test_users_data_in_an_error_is_shown_as_it_is_and_does_nothing(capsys, name, content, shown):
+    Path("data").mkdir()
+    Path("data", name).write_text(content)
+    assert run("vocab data out") == 1
+    message = capsys.readouterr().err
+    assert shown in message and "\x1b" not in message
+    assert run("info lang=fr") == 1 and "lang=fr" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bug", [lambda: {}["key"], lambda: len(5), lambda: int("x")])
+def test_a_bug_keeps_its_traceback(monkeypatch, bug):
+    monkeypatch.setattr(Vocab, "save", lambda *args: bug())
+    with pytest.raises((KeyError, TypeError, ValueError)):
+        run("vocab a.txt out")
+
+
+def test_the_page_lists_every_option(capsys):
+    cells = json.loads((Path(__file__).parents[1] / "nbs" / "81_cli.ipynb").read_bytes())["cells"]
+    page = "".join(cells[-1]["outputs"][0]["text"])
+    for command in ("prepare", "vocab", "info", "export", "demo"):
+        assert run(f"{command} --help") == 0
+    options = re.compile(r"--[a-z][a-z-]+[a-z]")
+    assert set(options.findall(page)) == set(options.findall(capsys.readouterr().out))
+
+
 def test_help_loads_no_large_library():
     script = """
 import sys
 from nlpdl.cli import main
 
-for command in ("", "prepare", "vocab", "info", "demo"):
+for command in ("", "prepare", "vocab", "info", "export", "demo"):
     try:
         main([*command.split(), "--help"])
     except SystemExit as stop:
@@ -169,7 +231,7 @@ assert not {"numpy", "pyarrow", "torch"} & set(sys.modules)
 main(["--version"])
 """
     shown = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert shown.count("usage: nlpdl") == 5 and shown.splitlines()[-1].startswith("nlpdl ")
+    assert shown.count("usage: nlpdl") == 6 and shown.splitlines()[-1].startswith("nlpdl ")
 
 
 def test_the_installed_command_exits_with_the_status():

@@ -229,6 +229,8 @@ def unpacked(path: str) -> list[str]:
     if isinstance(path, Remote):
         cached = {"fs": path.fs, "skip_instance_cache": True}
         where |= {"fo": path.path, "target_protocol": "simplecache", "target_options": cached}
+    if kind == "tar":
+        where["compression"] = _COMPRESSIONS.get(os.path.splitext(path)[1].lower())
     with naming_faults(path):
         members = list(_walk(remote(fsspec.filesystem(kind, **where), "", True, (path, stamp))))
     if not members or (kind == "tar" and len(members) > 1):  # Whose files can't be read at once
