@@ -1,4 +1,4 @@
-"""Shards behind real HTTP and S3 servers on loopback, and in archives: all their texts, or an error."""
+"""Shards on real HTTP and S3 servers, and in archives: all their texts, or an error."""
 
 import gzip
 import io
