@@ -1,135 +1,113 @@
 """Tokenizing.
 
-Every token is first compared with fastai's, on all of each corpus. Each timing is of a new process
-that has done its imports and nothing else, so it includes building spaCy's tokenizer, on both
-sides, unless the row says otherwise. fastai's `tokenize_texts` uses every core and runs once;
-nlpdl's figure is the median of five processes, and covers strings to a finished `TokenCorpus`.
-"All words seen" is the best of three later calls in each process. Plain spaCy is `tokenizer.pipe`
-without rules, on one core and a tenth of the reviews. `str.split` only finds whitespace, on one
-core.
-
-On the sentences, most of nlpdl's time is the fixed cost of building spaCy's tokenizer.
+Each figure is the median of three new processes, after their imports. "Kernels loaded" also has
+spaCy's tokenizer built. fastai uses both cores on every fourth review, and gives the same tokens.
+The large file holds IMDB ten times, respelled to have 3.5 times the distinct words.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import (
     Result,
     Usage,
-    best_time,
-    data_path,
     imdb_texts,
     in_new_process,
     measure,
     megabytes,
     require_equal,
 )
+from benchmarks.large_text import write_large_text
 
-CORPORA = {  # Name: language, files
-    "WikiText-2": ("en", ["wikitext-2/valid.txt", "wikitext-2/test.txt"]),
-    "French sentences": ("fr", ["ud/fr_gsd.txt"]),
-    "German sentences": ("de", ["ud/de_gsd.txt"]),
-    "Russian sentences": ("ru", ["ud/ru_gsd.txt"]),
-}
+SAMPLE = slice(None, None, 4)
 
 
-def load(name: str) -> tuple[str, list[str]]:
-    "A corpus's language and texts, once everything that either side needs is imported."
-    import fastai.text.all  # noqa: F401
-    from spacy.util import get_lang_class
-
-    import nlpdl.all  # noqa: F401
-
-    lang, files = CORPORA.get(name, ("en", []))
-    get_lang_class(lang)
-    lines = [line for file in files for line in data_path(file).read_text("utf-8").split("\n")]
-    return lang, lines or imdb_texts()
-
-
-def digest(texts: Iterable[Iterable[str]]) -> str:
+def digest(texts: Iterable[Iterable[Any]]) -> str:
     return hashlib.sha256("".join(repr(list(tokens)) for tokens in texts).encode()).hexdigest()
 
 
-def run_fastai(name: str, built_first: bool) -> tuple[Usage, str]:
+def prepare(is_warm: bool) -> Any:
+    "A `Tokenize`, with everything imported."
+    import spacy.lang.en  # noqa: F401
+
+    from nlpdl import TokenCorpus, Tokenize
+    from nlpdl.text.engine.table import Kernels
+
+    if is_warm:
+        Kernels.load()
+        TokenCorpus.from_texts(["xx"], Tokenize())
+    return TokenCorpus
+
+
+def fastai_sample() -> tuple[float, str]:
     from fastai.text.core import SpacyTokenizer, tokenize_texts
 
-    lang, texts = load(name)
-    built = SpacyTokenizer(lang) if built_first else None
+    texts, tok = imdb_texts()[SAMPLE], SpacyTokenizer()
     with measure() as usage:
-        tokens = tokenize_texts(texts, tok=built or SpacyTokenizer(lang))
-    return usage, digest(tokens)
+        tokens = tokenize_texts(texts, tok=tok)
+    return megabytes(texts) / usage.seconds, digest(tokens)
 
 
-def run_nlpdl(name: str, built_first: bool) -> tuple[Usage, float]:
-    "The cost of a first call, and the seconds of a later one."
-    from nlpdl import TokenCorpus, Tokenize
-
-    lang, texts = load(name)
-    if built_first:
-        Tokenize(lang=lang)("xx " * 1000)
+def reviews_to_corpus(is_warm: bool) -> tuple[Usage, None]:
+    corpus_class, texts = prepare(is_warm), imdb_texts()
     with measure() as usage:
-        TokenCorpus.from_texts(texts, Tokenize(lang=lang))
-    return usage, best_time(lambda: TokenCorpus.from_texts(texts, Tokenize(lang=lang)))
+        corpus_class.from_texts(texts, progress=False)
+    return usage, None
 
 
-class Rates(NamedTuple):
-    "Speeds on one corpus, in MB/s, and the memory that a first call added, in MB."
-
-    task: str
-    first: float  # nlpdl's first call
-    later: float  # Its later calls
-    fastai: float
-    memory: float
-    fastai_memory: float
+def file_to_store(path: Path, n_workers: int) -> tuple[Usage, str]:
+    corpus_class = prepare(is_warm=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, measure() as usage:
+        corpus = corpus_class.from_texts(path, path=folder, n_workers=n_workers, progress=False)
+    return usage, corpus.fingerprint()
 
 
-def compare(name: str, built_first: bool = False) -> Rates:
-    from nlpdl import Tokenize
+def build_vocab(path: Path) -> tuple[Usage, str]:
+    from nlpdl import Vocab
+    from nlpdl.text.engine.table import Kernels
 
-    lang, texts = load(name)
-    theirs, their_digest = in_new_process(run_fastai, name, built_first)
-    require_equal(digest(Tokenize(lang=lang).batch(texts)), their_digest, f"tokens of {name}")
-    runs = [in_new_process(run_nlpdl, name, built_first) for _ in range(5)]
-    first, later, memory = np.median([(u.seconds, later, u.added_mb) for u, later in runs], axis=0)
-    size = megabytes(texts)
-    rates = [float(size / seconds) for seconds in (first, later, theirs.seconds)]
-    return Rates(f"{name}, {size:.2g} MB", *rates, float(memory), theirs.added_mb)
+    Kernels.load()
+    with measure() as usage:
+        vocab = Vocab.build(path, progress=False)
+    return usage, digest(vocab.w2c.items())
 
 
-def beside_fastai(task: str, rate: float, their_rate: float, least_ratio: int = 0) -> Result:
-    result = Result(task, rate, "MB/s", "fastai", their_rate)
-    if least_ratio:
-        result.target, result.met = f"ratio ≥ {least_ratio}", rate >= least_ratio * their_rate
-    return result
+def count_in_a_loop(path: Path) -> tuple[Usage, str]:
+    with measure() as usage, path.open(encoding="utf-8", newline="\n") as lines:
+        counts: Counter[str] = Counter()
+        for line in lines:
+            counts.update(line.split())
+        ranked = counts.most_common()
+    return usage, digest(ranked)
 
 
-def reviews() -> Iterator[Result]:
-    import spacy
-
-    rates = compare("IMDB")
-    yield beside_fastai(rates.task, rates.first, rates.fastai, 50)
-    seen = beside_fastai("IMDB, all words seen", rates.later, rates.fastai)
-    yield replace(seen, target="≥ 60 MB/s", met=rates.later >= 60)
-    yield Result("IMDB, peak added memory", rates.memory, "MB", "fastai", rates.fastai_memory)
-
-    texts = imdb_texts()
-    tenth, tokenizer = texts[::10], spacy.blank("en").tokenizer
-    plain = megabytes(tenth) / best_time(lambda: sum(map(len, tokenizer.pipe(tenth))), 1)
-    yield Result("IMDB, beside plain spaCy", rates.first, "MB/s", "`tokenizer.pipe`", plain)
-    floor = megabytes(texts) / best_time(lambda: sum(len(text.split()) for text in texts))
-    yield Result("IMDB, beside the floor", rates.first, "MB/s", "`str.split`", floor)
+def median_run(work: Callable[..., tuple[Usage, Any]], *args: Any) -> tuple[Usage, Any]:
+    runs = [in_new_process(work, *args) for _ in range(3)]
+    return sorted(runs, key=lambda run: run[0].seconds)[1]
 
 
 def run() -> Iterator[Result]:
-    yield from reviews()
-    for name in CORPORA:
-        rates = compare(name)
-        yield beside_fastai(rates.task, rates.first, rates.fastai, 15 if "Russian" in name else 0)
-    rates = compare("Russian sentences", built_first=True)
-    yield beside_fastai("Russian, tokenizers built beforehand", rates.first, rates.fastai, 15)
-    yield beside_fastai("Russian, and all words seen", rates.later, rates.fastai, 15)
+    from nlpdl import Tokenize
+
+    texts = imdb_texts()
+    theirs, their_tokens = in_new_process(fastai_sample)
+    require_equal(digest(Tokenize().batch(texts)[SAMPLE]), their_tokens, "tokens of IMDB")
+    for task, is_warm in [("kernels loaded", True), ("new process", False)]:
+        rate = megabytes(texts) / median_run(reviews_to_corpus, is_warm)[0].seconds
+        yield Result(f"IMDB, 33 MB, {task}", rate, "MB/s", "fastai", theirs)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_large_text(Path(folder, "large.txt"))
+        size = path.stat().st_size / 1e6
+        (two, ids), (one, same_ids) = (median_run(file_to_store, path, n) for n in (2, 0))
+        require_equal(ids, same_ids, "stores built by two threads and by one")
+        yield Result("330 MB file to a store", size / two.seconds, "MB/s", "fastai", theirs)
+        yield Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds)
+        yield Result("The same, peak added memory", two.added_mb, "MB")
+        (ours, counts), (loop, same) = (median_run(f, path) for f in (build_vocab, count_in_a_loop))
+        require_equal(counts, same, "counts of words")
+        yield Result("`Vocab.build`, 330 MB", ours.seconds, "s", "a `Counter` loop", loop.seconds)

@@ -7,8 +7,7 @@ __all__ = ['GLUE', 'cut_pieces', 'piece_keys', 'clean_words', 'case_markers', 'l
 
 # %% ../../../nbs/text/engine/07_cleaning.ipynb #8d29dcb7
 import html
-import re
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +21,7 @@ from nlpdl.text.engine.strings import (
     strings_between,
     whitespace_mask,
     widths_of,
+    word_characters,
 )
 from ..rules import MARKUP, PADDED_SYMBOLS, mark_character_repeats, mark_word_repeats
 
@@ -73,16 +73,6 @@ def _possible_character_repeats(data: np.ndarray) -> np.ndarray:
 _MASKS = np.array([(1 << 8 * n) - 1 for n in range(9)], np.uint64)
 
 
-@cache
-def _is_word_character() -> np.ndarray:
-    "For code points up to U+D7FF. The last stands for all the others."
-    characters = np.arange(0xD800, dtype="<u4").tobytes().decode("utf-32-le")
-    table = np.zeros(len(characters), bool)
-    for run in re.finditer(r"\w+", characters):
-        table[run.start() : run.end()] = True
-    return table
-
-
 def _first_eight(data: np.ndarray, starts: np.ndarray) -> np.ndarray:
     "The eight bytes from each of `starts`, as one number."
     return np.ndarray(len(data), "<u8", np.append(data, np.zeros(8, data.dtype)), strides=[1])[
@@ -93,7 +83,7 @@ def _first_eight(data: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def piece_keys(pieces: pa.Array) -> np.ndarray:
     "A uint16 for each of `pieces`, none of which is empty."
     data, bounds = bytes_and_bounds(pieces)
-    starts, is_stop = bounds[:-1], ~look_up_characters(_is_word_character(), data)
+    starts, is_stop = bounds[:-1], ~look_up_characters(word_characters(), data)
     stops = _first_eight(is_stop, starts)
     run = (
         _first_eight(data, starts)

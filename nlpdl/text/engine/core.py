@@ -92,12 +92,12 @@ class _Memory:
 
     def number(self, words: pa.Array) -> np.ndarray:
         "The number of each word, after asking about those that are new."
-        numbers, new = self.words.search(words)
+        searched, (numbers, new) = len(self.words), self.words.search(words)
         turn: Future[None] = Future()
         try:
             with self.words.lock:
                 previous, self._turn, first = self._turn, turn, len(self.words)
-                new_numbers = self.words.number(new)
+                new_numbers = self.words.number(new, searched)
                 own = self.words.strings[first:]
             answers = self._answer(own) if len(own) else None
             previous.result()
@@ -206,6 +206,8 @@ class Engine:
 
     def _block(self, memory: _Memory, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         words, offsets = self._cut(texts)
+        if Kernels.loops and len(memory.words) < len(words) // 100:
+            memory.number(words[: len(words) // 16])  # Known words cost less than new ones
         numbers = memory.number(words)
         self._join_linked(memory, words, offsets, numbers)
         prefix, suffix = (self._ids_of(memory, affix) for affix in self._affixes)

@@ -22,6 +22,7 @@ from nlpdl.text.engine.strings import (
     look_up_characters,
     strings_between,
     widths_of,
+    word_characters,
 )
 from .table import intern
 
@@ -45,13 +46,13 @@ def _letter_classes() -> np.ndarray:
     "For code points up to U+D7FF: 1 if lower case to spaCy, 2 if upper, 3 if both, 4 if 0 to 9."
     from spacy.lang.char_classes import ALPHA_LOWER, ALPHA_UPPER
 
-    characters = np.arange(0xD800, dtype="<u4").tobytes().decode("utf-32-le")
-    classes = np.zeros(len(characters), np.uint8)
+    is_letter = word_characters() & ~np.char.isdecimal(np.arange(0xD800, dtype="<u4").view("<U1"))
+    classes = np.zeros(len(is_letter), np.uint8)
     for bit, letters in ((1, ALPHA_LOWER), (2, ALPHA_UPPER)):
-        for run in re.finditer(f"[{letters}]+", characters):
-            classes[run.start() : run.end()] |= bit
-    for run in re.finditer(r"[\W\d]+", characters):
-        classes[run.start() : run.end()] = 0
+        spelled = letters.encode("raw_unicode_escape").decode("raw_unicode_escape")
+        for first, last in re.findall("(.)(?:-(.))?", spelled):
+            classes[ord(first) : ord(last or first) + 1] |= bit
+    classes *= is_letter
     classes[ord("0") : ord("9") + 1] = _DIGITS
     return classes
 

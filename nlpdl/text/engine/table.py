@@ -66,11 +66,9 @@ def intern(strings: pa.Array) -> tuple[np.ndarray, pa.Array]:
         numbers = np.empty_like(firsts)
         numbers[rows] = np.arange(len(rows))
         return numbers.take(firsts), strings.take(rows)
-    if len(strings) <= _SLICE:
-        encoded = strings.dictionary_encode()
-    else:
-        slices = [strings[at : at + _SLICE] for at in range(0, len(strings), _SLICE)]
-        encoded = pa.concat_arrays(list(map(pc.dictionary_encode, slices)))
+    slices = [strings[at : at + _SLICE] for at in range(0, max(len(strings), 1), _SLICE)]
+    done = [pc.dictionary_encode(some, memory_pool=pa.system_memory_pool()) for some in slices]
+    encoded = done[0] if len(done) == 1 else pa.concat_arrays(done, pa.system_memory_pool())
     return encoded.indices.to_numpy(), encoded.dictionary
 
 # %% ../../../nbs/text/engine/03_table.ipynb #0dfc121d
@@ -138,7 +136,11 @@ class Table:
             Kernels.loops.search(data, bounds[first:], *known, True, unused[first:])
             return known
 
-    def search(self, strings: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    def search(
+        self,
+        strings: pa.Array,
+        start: int = 0,  # None of them has a lower number, which spares Arrow some work
+    ) -> tuple[np.ndarray, pa.Array]:
         "The number of each of `strings`, and the distinct new ones. New string `i` gets `~i`."
         if Kernels.loops:
             numbers = np.empty(len(strings), np.int32)
@@ -148,10 +150,10 @@ class Table:
             numbers[missing] = ~ids
             return numbers, new
         ids, distinct = intern(strings)
-        Kernels.count(len(bytes_and_bounds(strings)[0]) + len(self._data.values) // 4)
-        places = pc.index_in(self.strings, distinct).fill_null(-1).to_numpy()
+        Kernels.count(len(bytes_and_bounds(strings)[0]) + len(self) - start)
+        places = pc.index_in(self.strings[start:], distinct).fill_null(-1).to_numpy()
         found, numbers = np.flatnonzero(places >= 0)[::-1], np.full(len(distinct), -1, np.int32)
-        numbers[places[found]] = found
+        numbers[places[found]] = found + start
         missing = np.flatnonzero(numbers < 0)
         numbers[missing] = ~np.arange(len(missing))
         return numbers.take(ids), distinct.take(missing)
@@ -160,8 +162,8 @@ class Table:
         "The number of each of `strings`, or -1."
         return np.maximum(self.search(strings)[0], -1)
 
-    def number(self, strings: pa.Array) -> np.ndarray:
+    def number(self, strings: pa.Array, start: int = 0) -> np.ndarray:
         "The number of each of `strings`. New ones are added, in order of first appearance."
         with self.lock:
-            numbers, new = self.search(strings)
+            numbers, new = self.search(strings, start)
             return resolved(numbers, self.append(new))
