@@ -126,7 +126,7 @@ def test_bounds_checks_are_on():
 
 
 def test_tokens_are_numbered_by_first_appearance_whatever_the_table_holds(form):
-    engine = Tokenize("space").splitter.engine()
+    engine = Tokenize("space").engine()
     engine.batch(as_strings(["x a b c"]))
     batch = engine.batch(as_strings(["c\tb c", "", "d a"]))
     assert (batch.tokens, batch.counts.tolist()) == (["c", "b", "d", "a"], [2, 1, 1, 1])
@@ -180,8 +180,7 @@ def test_answers_that_do_not_add_up_are_refused(n_ids, lengths):
 def test_the_table_stays_bounded_when_every_word_is_new(form, kind, monkeypatch):
     monkeypatch.setattr(core, "_MOST_BYTES", 500_000)
     tok, held = Tokenize(kind, rules=[]), []
-    tok.splitter.take_rules(tok.rules)
-    engine = tok.splitter.engine()
+    engine = tok.engine()
     for start in range(0, 60_000, 2000):
         words = [str(number) for number in range(start, start + 2000)]
         assert tok.batch([" ".join(words)], engine=engine) == [words]

@@ -33,8 +33,7 @@ class _Worker:
     "Tokenizes parts. Threads may share it, unless `tok` runs in Python."
 
     def __init__(self, tok: Tokenize, work: Work, n_workers: int, bar: Progress) -> None:
-        tok.splitter.take_rules(tok.rules)  # They decide what the engine does
-        self.tok, self.engine, self.work = tok, tok.splitter.engine(), work
+        self.tok, self.engine, self.work = tok, tok.engine(), work
         self.n_workers, self.bar, self.lock = n_workers, bar, threading.Lock()
         self.busy: set[int] = set()  # The threads that are tokenizing
         self.is_stopped = False

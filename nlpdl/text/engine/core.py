@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...ragged import offsets_of
+from ...ragged import join_ranges, offsets_of
 from .strings import as_strings, bytes_and_bounds, strings_between
 from .table import Growing, Kernels, Table, resolved
-from ..tokens import TokenBatch, map_threads, tally
+from ..tokens import TokenBatch, map_threads, numbered, slices
 
 # %% ../../../nbs/text/engine/04_core.ipynb #54970e93
 def cut_words(
@@ -28,7 +28,7 @@ def cut_words(
     "The words of all the texts, which share their bytes."
     data, text_bounds = bytes_and_bounds(texts)
     if Kernels.loops:
-        bounds = np.empty(len(data) // 2 + len(text_bounds), np.int64)
+        bounds = np.empty(np.count_nonzero(data == ord(" ")) + len(text_bounds), np.int64)
         offsets, glue_bytes = np.empty_like(text_bounds), np.frombuffer(glue, np.uint8)
         Kernels.loops.cut(data, text_bounds, glue_bytes, int(space_trails), bounds, offsets)
         return strings_between(data, bounds[: offsets[-1] + 1]), offsets
@@ -65,9 +65,10 @@ def _linked(words: np.ndarray, edges: np.ndarray, links: np.ndarray) -> np.ndarr
     if Kernels.loops:
         Kernels.loops.mark_links(words, edges, links, marks)
         return marks
-    heads, tails, first_keys, last_keys = edges.take(words, axis=0).T
-    is_repeat = (first_keys[1:] == last_keys[:-1]) & (first_keys[1:] > 0)
-    marks[1:] = links[tails[:-1], heads[1:]] | is_repeat
+    for where in slices(len(words) - 1):
+        heads, tails, first_keys, last_keys = edges.take(words[where.start : where.stop + 1], 0).T
+        marks[1:][where] = links.take(tails[:-1] * np.intp(links.shape[1]) + heads[1:])
+        marks[1:][where] |= (first_keys[1:] == last_keys[:-1]) & (first_keys[1:] > 0)
     return marks
 
 # %% ../../../nbs/text/engine/04_core.ipynb #fe9430ee
@@ -77,8 +78,9 @@ _NOTHING = 0  # The number of a word without tokens, which no text holds
 class _Memory:
     "The words met so far, and the answers about them."
 
-    def __init__(self, answer: Callable[[pa.Array], Answers]) -> None:
+    def __init__(self, answer: Callable[[pa.Array], Answers], first_tokens: pa.Array) -> None:
         self.words, self.tokens, self._answer = Table(), Table(), answer
+        self.tokens.append(first_tokens)
         self._turn: Future[None] = Future()  # Done when the latest words have their answers
         self._turn.set_result(None)
         self.words.append(strings_between(np.array([0xFF], np.uint8), np.arange(2)))
@@ -127,35 +129,22 @@ class _Memory:
 
 # %% ../../../nbs/text/engine/04_core.ipynb #ff5352d0
 def _gather(
-    memory: _Memory, words: np.ndarray, offsets: np.ndarray, prefix: np.ndarray, suffix: np.ndarray
+    memory: _Memory, words: np.ndarray, offsets: np.ndarray, gaps: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    "The ids of each text, end to end, and how many each has."
+    "The ids of each text, with `gaps` before and after for its affixes, and how many that makes."
     starts, ids = memory.starts.values, memory.ids.values
     if Kernels.loops:
-        lengths = np.empty(len(offsets) - 1, np.int64)
-        Kernels.loops.measure(words, offsets, starts, lengths)
-        lengths += len(prefix) + len(suffix)
-        out = np.empty(lengths.sum(), np.int32)
-        Kernels.loops.gather(words, offsets, starts, ids, prefix, suffix, out)
-        return out, lengths
-    lists = pa.LargeListArray.from_arrays(starts, ids).take(words)
-    bounds, around = lists.offsets.to_numpy()[offsets], np.concatenate([prefix, suffix])
-    places = np.repeat(np.column_stack([bounds[:-1], bounds[1:]]), [len(prefix), len(suffix)], 1)
-    out = np.insert(lists.values.to_numpy(), places.ravel(), np.tile(around, len(places)))
-    return out, np.diff(bounds) + len(around)
-
-
-def _renumber(ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    "Number `ids` by first appearance, in place. Give the old number and the count of each."
-    numbers = np.full(limit, -1, np.int32)
-    if Kernels.loops:
-        used, counts = np.empty(limit, np.int32), np.zeros(limit, np.int64)
-        n_used = Kernels.loops.renumber(ids, numbers, used, counts)
-        return used[:n_used], counts[:n_used].copy()
-    used, counts = tally(ids, limit)
-    numbers[used] = np.arange(len(used))
-    ids[:] = numbers.take(ids)
-    return used, counts
+        ends, room = np.zeros(len(offsets), np.int64), 2 * len(words) + gaps.sum() * len(offsets)
+        while True:
+            out = np.empty(room, np.int32)
+            Kernels.loops.gather(words, offsets, starts, ids, gaps, out, ends[1:])
+            if (room := ends[-1]) <= len(out):
+                return out[:room], np.diff(ends)
+    sizes = np.diff(starts).astype(np.int32).take(words)
+    runs = [ids.take(join_ranges(starts.take(words[s]), sizes[s])) for s in slices(len(words))]
+    lengths = np.add.reduceat(sizes, offsets[:-1], dtype=np.int64)
+    places = np.repeat(np.cumsum(lengths)[:, None] - lengths[:, None] * [1, 0], gaps, 1).ravel()
+    return np.insert(np.concatenate([ids[:0], *runs]), places, 0), lengths + gaps.sum()
 
 # %% ../../../nbs/text/engine/04_core.ipynb #8852492a
 _MOST_BYTES = 2**27  # That the table holds between batches
@@ -186,37 +175,39 @@ class Engine:
         space_trails: bool = False,
         links: np.ndarray = _USUAL_LINKS,  # bool, `[class of tail, class of head]`
     ) -> None:
-        self._answer, self._vocab, self._links = answer, vocab, links
+        tokens = list(dict.fromkeys([*prefix, *suffix])) if vocab is None else []
+        self._affixes = [list(map(tokens.index if tokens else int, x)) for x in (prefix, suffix)]
+        self._vocab, self._links = vocab, links
         self._cut = partial(cut_words, glue=glue, space_trails=space_trails)
-        self._affixes, self._memory = (prefix, suffix), _Memory(self._answer)
+        self._new_memory = partial(_Memory, answer, as_strings(tokens))
+        self._memory = self._new_memory()
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
         "The tokens of `texts`, a `large_string` array without nulls."
         Kernels.expect(len(bytes_and_bounds(texts)[0]))
         if self._memory.nbytes > _MOST_BYTES:
-            self._memory = _Memory(self._answer)
+            self._memory = self._new_memory()
         memory = self._memory
         done = map_threads(partial(self._block, memory), blocks_of(texts, n_threads), n_threads)
         ids, lengths = done[0] if len(done) == 1 else map(np.concatenate, zip(*done, strict=True))
-        if self._vocab is not None:
-            id_type = np.min_scalar_type(max(len(self._vocab) - 1, 0))
-            return TokenBatch(ids.astype(id_type), offsets_of(lengths), self._vocab)
-        used, counts = _renumber(ids, len(memory.tokens))
-        return TokenBatch(ids, offsets_of(lengths), memory.tokens.strings.take(used), counts)
+        offsets = offsets_of(lengths)
+        prefix, suffix = self._affixes
+        ids[offsets[:-1, None] + np.arange(len(prefix))] = prefix
+        ids[offsets[1:, None] + np.arange(-len(suffix), 0)] = suffix
+        if self._vocab is None:
+            return numbered(ids, offsets, memory.tokens.strings)
+        return TokenBatch(
+            ids.astype(np.min_scalar_type(len(self._vocab) - 1)), offsets, self._vocab
+        )
 
     def _block(self, memory: _Memory, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         words, offsets = self._cut(texts)
         if Kernels.loops and len(memory.words) < len(words) // 100:
             memory.number(words[: len(words) // 16])  # Known words cost less than new ones
         numbers = memory.number(words)
-        self._join_linked(memory, words, offsets, numbers)
-        prefix, suffix = (self._ids_of(memory, affix) for affix in self._affixes)
-        return _gather(memory, numbers, offsets, prefix, suffix)
-
-    def _ids_of(self, memory: _Memory, affix: Sequence) -> np.ndarray:
-        if self._vocab is not None or not affix:
-            return np.array(affix, np.int32)
-        return memory.tokens.number(as_strings(affix))
+        if memory.edges.values.any():
+            self._join_linked(memory, words, offsets, numbers)
+        return _gather(memory, numbers, offsets, np.array(list(map(len, self._affixes))))
 
     def _join_linked(
         self, memory: _Memory, words: pa.Array, offsets: np.ndarray, numbers: np.ndarray

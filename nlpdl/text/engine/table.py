@@ -63,6 +63,8 @@ def intern(strings: pa.Array) -> tuple[np.ndarray, pa.Array]:
         arrays, firsts = bytes_and_bounds(strings), np.empty(len(strings), np.int32)
         Kernels.loops.search(*arrays, *arrays, *_empty_index(len(strings)), _SEED, True, firsts)
         rows = np.flatnonzero(firsts == np.arange(len(firsts), dtype=np.int32))
+        if len(rows) == len(strings):
+            return firsts, strings
         numbers = np.empty_like(firsts)
         numbers[rows] = np.arange(len(rows))
         return numbers.take(firsts), strings.take(rows)
