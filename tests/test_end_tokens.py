@@ -70,7 +70,7 @@ def test_corpora_need_their_end_tokens_and_new_texts_get_them():
     with pytest.warns(UserWarning, match="eos=True"):
         TextDataLoaders.from_corpus(bare, bare)
     new = TextDataLoaders.from_corpus(ended, ended).test_dl(["the fox"])
-    assert items_of(new.dataset) == [([0, 2, 5],)]
+    assert items_of(new.dataset) == [([0, 2, 5],)] and new.items[0].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -82,6 +82,7 @@ def test_generation_goes_on_from_the_prompt_and_stops_at_the_end(style, tmp_path
     assert generate(learn, "the quick", 20, min_p=0.5) == SENTENCE
     if style == "gpt2":
         assert generate(learn, "", 20, min_p=0.5) == SENTENCE
+        assert learn.predict("the quick", 1, False, min_p=0.5, no_bar=True) == "the quick fox"
 
 
 def test_backward_generation_stops_at_the_start():

@@ -29,6 +29,7 @@ from .labels import label_blocks, with_class_names, without_gaps
 from ..io.columns import find_column
 from ..io.files import list_files
 from ..io.frames import as_frame, parse_flags, read_table
+from ..io.remote import is_url
 from ..loaders.datasets import as_corpus, as_splits, as_targets
 from ..loaders.fields import TokenLabels
 from ..loaders.language_model import LanguageModelType
@@ -193,7 +194,7 @@ class TextDataLoaders(DataLoaders):
         for name in (find_column(df.columns, column) for column in lists_of_labels):
             cells = df[name].fillna("")  # An empty list of labels is not a missing one.
             df[name] = [_tidy_labels(cell, kwargs["label_delim"]) for cell in cells]
-        return cls.from_df(df, "." if "://" in str(path) else Path(path).expanduser(), **kwargs)
+        return cls.from_df(df, "." if is_url(str(path)) else Path(path).expanduser(), **kwargs)
 
     @classmethod
     def from_folder(
@@ -230,7 +231,7 @@ class TextDataLoaders(DataLoaders):
         options = _take_block_keywords(kwargs, TextBlock.from_folder) | {"tok": tok_tfm}
         block = TextBlock.from_folder(path, text_vocab, is_lm, seq_len, backwards, **options)
         blocks = [block] if is_lm else [block, CategoryBlock(vocab)]
-        getters = [[]] if is_lm else [[], parent_label]
+        getters: list = [[]] if is_lm else [[], parent_label]
         return _from_blocks(blocks, getters, items, splits, kwargs | {"path": path, "seed": seed})
 
     @classmethod
@@ -255,17 +256,18 @@ class TextDataLoaders(DataLoaders):
         if is_lm and train_targets is not None:
             raise ValueError("a language model takes no targets")
         is_lm = train_targets is None if is_lm is None else is_lm
-        splits = as_splits(*map(_opened, (train, valid, train_targets, valid_targets)), tok_tfm)
+        targets = _opened(train_targets), _opened(valid_targets)
+        splits = as_splits(_opened(train), _opened(valid), *targets, tok_tfm)
         texts = as_corpus(splits[0])
         if is_lm:
             _warn_if_unmarked(texts)
         dl_type, keywords = choose_loader(
             is_lm, seq_len, backwards, lm_type, bptt, max_tokens, texts.special_ids.pad
         )
-        targets = None if is_lm else as_targets(splits[0])
-        if backwards and isinstance(targets, TokenLabels):
+        column = None if is_lm else as_targets(splits[0])
+        if backwards and isinstance(column, TokenLabels):
             raise ValueError("backwards=True would reverse the texts but not their tokens' labels")
-        if isinstance(targets, TokenCorpus | TokenLabels):
+        if isinstance(column, TokenCorpus | TokenLabels):
             kwargs.setdefault("padding", "right")
         if backwards:
             for split in splits:

@@ -142,7 +142,7 @@ def _are_token_labels(rows: Any, texts: TokenCorpus) -> bool:
 
 
 def _token_lists(corpora: list[TokenCorpus], targets: list) -> list[TfmdLists]:
-    parts = [[np.asarray(row) for row in rows] for rows in targets]
+    parts: list = [[np.asarray(row) for row in rows] for rows in targets]
     names = {tag for rows in parts for row in rows if row.dtype.kind in "UO" for tag in row}
     transform = MultiCategorize(sorted(map(str, names))) if names else BareIds()
     if names:

@@ -213,7 +213,7 @@ class Numericalize(Transform):
         if isinstance(tokens, str) or not isinstance(tokens, Iterable):
             raise TypeError(f"Numericalize takes a list of tokens, but got {tokens!r:.60}")
         if self.end_token and (tokens := list(tokens))[-1:] != [self.end_token]:
-            tokens.append(self.end_token)
+            tokens = [*tokens, self.end_token]
         return np.fromiter(map(self.o2i.__getitem__, tokens), np.int64)
 
     def _encode_all(self, column: Any) -> TokenCorpus:

@@ -129,7 +129,8 @@ def generate(
         raise ValueError("the text has no tokens to start from")
     has_end = special.eos is not None and vocab[special.eos] in (added_end, whole[-1])
     stops = {special.bos, special.eos} if has_end else set()
-    banned = [special.unk] if no_unk and special.unk not in (None, *stops) else []
+    unknown = None if special.unk in stops else special.unk  # GPT-2's is its end token.
+    banned = [unknown] if no_unk and unknown is not None else []
     tokens = _open_prompt(whole, vocab, special, backwards)
 
     was_training = model.training
