@@ -1,11 +1,12 @@
 """Fine-tuning transformers
 
 Each side goes from a table to the end of one epoch on the CPU, with the same model, optimizer and
-number of steps. Padding isn't counted. MiniLM-L6 reads the reviews, up to 512 tokens, and the
-WikiText lines. A new Llama of its size, with SmolLM2's tokenizer, reads the Schema-Guided dialogs.
+number of steps. MiniLM-L6 reads IMDB reviews and WikiText lines. A Llama of its size reads
+Schema-Guided dialogs, each up to a random answer. `Trainer` groups larger sets better than these.
 """
 
 import json
+import random
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ import nlpdl
 from benchmarks.harness import Result, data_path, require_equal
 from benchmarks.transformer_recipes import MINILM, as_rows, fit_learner, fit_trainer, reviews
 
-N_REVIEWS, N_LINES, N_CHATS, BS, LR = 128, 128, 48, 8, 1e-4
+N_REVIEWS, N_LINES, N_CHATS, BS, LR = 128, 128, 96, 8, 1e-4
 # SmolLM2's format, with the marks that transformers needs to find the answers
 MARKED = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
@@ -30,15 +31,14 @@ MARKED = (
 
 
 def sgd_chats() -> pd.DataFrame:
-    "Each dialog as a chat, in random order."
+    "Each dialog as a chat that ends at a random answer, in random order."
     files = sorted(data_path("sgd", "dev").glob("dialogues_*.json"))
     roles = {"USER": "user", "SYSTEM": "assistant"}
-    chats = [
-        [{"role": "system", "content": "Help with bookings."}]
-        + [{"role": roles[x["speaker"]], "content": x["utterance"]} for x in dialog["turns"]]
-        for file in files
-        for dialog in json.loads(file.read_text(encoding="utf-8"))
-    ]
+    rng, chats = random.Random(0), []
+    for dialog in (x for file in files for x in json.loads(file.read_text(encoding="utf-8"))):
+        turns = dialog["turns"][: 2 * rng.randint(1, len(dialog["turns"]) // 2)]
+        messages = [{"role": roles[x["speaker"]], "content": x["utterance"]} for x in turns]
+        chats.append([{"role": "system", "content": "Help with bookings."}, *messages])
     return pd.DataFrame({"messages": chats}).sample(frac=1, random_state=0)
 
 

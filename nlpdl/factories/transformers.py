@@ -20,6 +20,7 @@ from fastai.torch_core import default_device
 from ..checks import as_limit
 from .chats import Chats
 from .language import Causal, Masked, Seq2Seq
+from .state_changes import dialog_tables
 from .tags import Tags
 from .text_labels import Labels
 from ..io.columns import find_column
@@ -165,6 +166,19 @@ class TransformerDataLoaders(DataLoaders):
     def for_chats(cls, data: Any, tok: Any, messages_col: str = "messages", **kwargs: Any) -> Self:
         "Chats in the tokenizer's template, with the assistant's turns as targets."
         return cls.from_task(Chats(messages_col), data, tok, **kwargs)
+
+    @classmethod
+    def for_dialogs(
+        cls,
+        data: Any,  # `Dialogs`, or their path
+        tok: Any,
+        *,
+        valid: Any = 0.2,  # A share of the dialogs, other dialogs, or their path
+        **kwargs: Any,
+    ) -> Self:
+        "How each turn changes a dialog's state, for a tracker that can write any value."
+        task, train, held_out = dialog_tables(data, valid, kwargs.get("seed") or 0)
+        return cls.from_task(task, train, tok, valid=held_out, **kwargs)
 
     def test_dl(
         self,

@@ -7,6 +7,7 @@ __all__ = ['TransformerLearner', 'transformer_learner']
 
 # %% ../../nbs/models/13_transformer.ipynb #483d3a13
 import os
+from collections.abc import Iterable
 from copy import deepcopy
 from functools import partial
 from operator import attrgetter
@@ -20,6 +21,10 @@ from fastai.metrics import accuracy, accuracy_multi, rmse
 from fastai.optimizer import OptimWrapper
 from fastai.torch_core import get_model, rank_distrib, to_device
 
+from ..dialog.conversation import Conversation
+from ..dialog.records import Dialog
+from ..dialog.states import TrackedState
+from ..factories import state_changes
 from ..factories.tags import Tags, marks_entities
 from ..factories.text_labels import Labels
 from ..factories.transformers import TransformerDataLoaders
@@ -64,6 +69,14 @@ class TransformerLearner(Learner):
             model.train(was_training)
         rows = np.repeat(order, len(written) // max(len(order), 1))  # A text may have several.
         return [written[position] for position in np.argsort(rows, kind="stable")]
+
+    def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
+        "The state after each turn, from that turn and earlier ones. For `for_dialogs`."
+        return state_changes.track(self, dialogs)
+
+    def conversation(self) -> Conversation:
+        "A live conversation, whose `step` gives the states that `track` does."
+        return state_changes.conversation(self)
 
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
