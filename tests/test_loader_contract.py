@@ -117,7 +117,8 @@ def test_a_learner_trains_resumes_and_predicts_with_it(tmp_path):
 class WithMask(TokenBudgetLoader):
     def gather(self, plan, index, rng):
         ids, labels = super().gather(plan, index, rng)
-        return {"ids": ids, "mask": as_tensor(self.mask(plan, index))}, labels
+        mask = self.fields[0].mask(self.row_lengths(plan, index, 0), ids.shape)
+        return {"ids": ids, "mask": as_tensor(mask)}, labels
 
 
 class MaskedSum(torch.nn.Embedding):

@@ -99,30 +99,6 @@ def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     parts = [part.view(batch[0].shape) if part.ndim < batch[0].ndim else part for part in batch]
     return tuple(part.transpose(1, 2).flatten(0, 1) if part.ndim == 3 else part for part in parts)
 
-
-def _batch_table(
-    texts: Any,  # The dataset's pipeline, which decodes
-    lm_type: LanguageModelType,
-    columns: Sequence[torch.Tensor],  # Inputs, targets and perhaps predictions
-    max_n: int,
-    trunc_at: int | None,
-    reading_order: bool,
-) -> Table:
-    names = [transform.name for transform in texts.tfms.fs]
-    reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
-    directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[lm_type.name]
-    rows, header = [], ["input", "target", "predicted"][: len(columns)]
-    for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
-        backward = directions[number % len(directions)] != reversed_documents
-        parts = [ids[:trunc_at] for ids in sample]
-        parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
-        decoded = [texts.decode(ids, full=False) for ids in parts]
-        rows.append(["backward" if backward else "forward", *decoded])
-    if all(row[0] == "forward" for row in rows):
-        return Table([row[1:] for row in rows], header)
-    caption = "Backward rows are shown in reading order" if reading_order else ""
-    return Table(rows, ["direction", *header], caption)
-
 # %% ../../nbs/loaders/06_language_model.ipynb #60d71b75
 class LanguageModelLoader(Loader):
     "Batches `(x, y)` of `[bs, length]` ids, in which each row goes on in the next batch."
@@ -244,9 +220,7 @@ class LanguageModelLoader(Loader):
             if kwargs["bs"] == self.bs and not loader.training:
                 n_targets = (loader._corpus.n_tokens - 1) // loader.world_size
                 loader.bs = max(min(self.bs, n_targets), 1)
-            _row_length(
-                loader._corpus, loader.bs, loader.world_size
-            )  # Fail now, not an epoch later
+            _row_length(loader._corpus, loader.bs, loader.world_size)  # Or it fails an epoch later
         return loader
 
     def table(
@@ -261,9 +235,22 @@ class LanguageModelLoader(Loader):
         columns = self.decode(batch)
         if predicted is not None:
             columns = (*columns, self.decode((batch[0], predicted))[1])
-        return _batch_table(self._texts, self.lm_type, columns, max_n, trunc_at, reading_order)
+        names = [transform.name for transform in self._texts.tfms.fs]
+        reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
+        directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[self.lm_type.name]
+        rows, header = [], ["input", "target", "predicted"][: len(columns)]
+        for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
+            backward = directions[number % len(directions)] != reversed_documents
+            parts = [ids[:trunc_at] for ids in sample]
+            parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
+            decoded = [self._texts.decode(ids, full=False) for ids in parts]
+            rows.append(["backward" if backward else "forward", *decoded])
+        if all(row[0] == "forward" for row in rows):
+            return Table([row[1:] for row in rows], header)
+        caption = "Backward rows are shown in reading order" if reading_order else ""
+        return Table(rows, ["direction", *header], caption)
 
-    def show_batch(
+    def show_batch(  # type: ignore[override]
         self,
         b: Any = None,
         max_n: int = 9,
@@ -279,7 +266,7 @@ class LanguageModelLoader(Loader):
             b, max_n, ctxs, show, unique, trunc_at, reading_order=reading_order
         )
 
-    def show_results(
+    def show_results(  # type: ignore[override]
         self,
         b: Any,
         out: torch.Tensor,  # The predicted ids

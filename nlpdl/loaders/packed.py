@@ -34,13 +34,13 @@ class PackedBatches(Batches):
 
 def _token_targets(dataset: Any) -> tuple[TokenCorpus, str | None] | None:
     "The corpus and the field that hold a target for each token, if the items have targets."
-    texts, *others = as_columns(dataset)
-    match others if len(dataset) else []:
+    lengths = as_corpus(dataset).lengths
+    match as_columns(dataset)[1:] if len(dataset) else []:
         case []:
             return None
         case [TokenLabels(corpus, field)]:
             return corpus, field
-        case [TokenCorpus() as corpus] if np.array_equal(corpus.lengths, texts.lengths):
+        case [TokenCorpus() as corpus] if np.array_equal(corpus.lengths, lengths):
             return corpus, None
     raise ValueError(
         "a packed row holds several texts, so an item's target must have one label for each of "

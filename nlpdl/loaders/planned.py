@@ -25,6 +25,7 @@ class PlannedLoader(ShownLoader):
 
     _planned: tuple[Any, Any, str | None] = (None, None, None)  # Key, plan, digest of the order
     _training: bool | None = None
+    cursor: Cursor
 
     epoch = property(lambda self: self.cursor.epoch, doc="The epoch of the next pass.")
     seed = property(lambda self: self.cursor.seed, doc="The seed, which all ranks share.")
@@ -93,7 +94,7 @@ class PlannedLoader(ShownLoader):
 
     def _stand_in(self) -> Self:
         loader = object.__new__(type(self))
-        vars(loader).update(vars(self), cursor=copy(self.cursor))
+        loader.__dict__.update(vars(self), cursor=copy(self.cursor))
         return loader
 
     def for_validation(self) -> Self:
@@ -140,7 +141,7 @@ class PlannedLoader(ShownLoader):
         if name == "dataset" and vars(self).get(name, value) is not value:
             raise AttributeError("a loader keeps its dataset; for other data call .new(dataset)")
         if name in ("shuffle", "drop_last", *self.settings) and "cursor" in vars(self):
-            vars(self).pop("_planned", None)
+            self.__dict__.pop("_planned", None)
             self.cursor.rewind()
         super().__setattr__(name, value)
 
@@ -151,8 +152,8 @@ class PlannedLoader(ShownLoader):
         return state | {"_cursor": dict(vars(self.cursor))}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state, cursor=Cursor(seed=0))
-        vars(self.cursor).update(vars(self).pop("_cursor"))
+        self.__dict__.update(state, cursor=Cursor(seed=0))
+        self.cursor.__dict__.update(self.__dict__.pop("_cursor"))
 
 # %% ../../nbs/loaders/04_planned.ipynb #78fdedba
 def _repeats_order(new: PlannedLoader, old: PlannedLoader) -> bool:

@@ -81,10 +81,8 @@ def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
     return torch.cat([labels, filler])
 
 
-def _digest(column: Column) -> str:
-    if torch.is_tensor(column):
-        return digest(column.numpy())
-    return (column.corpus if isinstance(column, TokenLabels) else column).fingerprint()
+def _corpus_of(column: Any) -> TokenCorpus:
+    return column.corpus if isinstance(column, TokenLabels) else column
 
 # %% ../../nbs/loaders/08_token_budget.ipynb #896983c8
 def _without_padding(part: Any, field: Field, lengths: np.ndarray) -> list[Any]:
@@ -152,8 +150,8 @@ class TokenBudgetLoader(BudgetLoader):
         if target_pad_idx is not None:
             target_pad_idx = whole_number("target_pad_idx", target_pad_idx, IGNORED)
         self.target_pad_idx = target_pad_idx
-        limits = {"max_tokens": max_tokens, "bs": bs, "bsz_mult": bsz_mult, "shapes": shapes}
-        super().__init__(dataset, too_long=too_long, shuffle=shuffle, **limits, **kwargs)
+        kwargs |= {"max_tokens": max_tokens, "bs": bs, "bsz_mult": bsz_mult, "shapes": shapes}
+        super().__init__(dataset, too_long=too_long, shuffle=shuffle, **kwargs)
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -192,54 +190,34 @@ class TokenBudgetLoader(BudgetLoader):
 
     def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
         "The tokens of each text in a batch, after truncation."
-        column = self.columns[position] if position < len(self.columns) else None
-        corpus = column.corpus if isinstance(column, TokenLabels) else column
-        if not isinstance(corpus, TokenCorpus):
+        if position >= len(self.columns) or position in self._labels:
             return None
-        return np.minimum(corpus.lengths[plan[index]], plan.widths[index])
+        return np.minimum(
+            _corpus_of(self.columns[position]).lengths[plan[index]], plan.widths[index]
+        )
 
-    def padded(
-        self,
-        plan: Batches,
-        index: int,
-        position: int,  # Of a column of texts
-        field: str | None = None,  # Values that the corpus holds for each token; by default its ids
-        pad: int | None = None,  # By default the column's
-    ) -> np.ndarray:
-        "The texts of a batch, one in each row."
-        corpus, layout = self.columns[position], self._field(position)
-        if isinstance(corpus, TokenLabels):
-            corpus, field = corpus.corpus, field or corpus.field
+    def _padded(self, plan: Batches, index: int, position: int) -> np.ndarray:
+        column, field = self.columns[position], self._field(position)
+        corpus, name = _corpus_of(column), getattr(column, "field", None)
         items = plan[index]
         lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
-        values = corpus.gather(items, 0, lengths, field)
-        if pad is not None:
-            layout = replace(layout, pad=pad)
-        elif field is None:
-            _warn_if_ambiguous(values, layout, corpus)
-        if not self.shapes:
-            return layout.lay_out(values, lengths)
-        batch = layout.lay_out(values, lengths, plan.shapes[index])
-        if layout.name == "target":
+        values = corpus.gather(items, 0, lengths, name)
+        if name is None:
+            _warn_if_ambiguous(values, field, corpus)
+        batch = field.lay_out(values, lengths, plan.shapes[index] if self.shapes else None)
+        if field.name == "target":
             batch[len(items) :] = IGNORED
         return batch
-
-    def mask(self, plan: Batches, index: int, position: int = 0) -> np.ndarray:
-        "Which cells of `padded` hold tokens, whatever their ids."
-        field, lengths = self._field(position), self.row_lengths(plan, index, position)
-        assert lengths is not None
-        shape = plan.shapes[index] if self.shapes else (len(lengths), field.widths(lengths.max()))
-        return field.mask(lengths, shape)
 
     def gather(self, plan: Batches, index: int, rng: np.random.Generator) -> tuple:
         "A tensor for each column."
         batch = []
         for position, column in enumerate(self.columns):
-            if position in self._labels:
+            if isinstance(column, torch.Tensor):
                 labels = as_tensor(self._labels[position].take(plan[index], axis=0), type(column))
                 batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
             else:
-                batch.append(as_tensor(self.padded(plan, index, position), TensorText))
+                batch.append(as_tensor(self._padded(plan, index, position), TensorText))
         return tuple(batch)
 
     def transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
@@ -263,7 +241,10 @@ class TokenBudgetLoader(BudgetLoader):
 
     def fingerprint(self) -> str:
         "Those of all columns."
-        return "+".join(map(_digest, self.columns))
+        return "+".join(
+            digest(self._labels[at]) if at in self._labels else _corpus_of(column).fingerprint()
+            for at, column in enumerate(self.columns)
+        )
 
     @property
     def padding_share(self) -> float:

@@ -207,7 +207,8 @@ class Cursor:
 def batch_generators(seeds: Sequence[int]) -> Callable[[int], np.random.Generator]:
     "A function from a batch's number to its generator, which is good until the next call."
     bits = np.random.Philox(seeds)
-    generator, state, counter = np.random.Generator(bits), bits.state, [0, 0, 0, 0]
+    generator, counter = np.random.Generator(bits), [0, 0, 0, 0]
+    state: Any = bits.state
     state["state"] = {"counter": counter, "key": state["state"]["key"].tolist()}
     state["buffer"] = state["buffer"].tolist()  # numpy reads lists faster than arrays.
 

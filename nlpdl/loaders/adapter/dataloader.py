@@ -72,7 +72,7 @@ class AdaptedLoader(TfmdDL):
         inherited = isinstance(hook, MethodType) and hook.__func__ is getattr(type(self), name)
         return None if inherited else hook
 
-    def new(self, dataset: Any, cls: type | None = None, **kwargs: Any) -> Any:
+    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader of `dataset` with this one's hooks, workers, device and tensor types."
         kwargs.pop("shuffled", None)  # `Learner.tta` passes it
         kept = {name: getattr(self, name) for name in _KEPT}
