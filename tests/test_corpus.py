@@ -60,6 +60,8 @@ def test_eos_ends_each_document_once(vocab):
 def test_eos_needs_an_end_token():
     with pytest.raises(ValueError, match="needs an end token"):
         TokenCorpus.from_texts(["a"], "space", vocab=["a"], eos=True)
+    with pytest.raises(TypeError, match="True or False"):
+        TokenCorpus.from_texts(["a"], "space", eos="</s>")
 
 
 def test_a_vocab_without_an_unknown_token_refuses_new_words():
@@ -129,6 +131,12 @@ def test_ids_and_fields_are_gathered_alike_from_views_pickles_and_stores(longest
 def test_a_stretch_never_leaves_its_document(stretch):
     with pytest.raises(IndexError):
         TokenCorpus.from_ids(DOCS).gather(*stretch)
+
+
+@pytest.mark.parametrize("rows", [[0.5], [True, False]])
+def test_gather_takes_no_floats_or_masks_for_rows(rows):
+    with pytest.raises(TypeError, match="rows"):
+        TokenCorpus.from_ids(DOCS).gather(rows)
 
 
 @pytest.mark.parametrize("fields", [{"tags": [1]}, {"tags": [0.5, 1]}, {"../tags": [1, 2]}])

@@ -69,7 +69,7 @@ def crawl(tmp_path):
     return crawl
 
 
-@pytest.mark.parametrize("part_bytes", [1500, 2**23])
+@pytest.mark.parametrize("part_bytes", [400, 2**23])
 def test_only_new_and_changed_files_are_tokenized(crawl, part_bytes, monkeypatch):
     monkeypatch.setattr(counting, "PART_BYTES", part_bytes)
     assert crawl.tokenizes() == "bdf" and crawl.tokenizes() == ""

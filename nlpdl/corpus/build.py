@@ -269,9 +269,13 @@ class Build:
 
     def _write_fixed(self, scratch: Path, entries: dict[str, Any]) -> None:
         old = OldStore.find(scratch.parent, self._settings, self.progress)
-        parts, work = list[Part](), partial(self._work.on_disk, scratch, old and old.parts_file)
+        parts, work = (
+            list[Part](),
+            partial(self._work.on_disk, scratch, old.parts_file if old else None),
+        )
         # Keys depend on the size of the parts, so that must not depend on the size of the source.
-        with closing(self._map(work, counting.PART_BYTES)) as results:
+        part_bytes = counting.PART_BYTES * (4 if self.tok.runs_in_python else 1)
+        with closing(self._map(work, part_bytes)) as results:
             runs, head = assemble(scratch, old, _noting(results, parts))
             entries |= write_arrays(scratch, runs, id_type(len(self.vocab or ())), {}, head)
         publish(scratch, entries, self.vocab, tokenizer=self.tok.settings(), parts=parts)

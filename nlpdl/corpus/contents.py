@@ -196,6 +196,8 @@ def field_array(values: Any, name: str, n_tokens: int) -> np.ndarray:
         raise ValueError(f"a field's name is a lowercase word such as token_types, not {name!r}")
     array = _flat(values, f"the field {name}", n_tokens)
     low, high = int(array.min(initial=0)), int(array.max(initial=0))
+    if high >= 2**63:
+        raise ValueError(f"the field {name} has the value {high:,}, which doesn't fit an int64")
     return array.astype(np.min_scalar_type(min(low, -high - 1)) if low < 0 else id_type(high + 1))
 
 

@@ -97,6 +97,10 @@ class TokenCorpus(View):
     ) -> Self:
         "Tokenize `texts`, in order. The result doesn't depend on the workers or on `path`."
         check_limits(min_freq, max_vocab)
+        if not isinstance(eos, bool):
+            raise TypeError(
+                f"eos must be True or False, not {eos!r}; the tokenizer picks the token"
+            )
         folder, tok = None if path is None else as_folder(path), as_tokenize(tok)
         source = as_source(list(texts) if tok.needs_fit and isinstance(texts, Iterator) else texts)
         tok.fit(source)

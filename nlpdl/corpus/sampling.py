@@ -109,9 +109,9 @@ def _draw(view: View, owed: int, rng: np.random.Generator) -> tuple[np.ndarray, 
 
 # %% ../../nbs/corpus/09_sampling.ipynb #6ef63621
 def _shares(weights: Sequence[float], views: Sequence[View]) -> np.ndarray:
-    shares = np.array(list(weights), float)
-    if shares.shape != (len(views),):
-        raise ValueError(f"there are {shares.size:,} weights for {len(views):,} corpora")
+    shares = np.asarray(weights)
+    if shares.shape != (len(views),) or shares.dtype.kind not in "iuf":
+        raise ValueError(f"weights must be a list of {len(views):,} numbers, not {weights!r:.80}")
     if not np.isfinite(shares).all() or shares.min() < 0 or not shares.any():
         raise ValueError(f"weights must be 0 or more, and not all 0, but are {shares.tolist()}")
     for position, view in enumerate(views):

@@ -22,7 +22,7 @@ from nlpdl.corpus.contents import (
     read_only,
 )
 from ..progress import Progress
-from ..ragged import Integers
+from ..ragged import Integers, as_integers
 
 # %% ../../nbs/corpus/07_views.ipynb #7df0c52d
 Rows = range | np.ndarray
@@ -129,7 +129,7 @@ class View:
         "A stretch of each of some documents, end to end."
         if field not in self._contents.types:
             raise KeyError(f"the corpus has no field {field!r}; it has {list(self.fields)}")
-        rows, starts = np.asarray(rows, np.int64), np.asarray(starts, np.int64)
+        rows, starts = as_integers(rows, "rows"), np.asarray(starts, np.int64)
         room = self.lengths.take(rows) - starts
         lengths = room if lengths is None else np.full(room.shape, lengths, np.int64)
         if len(room) and ((room - lengths) | lengths | starts).min() < 0:
