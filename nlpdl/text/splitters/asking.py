@@ -21,7 +21,7 @@ from ..engine.core import Answers, Engine
 from ..engine.strings import bytes_and_bounds, strings_between
 from .backends import Backend
 from .definitions import Part, cuts_at_punctuation, separator_for
-from .subwords import Rows, chosen, flatten, interleave, with_edges
+from .subwords import Rows, chosen, flatten, interleave, matches, with_edges
 from ..vocab import Vocab
 
 # %% ../../../nbs/text/splitters/08_asking.ipynb #31789007
@@ -81,7 +81,7 @@ def _by_fragments(
     )
 
     def answer(words: pa.Array) -> Answers:
-        is_other = pc.match_substring_regex(words, not_plain).to_numpy(False)
+        is_other = matches(words, not_plain)
         plain = fragments.batch(_with_cuts(words.filter(~is_other)))
         others = encode(chosen(words, is_other))
         return with_edges(words, *interleave(is_other, others, (plain.ids, np.diff(plain.offsets))))
