@@ -129,6 +129,7 @@ def test_a_tokenizer_is_fitted_once_and_on_all_the_texts(build, monkeypatch):
 
 def test_fitting_sees_the_texts_after_the_rules_and_waits_through_a_pickle():
     tok = pickle.loads(pickle.dumps(Tokenize(Endings(), rules=[str.upper])))
+    assert tok.batch([]) == [] and tok.needs_fit
     assert tok.batch(["walked"]) == [["WALK", "+ED", "STOP"]]
 
 

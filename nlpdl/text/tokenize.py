@@ -218,6 +218,8 @@ class Tokenize(Transform):
     ) -> TokenBatch:  # A sequence with a list of tokens for each text
         "Tokenize many texts, each exactly as it would be alone."
         texts, n_workers = checked_texts(texts, first_row), worker_count(n_workers)
+        if not len(texts) and self.needs_fit:
+            return merge_parts([])
         if self.needs_fit:
             self.fit(iter(as_list(texts)))
         may_use_processes = self.runs_in_python and self.vocab is None and n_workers > 1

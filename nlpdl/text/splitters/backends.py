@@ -145,7 +145,7 @@ def load_files(path: Path) -> tuple[Any, dict[str, Any]]:
     file = path / _DEFINITION if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"there is no tokenizer file {str(file)!r}; {_OTHERWISE}")
-    tokenizer, config = from_definition(read_text(file), file), {}
+    tokenizer, config = from_definition(read_text(file), file), dict[str, Any]()
     for beside in (file.with_name(name) for name in _CONFIGS if file.name == _DEFINITION):
         if beside.is_file():
             if not isinstance(entries := parse_json(read_text(beside), beside), dict):

@@ -37,7 +37,7 @@ from ..tokens import TokenBatch
 from ..vocab import Vocab, id_type
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #55cf0478
-def load_model(model: bytes, origin: object = "the stored tokenizer", **options: bool) -> Any:
+def load_model(model: bytes, origin: object = "the stored tokenizer") -> Any:
     "The processor for the bytes of a `.model` file."
     try:
         from sentencepiece import SentencePieceProcessor
@@ -45,7 +45,7 @@ def load_model(model: bytes, origin: object = "the stored tokenizer", **options:
         raise ImportError("this tokenizer needs its library: pip install sentencepiece") from error
     try:
         if model:
-            return SentencePieceProcessor(model_proto=model, **options)
+            return SentencePieceProcessor(model_proto=model)
     except RuntimeError:
         pass
     raise ValueError(f"{origin} is empty, damaged or not a SentencePiece model")
@@ -113,9 +113,9 @@ class _Shortcut:
         self._starts_word = pc.starts_with(pa.array(splitter.vocab), "▁").to_numpy(
             zero_copy_only=False
         )
-        n_ids = len(splitter.vocab) if ties is None else ties.n_ids
+        with_marks = splitter.vocab if ties is None else [""] * ties.n_ids
         prefix, suffix = splitter.affixes
-        self._engine = Engine(self._answer, range(n_ids), prefix=prefix, suffix=suffix, glue=GLUE)
+        self._engine = Engine(self._answer, with_marks, prefix=prefix, suffix=suffix, glue=GLUE)
 
     def _answer(self, words: pa.Array) -> Answers:
         is_solid = are_solid(words)
@@ -164,7 +164,7 @@ class _OnceWorthIt:
         with NO_FORK:
             if self._n_bytes < _LEAST_FOR_TIES <= self._n_bytes + texts.nbytes:
                 ties = _ties_of(splitter.processor, splitter.vocab)
-                self._shortcut = ties and _Shortcut(splitter, ties)
+                self._shortcut = None if ties is None else _Shortcut(splitter, ties)
             self._n_bytes += texts.nbytes
         if self._shortcut is not None:
             return self._shortcut.batch(texts, n_threads)
