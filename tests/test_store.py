@@ -99,6 +99,14 @@ def test_version_1_opens():
     assert corpus.tokenizer("a  b") == ["a", "b"]
 
 
+def test_version_2_opens():
+    verify_store(folder := SAMPLE.with_name("store-v2"))
+    corpus = TokenCorpus.open(folder)
+    assert corpus.eos and corpus.decode(0) == "to be </s>"
+    assert corpus.gather([2, 1], field="tags").tolist() == [2, -100, -100]
+    assert corpus.fingerprint() == "1595de119c057294-4e646e40b2f8aabe"
+
+
 def test_a_pickle_of_a_version_1_store_still_loads():
     call = f"cnlpdl.corpus.contents\n_reopen\n(V{RELEASED}\nNcnlpdl.corpus.store\nopen_store\n"
     sent = call.encode() + pickle.dumps(SAMPLE, 0)[:-1] + b"tR."
