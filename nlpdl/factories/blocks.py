@@ -23,7 +23,7 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 
 from .inputs import JoinFields, ReadFile
-from ..io.files import list_files
+from ..io.files import list_files, read_text
 from ..io.readers import read_files
 from ..loaders.language_model import LanguageModelLoader, LanguageModelType
 from ..loaders.numericalize import Numericalize, Texts, vocab_with_roles
@@ -92,7 +92,10 @@ class _BlockTexts:
         positions = {name: row for row, name in enumerate(names)}
         items = np.array([positions.setdefault(str(item), len(positions)) for item in inputs])
         counted = np.arange(len(names)) if self.count_all else items[counted]
-        return Texts(read_files(positions, encoding), items, counted, options | folder.store)
+        if folder.store:
+            return Texts(read_files(positions, encoding), items, counted, options | folder.store)
+        # Only a store needs to know each file's size and times, which are slow to ask for.
+        return Texts((read_text(name, encoding) for name in positions), items, counted, options)
 
 # %% ../../nbs/factories/03_blocks.ipynb #e86d49c2
 def choose_loader(
