@@ -1,14 +1,14 @@
 """Tokenizing.
 
-Each figure is the median of three new processes, after their imports. "Kernels loaded" also has
-spaCy's tokenizer built. fastai uses both cores on every fourth review, and gives the same tokens.
-The large file holds IMDB ten times, respelled to have 3.5 times the distinct words.
+Each timing is of one call in a new process, after its imports. With the kernels loaded, spaCy's
+tokenizer is built too, as it is for fastai. fastai uses both cores on every fourth review, and
+gives the same tokens. The large file is IMDB ten times, with 3.5 times the distinct words.
 """
 
 import hashlib
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,11 @@ def fastai_sample() -> tuple[float, str]:
     return megabytes(texts) / usage.seconds, digest(tokens)
 
 
-def reviews_to_corpus(is_warm: bool) -> tuple[Usage, None]:
+def reviews_to_corpus(is_warm: bool) -> Usage:
     corpus_class, texts = prepare(is_warm), imdb_texts()
     with measure() as usage:
         corpus_class.from_texts(texts, progress=False)
-    return usage, None
+    return usage
 
 
 def file_to_store(path: Path, n_workers: int) -> tuple[Usage, str]:
@@ -85,11 +85,6 @@ def count_in_a_loop(path: Path) -> tuple[Usage, str]:
     return usage, digest(ranked)
 
 
-def median_run(work: Callable[..., tuple[Usage, Any]], *args: Any) -> tuple[Usage, Any]:
-    runs = [in_new_process(work, *args) for _ in range(3)]
-    return sorted(runs, key=lambda run: run[0].seconds)[1]
-
-
 def run() -> Iterator[Result]:
     from nlpdl import Tokenize
 
@@ -97,17 +92,18 @@ def run() -> Iterator[Result]:
     theirs, their_tokens = in_new_process(fastai_sample)
     require_equal(digest(Tokenize().batch(texts)[SAMPLE]), their_tokens, "tokens of IMDB")
     for task, is_warm in [("kernels loaded", True), ("new process", False)]:
-        rate = megabytes(texts) / median_run(reviews_to_corpus, is_warm)[0].seconds
+        rate = megabytes(texts) / in_new_process(reviews_to_corpus, is_warm).seconds
         yield Result(f"IMDB, 33 MB, {task}", rate, "MB/s", "fastai", theirs)
 
     with tempfile.TemporaryDirectory() as folder:
         path = write_large_text(Path(folder, "large.txt"))
         size = path.stat().st_size / 1e6
-        (two, ids), (one, same_ids) = (median_run(file_to_store, path, n) for n in (2, 0))
+        (two, ids), (one, same_ids) = (in_new_process(file_to_store, path, n) for n in (2, 0))
         require_equal(ids, same_ids, "stores built by two threads and by one")
         yield Result("330 MB file to a store", size / two.seconds, "MB/s", "fastai", theirs)
         yield Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds)
         yield Result("The same, peak added memory", two.added_mb, "MB")
-        (ours, counts), (loop, same) = (median_run(f, path) for f in (build_vocab, count_in_a_loop))
+        ours, counts = in_new_process(build_vocab, path)
+        loop, same = in_new_process(count_in_a_loop, path)
         require_equal(counts, same, "counts of words")
         yield Result("`Vocab.build`, 330 MB", ours.seconds, "s", "a `Counter` loop", loop.seconds)

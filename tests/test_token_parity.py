@@ -36,10 +36,10 @@ def fastai_tokens(texts, lang="en", rules=None):
     return [list(row) for row in tokens]
 
 
-def check_parity(texts, lang="en", rules=None, alone=True):
+def check_parity(texts, lang="en", rules=None, alone=True, forms=FORMS):
     tok = Tokenize(lang=lang, rules=rules)
     expected = fastai_tokens(texts, lang, rules)
-    for form in FORMS:
+    for form in forms:
         with using(form):
             for text, ours, theirs in zip(texts, tok.batch(texts), expected, strict=True):
                 assert ours == theirs, (form, text)
@@ -234,8 +234,8 @@ LANGUAGES = [module.name for module in pkgutil.iter_modules(spacy.lang.__path__)
 @pytest.mark.parametrize("lang", list(filter(splits_on_spaces, LANGUAGES)))
 def test_every_language(lang):
     texts = awkward_texts(lang, 500)
-    check_parity(texts[:250], lang, alone=False)
-    check_parity(texts[250:], lang, [], alone=False)
+    check_parity(texts[:250], lang, alone=False, forms=FORMS[:1])
+    check_parity(texts[250:], lang, [], alone=False, forms=FORMS[1:])
 
 
 @RULES

@@ -112,12 +112,11 @@ def slices(length: int) -> Iterator[slice]:
 def group_by_size(
     texts: list[str],
     size: int,  # Characters in a group, roughly; a text is never cut
-    multiple: int = 1,  # Make a multiple of this many groups, if there are texts enough
 ) -> list[list[str]]:  # None is empty
     "Cut `texts` into consecutive groups of about equal size."
     ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
     total = int(ends[-1]) if texts else 0
-    n_groups = max(1, -(-total // (size * multiple))) * multiple
+    n_groups = max(1, -(-total // size))
     cuts = np.searchsorted(ends, np.arange(1, n_groups) * (total / n_groups), side="right")
     return [texts[start:stop] for start, stop in pairwise([0, *cuts, len(texts)]) if start < stop]
 

@@ -148,7 +148,7 @@ def _gather(
 
 # %% ../../../nbs/text/engine/04_core.ipynb #8852492a
 _MOST_BYTES = 2**27  # That the table holds between batches
-_BLOCK = 2**23  # Bytes of text that one thread takes at a time
+_BLOCK = 2**24  # Bytes of text that one thread takes at a time
 _LEAST_FOR_THREAD = 2**20
 
 
