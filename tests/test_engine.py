@@ -176,6 +176,12 @@ def test_answers_that_do_not_add_up_are_refused(n_ids, lengths):
         engine.batch(as_strings(["to be"]))
 
 
+def test_a_class_without_links_is_refused():
+    engine = Engine(lambda words: as_bytes(words)._replace(heads=np.array([2])), range(256))
+    with pytest.raises(ValueError, match="class"):
+        engine.batch(as_strings(["a"]))
+
+
 @pytest.mark.parametrize("kind", ["space", "spacy"])
 def test_the_table_stays_bounded_when_every_word_is_new(form, kind, monkeypatch):
     monkeypatch.setattr(core, "_MOST_BYTES", 500_000)

@@ -78,8 +78,11 @@ _NOTHING = 0  # The number of a word without tokens, which no text holds
 class _Memory:
     "The words met so far, and the answers about them."
 
-    def __init__(self, answer: Callable[[pa.Array], Answers], first_tokens: pa.Array) -> None:
+    def __init__(
+        self, answer: Callable[[pa.Array], Answers], links: np.ndarray, first_tokens: pa.Array
+    ) -> None:
         self.words, self.tokens, self._answer = Table(), Table(), answer
+        self.links = links
         self.tokens.append(first_tokens)
         self._turn: Future[None] = Future()  # Done when the latest words have their answers
         self._turn.set_result(None)
@@ -123,6 +126,8 @@ class _Memory:
         edges = np.zeros((len(words), 4), np.uint16)
         for column, values in enumerate(answers[2:6]):
             edges[:, column] = 0 if values is None else values
+        if edges[:, 1].max() >= len(self.links) or edges[:, 0].max() >= len(self.links.T):
+            raise ValueError("the tokenizer gave a class that its matrix of links doesn't have")
         self.starts.extend(offsets_of(lengths)[1:] + len(self.ids.values))
         self.ids.extend(ids)
         self.edges.extend(edges)
@@ -177,9 +182,9 @@ class Engine:
     ) -> None:
         tokens = list(dict.fromkeys([*prefix, *suffix])) if vocab is None else []
         self._affixes = [list(map(tokens.index if tokens else int, x)) for x in (prefix, suffix)]
-        self._vocab, self._links = vocab, links
+        self._vocab = vocab
         self._cut = partial(cut_words, glue=glue, space_trails=space_trails)
-        self._new_memory = partial(_Memory, answer, as_strings(tokens))
+        self._new_memory = partial(_Memory, answer, links, as_strings(tokens))
         self._memory = self._new_memory()
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
@@ -214,7 +219,7 @@ class Engine:
     ) -> None:
         "Give the first word of each stretch the stretch's number, and the others `_NOTHING`."
         data, bounds = bytes_and_bounds(words)
-        is_linked = partial(_linked, links=self._links)
+        is_linked = partial(_linked, links=memory.links)
         is_first = np.zeros(len(words) + 1, bool)
         is_first[offsets] = True
         followers, found = (
