@@ -214,7 +214,7 @@ def test_the_shortcut_is_taken_only_where_it_is_exact(case, monkeypatch):
     expected = [encoding.ids for encoding in own.encode_batch(texts)]
     assert ids_of(tok.batch(texts, 0)) == expected
     assert (tok.splitter.engine() is not None) == (case in SAFE)
-    if case in UNSAFE:
+    if case in UNSAFE and IS_CLASSIC:  # A text on which word by word would be wrong
         assert own.encode("a b a a").ids != [
             i for word in ("a", " b", " a", " a") for i in own.encode(word).ids
         ]
