@@ -288,5 +288,5 @@ def test_a_state_resumes_and_refuses_another_cut(task):
 
 def test_transformers_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"pip install .nlpdl\[transformers\]"):
+    with pytest.raises(ImportError, match="pip install transformers"):
         TransformerDataLoaders.for_lm(["a text"], "gpt2")

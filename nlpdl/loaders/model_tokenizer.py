@@ -25,8 +25,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        advice = 'pip install "nlpdl[transformers]"'
-        raise ImportError(f"pretrained models need the transformers library: {advice}") from error
+        raise ImportError("pretrained models need a library: pip install transformers") from error
     return transformers
 
 # %% ../../nbs/loaders/20_model_tokenizer.ipynb #61251ada
