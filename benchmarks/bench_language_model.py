@@ -1,8 +1,9 @@
 """Language-model batches
 
-Both loaders serve the same IMDB ids, shuffled, in batches of 64×72, for the best of three runs.
-nlpdl's time covers a whole epoch with its planning, and fastai's 50 batches in mid-epoch. The bare
-gather has no documents, plan or tensors. The last row uses synthetic documents.
+Both loaders serve the same tokenized IMDB reviews, shuffled, in batches of 64×72, for the best of
+three runs. nlpdl's time covers an epoch with its planning. fastai's covers 50 batches, which it
+numericalizes as it goes. The bare gather has no documents, plan or tensors. The last row uses
+synthetic documents.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,8 +11,8 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from fastai.text.data import TextDataLoaders
+from fastai.data.core import TfmdLists
+from fastai.text.data import LMDataLoader, Numericalize
 
 from benchmarks.harness import Result, best_time, imdb_texts, require_equal
 from nlpdl import LanguageModelLoader, TokenCorpus
@@ -32,18 +33,20 @@ def bare_batches(ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def _seconds_after_start(loader: Any, n_batches: int) -> float:
-    "The best time for some batches, without the start of the workers and what they read ahead."
+    "The best time for some batches, once the epoch has begun."
     batches = iter(loader)
     count_tokens(islice(batches, 10))
     return best_time(lambda: count_tokens(islice(batches, n_batches)))
 
 
 def compare_with_fastai(texts: list[str], peer_batches: int = PEER_BATCHES) -> Iterator[Result]:
-    frame = pd.DataFrame({"text": texts, "is_valid": np.arange(len(texts)) == 0})
-    options = {"text_col": "text", "valid_col": "is_valid", "is_lm": True, "device": "cpu"}
-    theirs = TextDataLoaders.from_df(frame, bs=BS, seq_len=SEQ_LEN, **options).train
-    corpus = TokenCorpus.from_texts(texts[1:], vocab=theirs.vocab, progress=False)
-    ours = LanguageModelLoader(corpus, bs=BS, seq_len=SEQ_LEN, shuffle=True, seed=0, device="cpu")
+    corpus = TokenCorpus.from_texts(texts, progress=False)
+    vocab = list(corpus.vocab)
+    tokens = [[vocab[index] for index in ids.tolist()] for ids in corpus]
+    options = {"bs": BS, "seq_len": SEQ_LEN, "shuffle": True, "device": "cpu"}
+    lists = TfmdLists(tokens, Numericalize(vocab))
+    theirs = LMDataLoader(lists, lens=corpus.lengths.tolist(), **options)
+    ours = LanguageModelLoader(corpus, seed=0, **options)
 
     def opening(loader: Any) -> list:
         batches = islice(loader.new(shuffle=False, drop_last=False), 10)

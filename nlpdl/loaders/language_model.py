@@ -38,7 +38,7 @@ class LanguageModelType(Enum):
     BiLM = 3  # Forward and backward rows, stacked on a last axis
 
 # %% ../../nbs/loaders/06_language_model.ipynb #ef34e29e
-_BLOCK_TOKENS = 2**16
+_BLOCK_TOKENS = 2**18
 
 
 class _Block(NamedTuple):

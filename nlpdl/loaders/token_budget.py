@@ -65,8 +65,10 @@ def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
 
 
 def _warn_if_ambiguous(ids: np.ndarray, field: Field, corpus: TokenCorpus) -> None:
-    is_default = field.layout == "chunks" or field.pad == pad_idx_of(corpus)
-    if is_default and np.count_nonzero(ids == field.pad):
+    special = corpus.special_ids
+    is_shared = corpus.vocab is None or special.pad in (special.bos, special.eos, special.unk)
+    in_doubt = field.layout == "chunks" or (is_shared and field.pad == pad_idx_of(corpus))
+    if in_doubt and np.count_nonzero(ids == field.pad):
         setting = "pad_idx" if field.name == "text" else "target_pad_idx"
         warnings.warn(
             f"a {field.name} holds the id {field.pad}, which also pads the batches, so a model may "
@@ -205,7 +207,7 @@ class TokenBudgetLoader(BudgetLoader):
         if name is None:
             _warn_if_ambiguous(values, field, corpus)
         batch = field.lay_out(values, lengths, plan.shapes[index] if self.shapes else None)
-        if field.name == "target":
+        if self.shapes and field.name == "target":
             batch[len(items) :] = IGNORED
         return batch
 
