@@ -56,7 +56,8 @@ def leave_a_mark(text):
 def shared_store():
     texts = [" ".join(VOCAB[index] for index in ids) for ids in make_corpus()]
     tok = Tokenize("space", rules=[leave_a_mark])
-    return TokenCorpus.from_texts(texts, tok, vocab=VOCAB, path=FOLDER / "store", n_workers=0)
+    options = {"path": FOLDER / "store", "cache_key": "marks", "n_workers": 0}
+    return TokenCorpus.from_texts(texts, tok, vocab=VOCAB, **options)
 
 
 def with_fastai(kind, corpus):
