@@ -182,7 +182,8 @@ def _add_reading(parser: argparse.ArgumentParser, n_sources: str) -> None:
     add("--text-col", type=_column, metavar="COLUMN", help=column)
     unit = "what a document is in plain text (default: a line; in a folder, a file)"
     add("--unit", choices=["line", "paragraph", "file"], help=unit)
-    add("--keep-blank", action="store_true", help="blank lines are documents too")
+    blank = "whether blank lines are documents too (default: no, with a warning)"
+    add("--keep-blank", action=argparse.BooleanOptionalAction, help=blank)
     add("--missing", choices=["error", "skip"], default="error", help="for rows with no text")
     broken = "for broken JSON or text; skipped rows are counted in a warning"
     add("--on-error", choices=["error", "skip"], default="error", help=broken)
@@ -290,7 +291,7 @@ def _parser() -> argparse.ArgumentParser:
 _QUOTED = r"""(?<!\w)b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _KEYWORD = (
     r"(?<!\S)(?:read_texts\(\.\.\., )?(text_col|unit|missing|on_error|encoding|format|delimiter"
-    r"|header|quoting|min_freq|max_vocab|n_workers|unk|pad|lang|eos)="
+    r"|header|quoting|min_freq|max_vocab|n_workers|unk|pad|lang|eos|keep_blank)="
     r'(?:"([^"]*)"\)?|(?:csv\.QUOTE_)?(-?\w*))'
 )
 
@@ -302,7 +303,8 @@ def _with_options(message: str, argv: Sequence[str]) -> str:
         name, value = match[1].replace("_", "-"), match[2] or match[3].lower()
         if name == "format" and "export" not in argv[:1]:
             name = "vocab-format" if value in ("", *_VOCAB_FORMATS) else "source-format"
-        return f"--{name} {value}".removesuffix(" true").rstrip()
+        flags = {"true": f"--{name}", "false": f"--no-{name}", "": f"--{name}"}
+        return flags.get(value, f"--{name} {value}")
 
     return re.sub(f"{_QUOTED}|{_KEYWORD}", as_option, message)
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from nlpdl.io.columns import find_column
-from nlpdl.io.frames import drop_missing, parse_flags, read_table
+from nlpdl.io.frames import as_frame, drop_missing, parse_flags, read_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -111,3 +111,35 @@ def test_skipping_gives_the_frame_of_a_file_without_those_rows(save):
         drop_missing(gappy, [0, 1])
     with pytest.warns(UserWarning, match="skipped 2 rows"):
         pd.testing.assert_frame_equal(drop_missing(gappy, [0, "Label"], "skip"), clean)
+
+
+def test_every_kind_of_table_is_the_same_frame(tmp_path):
+    import datasets
+    import polars
+
+    columns = {"text": ["007", "2024-05-01"], "stars": [5, 1]}
+    expected, dataset = pd.DataFrame(columns), datasets.Dataset.from_dict(columns)
+    expected.to_csv(tmp_path / "a.csv.zip", index=False)
+    expected.to_csv(tmp_path / "a.csv.tar.gz", index=False)
+    expected.to_json(tmp_path / "a.json", orient="records")
+    expected.to_json(tmp_path / "a.jsonl.gz", orient="records", lines=True)
+    expected.to_parquet(tmp_path / "a.parquet")
+    tables = [columns, expected.to_dict("records"), dataset, dataset.to_iterable_dataset()]
+    tables += [polars.DataFrame(columns), polars.LazyFrame(columns), dataset.data.table]
+    for table in [*tables, *tmp_path.iterdir()]:
+        assert as_frame(table, "text").to_dict("list") == columns
+    with pytest.raises(TypeError, match=r"splits \['train'\]"):
+        as_frame(datasets.DatasetDict(train=dataset))
+
+
+def test_classes_keep_their_names_and_order_in_a_dataset_and_its_parquet_file(tmp_path):
+    from datasets import ClassLabel, Dataset, Features, List
+
+    kinds = {"label": ClassLabel(names=["pos", "neg"]), "tags": List(ClassLabel(names=["O", "X"]))}
+    dataset = Dataset.from_dict({"label": [0, 1, -1], "tags": [[0], [1, 0], []]}, Features(kinds))
+    dataset = dataset.select([2, 1, 0])
+    dataset.to_parquet(tmp_path / "a.parquet")
+    for frame in (as_frame(dataset), as_frame(tmp_path / "a.parquet")):
+        assert frame["label"].cat.codes.tolist() == [-1, 1, 0]
+        assert list(frame["label"].cat.categories) == ["pos", "neg"]
+        assert frame.attrs["class_names"] == {"tags": ["O", "X"]}

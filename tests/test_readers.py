@@ -15,14 +15,15 @@ from itertools import chain
 
 import numpy as np
 import pandas as pd
+import polars
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from nlpdl import read_texts
-from nlpdl.io.columns import Skipped
+from nlpdl import TokenCorpus, read_texts
+from nlpdl.io.columns import BLANK, Skipped
 from nlpdl.io.files import list_files
 from nlpdl.io.readers import as_source
 
@@ -60,7 +61,7 @@ def in_parts(source, n_bytes):
     for part in source.parts(n_bytes):
         texts += pickle.loads(pickle.dumps(part)).strings(skipped := Skipped()).to_pylist()
         total.merge(json.loads(json.dumps(skipped)))
-    total.warn()
+    total.warn(unless=BLANK)
     return texts
 
 
@@ -89,13 +90,15 @@ def test_ordinary_forms_give_the_clean_texts(save, kind, form):
     assert list(source) == list(source) == in_parts(source, 10) == expected
 
 
-@pytest.mark.parametrize(("ending", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+@pytest.mark.parametrize(
+    ("ending", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma), ("zst", pa.Codec("zstd"))]
+)
 @pytest.mark.parametrize("kind", CLEAN)
 def test_compressed_files_whole_and_truncated(save, kind, ending, library):
     content, expected = CLEAN[kind]
-    packed = library.compress(content.encode())
+    packed = bytes(library.compress(content.encode()))
     assert in_parts(read_texts(save(f"a.{kind}.{ending}", packed)), 10) == expected
-    for damaged in (packed[:-5], packed[:12] + bytes(40), content.encode()):
+    for damaged in (packed[:-5], packed[:12] + bytes(40), content.encode(), b""):
         with pytest.raises(ValueError, match=rf"a\.{kind}\.{ending} is truncated or damaged"):
             list(read_texts(save(f"a.{kind}.{ending}", damaged)))
 
@@ -350,11 +353,102 @@ def test_a_fault_in_a_byte_range_names_its_line_in_the_file(save):
         in_parts(source, 100)
 
 
-def test_a_file_that_shrinks_under_its_parts_is_noticed(save):
-    parts = list(read_texts(save("a.txt", "line\n" * 10)).parts(10))
-    save("a.txt", "line\n")
-    with pytest.raises(ValueError, match="changed while"):
-        list(parts[-1])
+@pytest.mark.parametrize("change", ["replaced", "truncated"])
+@pytest.mark.parametrize("kind", ["txt", "csv", "jsonl", "txt.gz"])
+def test_a_file_that_changes_while_it_is_read_is_refused(save, kind, change):
+    texts = [f"{n} " + "word " * 400 for n in range(1500)]
+    content = {"csv": table(texts=texts), "jsonl": json_lines(texts)}.get(kind, "\n".join(texts))
+    content = gzip.compress(content.encode(), 0) if kind == "txt.gz" else content.encode()
+    path = save(f"a.{kind}", content)
+    batches = chain.from_iterable(part.batches() for part in read_texts(path).parts(2**18))
+    next(batches)
+    if change == "replaced":
+        save("new", content.replace(b"word", b"verb")).replace(path)
+    else:
+        os.truncate(path, content.rindex(b"\n", 0, -2000) + 1)
+    with pytest.raises(ValueError, match=rf"a\.{kind} changed while"):
+        list(batches)
+
+
+def test_a_key_depends_on_its_own_file_alone(save, tmp_path):
+    def keys():
+        return {part.key for part in read_texts(tmp_path / "*.txt").parts(2**20)}
+
+    for count in (3, 2000):  # A part for each file, and then groups of tiny files
+        for n in range(count):
+            save(f"{n}.txt", "one\n")
+        before = keys()
+        save(f"1-{count}.txt", "new\n")
+        assert len(before - keys()) <= (count > 3) and 1 <= len(keys() - before) <= 2
+    assert len(before) < 30
+
+
+BROKEN = ['{"text": "cut', '{"text": "\\udc00"}', '{"text": "\\ud800"}', '{"text": 7}', "[1]"]
+
+
+@pytest.mark.parametrize("broken", [*BROKEN, '{"text": "a"}{"text": "b"}'])
+def test_a_broken_record_is_named_or_skipped(save, broken):
+    path = save("a.jsonl", ("\n" + json_lines(["ok"] * 150) + broken + "\n") * 7)
+    with pytest.raises((ValueError, TypeError), match=r'line 152\b.*a\.jsonl.*on_error="skip"'):
+        in_parts(read_texts(path), 1000)
+    with pytest.warns(UserWarning, match=r"skipped 7 rows .*line 152\b.*line 760\b") as caught:
+        assert in_parts(read_texts(path, on_error="skip"), 1000) == ["ok"] * 1050
+    assert len(caught) == 1
+
+
+def test_a_stray_carriage_return_ends_no_line(save):
+    expected = ["one\r cat", "two \x01dogs"]
+    assert list(read_texts(save("a.txt", "one\r cat\r\ntwo \x01dogs\n"))) == expected
+    for name, content in [("a.csv", "n,text\n1,{}\n2,{}\n"), ("a.tsv", "text\n{}\n{}\n")]:
+        assert list(read_texts(save(name, content.format(*expected)))) == expected
+
+
+def test_a_build_says_that_it_left_out_blank_lines_unless_told_what_to_do(save):
+    path = save("a.en", "one\n\nthree\n")
+    with pytest.warns(UserWarning, match="1 row .*keep_blank=True.*line 2 of"):
+        assert len(TokenCorpus.from_texts(path, "space")) == 2
+    for keep_blank, count in [(True, 3), (False, 2)]:
+        assert (
+            len(TokenCorpus.from_texts(read_texts(path, keep_blank=keep_blank), "space")) == count
+        )
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "message"),
+    [
+        ("note,spam\nWin a car,spam\nSee you,ham\n", ["Win a car", "See you"], "may be data"),
+        ("note,n\nr1,Warm,5\nr2,Dull,1\n", ["Warm", "Dull"], "the row's name"),
+        ("id,note,by\n1,Warm,me\n2,Dull\n", ["Warm", "Dull"], "line 3 .* has 2 cells"),
+    ],
+)
+def test_what_pandas_reads_but_may_misread_is_read_with_a_warning(save, content, expected, message):
+    with pytest.warns(UserWarning, match=message):
+        assert list(read_texts(save("a.csv", content), 1 if content[0] == "i" else 0)) == expected
+
+
+def test_quoted_cells_may_span_blocks_and_lines_are_still_counted(save):
+    texts = [f'{n}\n"a",\n' + "word " * 200 for n in range(3000)]
+    path = save("a.csv", table(texts=[*texts, None]))
+    with pytest.warns(UserWarning, match=r"row 3000 \(line 9002\)"):
+        assert list(read_texts(path, missing="skip")) == texts
+    headless = save("a.csv", '"' + "line\n" * 300 + '",1\nshort,2\n')
+    assert list(read_texts(headless, header=None)) == ["line\n" * 300, "short"]
+
+
+def test_reading_changes_no_setting_of_the_process(save):
+    before = csv.field_size_limit()
+    assert list(read_texts(save("a.csv", table(texts=["a" * (before + 1)])))) == [
+        "a" * (before + 1)
+    ]
+    assert csv.field_size_limit() == before
+
+
+@pytest.mark.parametrize("content", [b"a,b\nx,y\n", b"text\n\xff\n", b'n,text\n1,"a\n', b""])
+@pytest.mark.parametrize("ending", ["csv", "csv.gz", "jsonl", "parquet", "zip", "xlsx"])
+def test_a_terminal_escape_in_a_files_name_reaches_no_message(save, content, ending):
+    with pytest.raises(ValueError, match=r"\\x1b\[2J") as caught:
+        list(read_texts(save(f"\x1b[2J.{ending}", content or b"1,2\n")))
+    assert "\x1b" not in str(caught.value)
 
 
 def as_parquet(save, texts):
@@ -387,6 +481,8 @@ SOURCES = {
     "pandas with NA": lambda save, texts: pd.Series(texts, dtype="string"),
     "DataFrame": lambda save, texts: pd.DataFrame({"n": 1, "body": texts}),
     "Arrow": lambda save, texts: pa.chunked_array([texts[:1], texts[1:]]),
+    "polars": lambda save, texts: polars.DataFrame({"n": 1, "body": texts}),
+    "polars column": lambda save, texts: polars.Series(texts),
     "Arrow table": lambda save, texts: pa.table({"body": texts}),
     "dataset": lambda save, texts: reversed_dataset(texts),
     "dataset column": lambda save, texts: reversed_dataset(texts)["body"],
@@ -472,6 +568,9 @@ def test_many_paths(save, monkeypatch, tmp_path):
     assert list(as_source(paths)) == list(as_source(iter(paths))) == expected
     with pytest.warns(UserWarning, match="taken as a text"):
         assert list(as_source(names)) == names
+    with pytest.warns(UserWarning, match="taken as a text"):
+        as_source([str(tmp_path / "*.txt"), str(tmp_path / "**" / "*.csv"), "s3://a/*.jsonl.gz"])
+    assert list(as_source(["*", "Why?"])) == ["*", "Why?"]
     monkeypatch.chdir(tmp_path)
     source = read_texts(["b.txt", "a.csv"])
     monkeypatch.chdir(tmp_path.parent)

@@ -10,33 +10,20 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..display import shorten
-from .columns import is_blank, plain_name
-from .files import naming_faults, read_blocks
-from nlpdl.io.layout import (
-    ONE_COLUMN,
-    QUOTED,
-    Layout,
-    escaped,
-    extent,
-    find_layout,
-    has_name_above,
-    is_spaced,
-    is_text,
-    looks_like_data,
-    parse_rows,
-    quotes_are_syntax,
-)
+from . import layout as layouts
+from .columns import is_blank, plain_name, text_position
+from .files import extension, naming_faults, read_blocks
+from .layout import ONE_COLUMN, QUOTED, Layout, extent, has_name_above, looks_like_data
+from .options import ReadOptions
 from .remote import shown
 
 # %% ../../nbs/io/04_delimited.ipynb #3e21f80e
@@ -67,21 +54,16 @@ def _whole_rows(blocks: Iterator[bytes], delimiter: str, line: int, path: str) -
         raise ValueError(f"line {line} of {shown(path)} {fault}; {fix}")
 
 
-def _line_of(table: pa.Table, line: int, rows: Any, index: int) -> int:
-    "Where `rows[index]` starts, in a table that starts at `line`."
-    above = table.slice(0, rows[index])
-    breaks = (pc.sum(pc.count_substring(column, "\n")).as_py() or 0 for column in above.columns)
-    return line + len(above) + sum(breaks)
-
-
 def _separated(block: bytes, pattern: str) -> bytes:
     "`block` with one character for a longer delimiter, which as in pandas is a regular expression."
     with suppress(re.error):
-        pattern = pattern if not re.match(pattern, "") else re.escape(pattern)
-    keeps_quotes = rb'(?P<cell>"[^"]*")|' if pattern == r"\s+" else b""
-    split = re.compile(keeps_quotes + pattern.encode())
-    mark = lambda found: found[0] if found.lastgroup == "cell" else ONE_COLUMN.encode()  # noqa: E731
-    return b"".join(split.sub(mark, line.strip()) + b"\n" for line in io.BytesIO(block))
+        pattern = re.escape(pattern) if re.match(pattern, "") else pattern
+    # Spaces are the one such delimiter that pandas leaves alone inside quotes.
+    outside = r'(?=(?:[^"]*+"[^"]*+")*[^"]*$)' if pattern == r"\s+" else ""
+    split = re.compile((pattern + outside).encode())
+    return b"".join(
+        split.sub(ONE_COLUMN.encode(), line.strip()) + b"\n" for line in io.BytesIO(block)
+    )
 
 # %% ../../nbs/io/04_delimited.ipynb #efef6645
 def _check_header(layout: Layout, names: Collection[str], path: str) -> None:
@@ -122,138 +104,143 @@ class DelimitedFile:
     def __init__(
         self,
         path: str,  # Local, or fetched
-        names: Collection[str],  # Columns that are expected, which help to find the header
-        *,
-        usual: str = ",",  # The delimiter that the file's name suggests
-        delimiter: str | None = None,  # None to find it
-        header: int | str | None = "infer",  # As in pandas: also a row's number, or None
-        quoting: int = csv.QUOTE_MINIMAL,  # In a TSV, the default lets the file show its quoting
-        encoding: str = "utf-8",
+        options: ReadOptions,
+        wanted: list,  # Columns that are expected, whose names help to find the header
     ) -> None:
-        if header not in ("infer", None) and (type(header) is not int or header < 0):
-            raise ValueError(f'header must be "infer", None or the number of a row, not {header!r}')
-        delimiter = "\t" if delimiter == r"\t" else delimiter  # As typed in a shell
-        if delimiter is not None and (not isinstance(delimiter, str) or delimiter in '"\r\n'):
-            raise ValueError(f'delimiter must be a text such as ";", not {delimiter!r}')
-        self.path, self.encoding, self.has_header = path, encoding, header is not None
-        self.is_quoted = None if quoting == csv.QUOTE_MINIMAL else quoting != csv.QUOTE_NONE
-        self.pattern = delimiter if delimiter and len(delimiter.encode()) > 1 else None
-        if self.pattern:
-            delimiter, self.is_quoted = ONE_COLUMN, self.pattern == r"\s+" or bool(self.is_quoted)
-        delimiters = delimiter or usual + ",\t;|".replace(usual, "")
-        names = set(map(plain_name, names))
-        layout = find_layout(self._sample(), delimiters, header, names, self.is_quoted)
+        self.path, self.options, header = path, options, options.header
+        delimiters = options.delimiter or ",\t;|"
+        if not options.delimiter and (
+            options.format == "tsv" or extension(path) in (".tsv", ".tab")
+        ):
+            delimiters = "\t,;|"
+        is_quoted = {csv.QUOTE_MINIMAL: None, csv.QUOTE_NONE: False}.get(options.quoting, True)
+        self.is_pattern = len((options.delimiter or "").encode()) > 1
+        if self.is_pattern:
+            delimiters, is_quoted = ONE_COLUMN, options.delimiter == r"\s+" or bool(is_quoted)
+        names = {plain_name(name) for name in wanted if isinstance(name, str)} or {"text"}
+        layout = layouts.find_layout(self._sample(), delimiters, header, names, is_quoted)
         if layout is None:
-            fault = f"has no row {header} among its first {_SAMPLE_LINES} lines"
-            raise ValueError(
-                f"{shown(path)} {'is empty' if header in ('infer', None, 0) else fault}"
+            fault = (
+                "is empty" if header in ("infer", None, 0) else f"has no row {header} near its top"
             )
+            raise ValueError(f"{shown(path)} {fault}")
         if header == "infer" and not layout.has(names):
             _check_header(layout, names, path)
-        self.layout, self.has_row_names = layout, self.has_header and _has_row_names(layout)
-        self.columns: list = [name.strip() for name in layout.first]
-        if header is None:
-            self.columns = list(range(len(layout.first)))
+        self.layout, self.is_quoted, self.has_header = layout, is_quoted, header is not None
+        self.columns = [
+            name.strip() if self.has_header else i for i, name in enumerate(layout.first)
+        ]
 
     def _blocks(self, skip: int = 0, n_bytes: int = 2**20) -> Iterator[bytes]:
-        for block in read_blocks(self.path, self.encoding, n_bytes):
-            if not block.isascii():
-                with naming_faults(self.path):
-                    block.decode()
-            if skip:
-                *above, block = block.split(b"\n", skip)
-                skip -= len(above)
-            yield escaped(_separated(block, self.pattern) if self.pattern else block)
+        for block in read_blocks(self.path, self.options.encoding, n_bytes):
+            with naming_faults(self.path):
+                block.decode()
+            *above, block = block.split(b"\n", skip)
+            skip -= len(above)
+            block = _separated(block, self.options.delimiter) if self.is_pattern else block
+            yield layouts.escaped(block)
 
     def _sample(self) -> bytes:
         "Enough lines to find the layout by, not ending inside quotes if that can be helped."
-        lines, size, n_quotes = [], 0, 0
-        for line in chain.from_iterable(map(io.BytesIO, self._blocks(n_bytes=2**16))):
-            lines.append(line)
-            size, n_quotes = size + len(line), n_quotes + line.count(b'"')
-            if size > 2**20 or (len(lines) >= _SAMPLE_LINES and n_quotes % 2 == 0):
-                break
-        return b"".join(lines) or b"\n"
+        lines = chain.from_iterable(map(io.BytesIO, self._blocks(n_bytes=2**16)))
+        sample = bytearray().join(islice(lines, _SAMPLE_LINES))
+        is_open = sample.count(b'"') % 2
+        while is_open and len(sample) < 2**20 and (line := next(lines, b"")):
+            sample += line
+            is_open ^= line.count(b'"') % 2
+        return bytes(sample) or b"\n"
 
-    @cached_property
     def _has_quoting(self) -> bool:
         if self.is_quoted is not None or self.layout.delimiter != "\t":
             return self.is_quoted is not False
         blocks = self._blocks(self.layout.skip)
         if len(self.columns) > 1:
-            return quotes_are_syntax(chain.from_iterable(map(io.BytesIO, blocks)))
+            return layouts.quotes_are_syntax(chain.from_iterable(map(io.BytesIO, blocks)))
         with suppress(
             ValueError
         ):  # With no tabs to count, all that tells is whether quotes pair up
             return all(_whole_rows(blocks, "\t", 0, self.path))
         return False
 
-    def _parsed(self, keeps_returns: bool) -> Iterator[tuple[pa.Table, np.ndarray, int]]:
-        "Each block's rows, their widths, and the number of its first line."
-        layout, width = self.layout, len(self.columns) + self.has_row_names
-        later = [cell[0] == " " for row in layout.rows[1:] for cell in row[1:] if cell]
-        skips_spaces = self.has_header and is_spaced(layout.first) and 2 * sum(later) >= len(later)
-        spaces = rb'(?m)(^|%b) *(%b"?)?' % (re.escape(layout.delimiter).encode(), QUOTED)
+    def _parsed(
+        self, width: int, keeps_returns: bool
+    ) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
+        "Each block's rows, their widths, and the lines at which they start."
+        layout, is_quoted, line = self.layout, self._has_quoting(), self.layout.skip + 1
         blocks = self._blocks(layout.skip)
-        if skips_spaces:
+        if self.has_header and layout.is_padded:
+            spaces = rb'(?m)(^|%b) *(%b"?)?' % (re.escape(layout.delimiter).encode(), QUOTED)
             blocks = (re.sub(spaces, rb"\1\2", block) for block in blocks)
-        line = layout.skip + 1
-        if self._has_quoting:
+        if is_quoted:
             blocks = _whole_rows(blocks, layout.delimiter, line, self.path)
         for block in filter(None, blocks):
             block = block if keeps_returns or b"\r" not in block else block.replace(b"\r\n", b"\n")
-            yield *parse_rows(block, layout.delimiter, self._has_quoting, width), line
-            line += block.count(b"\n")
+            table, widths = layouts.parse_rows(block, layout.delimiter, is_quoted, width)
+            heights = np.ones(len(table), np.int64)
+            for column in table.columns if block.count(b"\n") != len(table) else ():
+                heights += pc.count_substring(column, "\n").fill_null(0).to_numpy()
+            yield table, widths, line + heights.cumsum() - heights
+            line += int(heights.sum())
 
     def tables(
         self,
-        doubtful: Sequence[int] = (),  # Widths of a row that may be a text cut at a line break
-        refused: Sequence[int] = (),  # Those of them that are an error, and not a warning
-        keeps_returns: bool = True,  # Or else CRLF inside a cell becomes LF
-    ) -> Iterator[tuple[pa.Table, Callable[[int], int]]]:  # With the line of each row, on demand
-        "The rows of data, as wide as the header. Blank rows and repeats of it are left out."
-        start, width = int(self.has_row_names), len(self.columns)
-        if self.has_row_names:
+        text: int | None = None,  # A column; a row that stops at it may be a text cut at a line end
+        is_plain: bool = False,  # CRLF in a cell is LF, and a row of only its text is refused
+    ) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        "The rows of data, as wide as the header, and their lines. Blank rows are left out."
+        start, width = int(self.has_header and _has_row_names(self.layout)), len(self.columns)
+        if start:
             fault = "has a cell more in each row than in its header, taken as the row's name"
             warnings.warn(f"{shown(self.path)} {fault}", stacklevel=2)
-        for table, widths, line in self._parsed(keeps_returns):
+        for table, widths, lines in self._parsed(start + width, not is_plain):
             is_filled = ~np.array([is_blank(column) for column in table.columns])
-            is_data = is_filled.any(axis=0) & ~self._repeats_header(table)
+            is_data = is_filled.any(axis=0)
             if width == 1:  # `""` is how a missing value differs from a blank line
                 is_data |= pc.equal(table[0], "").fill_null(False).to_numpy()
-            is_data[0] &= not (self.has_header and line == self.layout.skip + 1)
-            is_short = is_data & (widths - start < extent(self.layout.first))
-            is_wrong = is_filled[start + width :].any(axis=0) | is_short & np.isin(widths, refused)
+            if self.has_header:
+                is_data &= (lines > self.layout.skip + 1) & ~self._repeats_header(table)
+            is_cut = (
+                is_data
+                & (widths < start + extent(self.layout.first))
+                & (widths - start - 1 == text)
+            )
+            is_wrong = is_filled[start + width :].any(axis=0) | (is_cut & (widths == 1) & is_plain)
             if is_wrong.any():
-                raise ValueError(self._ragged(table, widths, line, int(is_wrong.argmax())))
-            if (is_cut := is_short & np.isin(widths - start, doubtful)).any():
-                warnings.warn(self._ragged(table, widths, line, int(is_cut.argmax())), stacklevel=2)
-                doubtful = ()
-            data = table.select(range(start, start + width))
-            rows = np.flatnonzero(is_data)
-            yield data if is_data.all() else data.take(rows), partial(_line_of, table, line, rows)
+                raise ValueError(self._ragged(table, widths, lines, is_wrong.argmax()))
+            if is_cut.any():
+                warnings.warn(self._ragged(table, widths, lines, is_cut.argmax()), stacklevel=2)
+                text = None
+            table = table.select(range(start, start + width))
+            yield table if is_data.all() else table.filter(is_data), lines[is_data]
 
     def _repeats_header(self, table: pa.Table) -> np.ndarray:
         "Files that were joined repeat their header, and with it their byte-order mark."
-        same = np.full(len(table), self.has_header and len(self.columns) > 1)
+        same = np.full(len(table), len(self.columns) > 1)
         for name, column in zip(self.layout.first, table.columns, strict=False):
             if name and same.any():
-                same &= pc.is_in(
-                    column, pa.array([name, name.lstrip(), "\ufeff" + name])
-                ).to_numpy()
+                spellings = pa.array([name, name.lstrip(), "\ufeff" + name])
+                same &= pc.is_in(column, spellings).to_numpy()
         return same
 
-    def _ragged(self, table: pa.Table, widths: np.ndarray, line: int, row: int) -> str:
+    def _ragged(self, table: pa.Table, widths: np.ndarray, lines: np.ndarray, row: int) -> str:
         cells = [column[row].as_py() or "" for column in table.columns[: widths[row]]]
         return (
-            f"line {_line_of(table, line, [row], 0)} of {shown(self.path)} has {len(cells)} "
+            f"line {lines[row]} of {shown(self.path)} has {len(cells)} "
             f"cell{'s' * (len(cells) > 1)}, but the {'header' if self.has_header else 'first row'} "
             f"has {len(self.columns)}: {shorten(repr(cells), 80)}; put quotes around a text that "
             f"holds a line break or {self.layout.delimiter!r}, or check delimiter= and header="
         )
 
-    def textual(self) -> Iterator[int]:
-        "The positions of the columns that hold text, judging by the first rows."
+    def _textual(self) -> Iterator[int]:
         rows = (row for table, _ in self.tables() for row in table[:_SAMPLE_LINES].to_pylist())
-        rows = islice(rows, _SAMPLE_LINES)
-        yield from {i for row in rows for i, cell in enumerate(row.values()) if is_text(cell or "")}
+        cells = chain.from_iterable(enumerate(row.values()) for row in islice(rows, _SAMPLE_LINES))
+        yield from {position for position, cell in cells if cell and layouts.is_text(cell)}
+
+    def texts(self) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        "The cells of `text_col`, null where they are empty, and their lines."
+        position = text_position(
+            self.columns, self.options.text_col, self._textual(), shown(self.path)
+        )
+        for table, lines in self.tables(position, is_plain=True):
+            cells = table[position].combine_chunks()
+            yield pc.if_else(pc.equal(cells, ""), None, cells), lines

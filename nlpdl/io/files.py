@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'STORE_MANIFEST', 'Stamp', 'is_compressed', 'extension', 'is_folder', 'list_files', 'match_paths',
-           'stamp_of', 'check_unchanged', 'unchanged', 'codec_name', 'wrong_encoding', 'naming_faults', 'open_bytes',
-           'unpacked', 'one_file', 'read_blocks', 'document_starts', 'read_text']
+           'stamp_of', 'unchanged', 'codec_name', 'wrong_encoding', 'naming_faults', 'open_bytes', 'unpacked',
+           'one_file', 'read_blocks', 'document_starts', 'read_text']
 
 # %% ../../nbs/io/01_files.ipynb #c2256631
 import codecs
@@ -19,6 +19,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+
+import fsspec
 
 from ..display import printable
 from .remote import Remote, fetched, is_url, open_url, remote, shown
@@ -93,17 +95,15 @@ def list_files(
 
 # %% ../../nbs/io/01_files.ipynb #fa93a41c
 def _match_url(url: Remote) -> list[str]:
-    from fsspec.utils import glob_translate
-
     if not (wildcard := re.search(r"[*?[]", url)):
-        if not url.is_folder:  # A web server shows a folder by sending the client to `name/`
-            info = url.request(url.fs.info)
-            url.is_folder = info["type"] == "directory" or info.get("url", "").endswith("/")
+        info = {"type": "directory"} if url.is_folder else url.request(url.fs.info)
+        # A web server shows a folder by sending the client on to `name/`.
+        url.is_folder = info["type"] == "directory" or info.get("url", "").endswith("/")
         return [url]
     depth = url.count("/", wildcard.start())
     root = remote(url.fs, "/".join(url.path.split("/")[: -depth - 1]), True)
     paths = _walk(root, -1 if "**" in url else depth)
-    return list(filter(re.compile(glob_translate(url)).match, paths))
+    return list(filter(re.compile(fsspec.utils.glob_translate(url)).match, paths))
 
 
 def match_paths(
@@ -136,21 +136,16 @@ Stamp = tuple[int, Any]  # The size, and the version or None
 
 def stamp_of(path: str) -> Stamp:
     "The size of a file, and something that changes with its content."
+    if isinstance(path, Remote) and path.archive:  # Which was opened once, for all of its files
+        _check_stamp(*path.archive)
+        return path.stamp()[0], path.archive[1][1]
     if isinstance(path, Remote):
-        if path.archive:
-            check_unchanged(*path.archive)
-        return (path.stamp()[0], path.archive[1][1]) if path.archive else path.stamp()
+        return path.stamp()
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError(f"{shown(path)} is no regular file, to be read twice; save it to one")
     # A tool can put the time of modification back, but not the time of change.
     return status.st_size, (status.st_mtime_ns, status.st_ctime_ns)
-
-
-def check_unchanged(path: str, stamp: Stamp) -> None:
-    "Refuse a file whose stamp is no longer `stamp`."
-    if stamp_of(path) != stamp:
-        raise ValueError(f"{shown(path)} changed while it was being read; read it again")
 
 
 @contextmanager
@@ -160,14 +155,16 @@ def unchanged(path: str, stamp: Stamp) -> Iterator[str]:
         with fetched(path) as here:
             yield here
     except ValueError:
-        check_unchanged(path, stamp)
+        _check_stamp(path, stamp)
         raise
-    check_unchanged(path, stamp)
+    _check_stamp(path, stamp)
+
+
+def _check_stamp(path: str, stamp: Stamp) -> None:
+    if stamp_of(path) != stamp:
+        raise ValueError(f"{shown(path)} changed while it was being read; read it again")
 
 # %% ../../nbs/io/01_files.ipynb #55960463
-_WIDE_LETTERS = re.compile(rb"\xff\xfe|\xfe\xff|\0{0,3}(?:[^\0]\0{1,3}){4}")
-
-
 @cache
 def codec_name(encoding: str) -> str:
     "Python's name for `encoding`. A byte-order mark is always allowed."
@@ -204,14 +201,12 @@ def naming_faults(path: str, encoding: str = "utf-8") -> Iterator[None]:
 @contextmanager
 def open_bytes(path: str, encoding: str = "utf-8") -> Iterator[Any]:
     "Open a file to read its bytes, fetching and decompressing it."
-    from fsspec.compression import compr
-
     compression = _COMPRESSIONS.get(os.path.splitext(path)[1].lower())
     with (
         fetched(path) as here,
         open(getattr(here, "local", here), "rb") as raw,
         naming_faults(path, encoding),
-        compr[compression](raw, mode="rb") as file,
+        fsspec.compression.compr[compression](raw, mode="rb") as file,
     ):
         if compression and not raw.peek(1):  # Which gzip would take for an empty text
             raise EOFError("it has no bytes")
@@ -222,8 +217,6 @@ def unpacked(path: str) -> list[str]:
     "The files in an archive, or else `path` itself."
     if not path.lower().endswith(_ARCHIVES):
         return [path]
-    import fsspec
-
     kind, stamp = "zip" if path.lower().endswith(".zip") else "tar", stamp_of(path)
     where: dict[str, Any] = {"fo": path, "skip_instance_cache": True}
     if isinstance(path, Remote):
@@ -240,9 +233,7 @@ def unpacked(path: str) -> list[str]:
 
 def one_file(path: PathLike) -> str:
     "The file that a path, a URL or an archive of one file stands for."
-    path = os.fspath(path)
-    if is_url(path) and not isinstance(path, Remote):
-        path = open_url(path)
+    path = open_url(path) if type(path) is str and is_url(path) else os.fspath(path)
     first, *others = unpacked(path)
     if others:
         raise ValueError(f"{shown(path)} holds {len(others) + 1:,} files, not one; unpack it")
@@ -250,7 +241,7 @@ def one_file(path: PathLike) -> str:
 
 # %% ../../nbs/io/01_files.ipynb #502f293c
 def _check_start(start: bytes) -> None:
-    if _WIDE_LETTERS.match(start):
+    if re.match(rb"\xff\xfe|\xfe\xff|\0{0,3}(?:[^\0]\0{1,3}){4}", start):
         raise UnicodeError("it has two or four bytes for each letter")
 
 
@@ -266,21 +257,20 @@ def read_blocks(
     encoding: str,  # As `codec_name` gives it
     n_bytes: int = 2**20,  # Of a block, before it is extended to the end of a line or paragraph
     unit: str = "line",
-    span: tuple[int, int] | None = None,  # Bytes of a plain UTF-8 file, between documents
+    start: int = 0,  # Of a plain UTF-8 file, only the bytes between two of its `document_starts`
+    stop: int | None = None,
 ) -> Iterator[bytes]:  # UTF-8, though that is yet to be checked
     "A file in blocks that each end with a line feed."
     with open_bytes(path, encoding) as file:
-        left = span[1] - file.seek(span[0]) if span else sys.maxsize
+        left, is_first = stop - file.seek(start) if stop else sys.maxsize, not start
         if encoding != "utf-8":
             file = io.TextIOWrapper(file, encoding, newline="\n")
-        is_first = not (span and span[0])
-        while left and (
-            block := (file.read(min(n_bytes, left)) + _rest_of_document(file, unit))[:left]
-        ):
+        while left and (block := file.read(min(n_bytes, left))):
+            block = (block + _rest_of_document(file, unit))[:left]
             left -= len(block)
             block = block.encode() if isinstance(block, str) else block
             if is_first:
-                _check_start(block)
+                _check_start(block[:32])
                 block = block.removeprefix(codecs.BOM_UTF8)
                 block, is_first = block if b"\n" in block else block.replace(b"\r", b"\n"), False
             if block:
@@ -305,7 +295,8 @@ def read_text(path: PathLike, encoding: str = "utf-8-sig") -> str:
             data = file.read()
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
-        _check_start(text[:32].encode())
+        if "\0" in text[:4]:
+            _check_start(text[:32].encode())
     except UnicodeError as error:
         raise ValueError(f"{shown(path)} {wrong_encoding(error, encoding)}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -21,20 +21,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Place, check_choice, column_position, find_column
-from nlpdl.io.files import (
-    PathLike,
-    codec_name,
-    extension,
-    match_paths,
-    one_file,
-    read_text,
-    stamp_of,
-    unchanged,
-)
-from .formats import TABLE_EXTENSIONS, ReadOptions, json_record, open_parquet
+from . import files
+from .columns import column_position, find_column
+from .delimited import DelimitedFile
+from .formats import json_record, open_parquet
 from .layout import is_text
-from .remote import shown
+from .options import TABLE_EXTENSIONS, ReadOptions, check_choice
+from .remote import Remote, shown
 
 # %% ../../nbs/io/08_frames.ipynb #aa90a5a3
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
@@ -84,36 +77,26 @@ def _likely_typo(column: pd.Series) -> str | None:
 
 # %% ../../nbs/io/08_frames.ipynb #fc908aaa
 def read_table(
-    path: PathLike,
+    path: files.PathLike,
     text_cols: Any = 0,  # A name or a position, or a list of them: read as `str`
     *,
     columns: Any = (),  # Those of labels and flags, by name or position
-    header: int | str | None = "infer",  # As in pandas
-    delimiter: str | None = None,  # None to tell it from the header
-    quoting: int = csv.QUOTE_MINIMAL,
-    encoding: str = "utf-8-sig",
+    **options: Any,  # `header`, `delimiter`, `quoting` and `encoding`, as for `read_texts`
 ) -> pd.DataFrame:  # An empty cell is a missing value
     "All of a CSV or TSV file, without its title and blank rows."
-    path, text_cols = one_file(os.path.expanduser(path)), _as_list(text_cols)
+    path = path if isinstance(path, Remote) else os.path.expanduser(path)
+    path, text_cols = files.one_file(path), _as_list(text_cols)
     wanted = text_cols + [column for column in _as_list(columns) if column is not None]
-    options = ReadOptions(
-        encoding=codec_name(encoding), delimiter=delimiter, header=header, quoting=quoting
-    )
-    with unchanged(path, stamp_of(path)) as here:
-        file = options.delimited(here, wanted)
+    with files.unchanged(path, files.stamp_of(path)) as here:
+        file = DelimitedFile(here, ReadOptions(**options), wanted)
         names = list(_by_pandas([file.columns]).columns) if file.has_header else file.columns
         needed = [column_position(names, column, shown(path)) for column in wanted]
-        texts = needed[: len(text_cols)]
-        doubtful = [position + 1 for position in texts if position == max(needed)]
-        table = pa.concat_tables([rows for rows, _ in file.tables(doubtful)])
+        texts, last = needed[: len(text_cols)], max(needed, default=None)
+        table = pa.concat_tables([rows for rows, _ in file.tables(last if last in texts else None)])
     if not len(table):
         raise ValueError(f"{shown(path)} has a header but no rows")
-    frame = pd.DataFrame(
-        {
-            names[i]: _strings(column.to_pylist()) if i in texts else _typed(column)
-            for i, column in enumerate(table.columns)
-        }
-    )
+    cells = [_strings(c.to_pylist()) if i in texts else _typed(c) for i, c in enumerate(table)]
+    frame = pd.DataFrame(dict(zip(names, cells, strict=True)))
     for position in sorted(set(needed) - set(texts)):
         if typo := _likely_typo(frame.iloc[:, position]):
             warnings.warn(f"in column {names[position]!r} of {shown(path)}, {typo}", stacklevel=3)
@@ -122,7 +105,7 @@ def read_table(
 # %% ../../nbs/io/08_frames.ipynb #8c9f00bb
 def _json_frame(path: str, encoding: str) -> pd.DataFrame:
     "From JSON Lines, or one array of objects. pandas' own reader would turn strings into dates."
-    text = read_text(path, encoding)
+    text = files.read_text(path, encoding)
     if text.lstrip().startswith("["):
         try:
             return pd.DataFrame(json.loads(text, strict=False))
@@ -133,12 +116,12 @@ def _json_frame(path: str, encoding: str) -> pd.DataFrame:
     for number, record in records.items():
         if not isinstance(record, dict):
             fault = record if isinstance(record, ValueError) else "holds no object"
-            raise ValueError(f"{Place(path, None, number)} {fault}".partition(", or skip")[0])
+            raise ValueError(f"line {number} of {shown(path)} {fault}")
     return pd.DataFrame(list(records.values()))
 
 
 def _file_frame(path: str, text_cols: Any, options: dict[str, Any]) -> pd.DataFrame:
-    format = TABLE_EXTENSIONS.get(extension(path))
+    format = TABLE_EXTENSIONS.get(files.extension(path))
     if format == "jsonl":
         return _json_frame(path, options.get("encoding", "utf-8"))
     if format == "parquet":
@@ -171,7 +154,8 @@ def as_frame(
     if isinstance(data, pd.DataFrame):
         return data
     if isinstance(data, str | os.PathLike):
-        frames = [_file_frame(one_file(path), text_cols, options) for path in match_paths(data)]
+        paths = map(files.one_file, files.match_paths(data))
+        frames = [_file_frame(path, text_cols, options) for path in paths]
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
     if isinstance(data, Mapping) and hasattr(data, "column_names"):
         raise TypeError(f"this holds the splits {list(data)}; pass one of them")

@@ -182,6 +182,12 @@ class Layout:
         "The share of rows that are split, and have at most one cell more than the first."
         return fmean(len(row) > 1 and extent(row) <= len(self.first) + 1 for row in self.rows)
 
+    @property
+    def is_padded(self) -> bool:
+        "Whether a space follows each delimiter in most rows, as well as in the first."
+        later = [cell[0] == " " for row in self.rows[1:] for cell in row[1:] if cell]
+        return is_spaced(self.first) and 2 * sum(later) >= len(later)
+
     def has(self, names: Collection[str]) -> bool:
         "Whether the first row holds one of these plain names."
         return any(len(cell) < 200 and plain_name(cell) in names for cell in self.first)

@@ -18,18 +18,11 @@ from typing import Any
 import pyarrow as pa
 
 from .columns import arrow_text_name, text_position
-from nlpdl.io.files import (
-    PathLike,
-    codec_name,
-    extension,
-    is_folder,
-    list_files,
-    match_paths,
-    unpacked,
-)
-from .formats import TABLE_EXTENSIONS, ReadOptions, TextFile
+from .files import PathLike, extension, is_folder, list_files, match_paths, unpacked
+from .formats import TextFile
+from .options import TABLE_EXTENSIONS, ReadOptions
 from .remote import is_url, shown
-from .sources import ColumnSource, FileSource, StreamSource, TextSource, is_column
+from .sources import FileSource, TextSource, ValueSource
 
 # %% ../../nbs/io/07_readers.ipynb #7b145070
 def _chosen(folder: str, paths: list[str], text_col: str | int | None) -> list[str]:
@@ -113,7 +106,7 @@ def _source(source: Any, options: ReadOptions, kind: Any, storage: dict | None) 
     values = _column_of(source, options.text_col)
     if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"texts must be a path or an iterable of str, not {type(values).__name__}")
-    return (ColumnSource if is_column(values) else StreamSource)(values, options)
+    return ValueSource(values, options)
 
 # %% ../../nbs/io/07_readers.ipynb #ded52f3f
 def read_texts(
@@ -127,22 +120,13 @@ def read_texts(
     delimiter: str | None = None,  # Of a CSV file; None to tell it from the header
     header: int | str | None = "infer",  # Of a CSV file: the number of its row, or None for none
     quoting: int = csv.QUOTE_MINIMAL,  # `csv.QUOTE_NONE`: quotes are text; `QUOTE_ALL`: syntax
-    keep_blank: bool = False,  # Blank lines are documents too, as files aligned by line need
+    keep_blank: bool | None = None,  # Blank lines are documents; by default no, and a build warns
     on_error: str = "error",  # Or "skip" broken JSON and text, with a warning that counts them
     storage_options: dict | None = None,  # For a URL's file system in fsspec, such as credentials
 ) -> TextSource:
     "A stream of the texts at `path`, in order, which can be iterated any number of times."
     options = ReadOptions(
-        text_col,
-        unit,
-        missing,
-        codec_name(encoding),
-        format,
-        delimiter,
-        header,
-        quoting,
-        keep_blank,
-        on_error,
+        text_col, unit, missing, encoding, format, delimiter, header, quoting, keep_blank, on_error
     )
     return _source(path, options, str | os.PathLike, storage_options)
 
@@ -171,5 +155,5 @@ def as_source(
 
 def read_files(paths: Iterable[PathLike], encoding: str = "utf-8-sig") -> TextSource:
     "One document for each file, whatever its extension."
-    options = ReadOptions(unit="file", encoding=codec_name(encoding), format="text")
+    options = ReadOptions(unit="file", encoding=encoding, format="text")
     return FileSource([TextFile(os.path.abspath(path), "text", options) for path in paths])

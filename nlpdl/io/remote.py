@@ -16,6 +16,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import unquote
 
+import fsspec
+
 from ..display import printable
 
 # %% ../../nbs/io/00_remote.ipynb #8e5d886f
@@ -93,15 +95,13 @@ def remote(fs: Any, path: str, is_folder: bool, archive: tuple | None = None) ->
 
 def open_url(url: str, storage_options: dict | None = None) -> Remote:
     "What `url` names, without a request."
-    from fsspec.core import url_to_fs
-
     options: dict[str, Any] = {"use_listings_cache": False}
     if url.startswith(("http://", "https://")):
         from aiohttp import ClientTimeout
 
         # By default a download may take five minutes in all, however large it is.
         options["client_kwargs"] = {"timeout": ClientTimeout(sock_connect=30, sock_read=60)}
-    fs, path = url_to_fs(url, **options | (storage_options or {}))
+    fs, path = fsspec.url_to_fs(url, **options | (storage_options or {}))
     return remote(fs, path, url.endswith("/"))
 
 
