@@ -169,6 +169,7 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.csv", "score;review\n0,5;Warm,fun\n1,5;Dull,sad\n", ["Warm,fun", "Dull,sad"]),
         ("a.csv", 'id,text\n1,A 5" nail\n2,A 6" nail\n', ['A 5" nail', 'A 6" nail']),
         ("a.csv", "id,text\n", []),
+        ("a.csv", "stars,review\n5,Warm\nN/A,Dull\n#DIV/0!,NA\n", ["Warm", "Dull", "NA"]),
         ("a.tsv", 'id\ttext\n1\t"Tiny\n2\tok\n', ['"Tiny', "ok"]),
         ("a.tsv", 'id\ttext\n1\t"Tiny\n2\tok\n3\t6"\n', ['"Tiny', "ok", '6"']),
         ("a.tsv", 'id\ttext\n1\t"\n2\tok\n3\t"\n', ['"', "ok", '"']),

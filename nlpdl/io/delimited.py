@@ -234,7 +234,8 @@ class DelimitedFile:
     def _textual(self) -> Iterator[int]:
         rows = (row for table, _ in self.tables() for row in table[:_SAMPLE_LINES].to_pylist())
         cells = chain.from_iterable(enumerate(row.values()) for row in islice(rows, _SAMPLE_LINES))
-        yield from {position for position, cell in cells if cell and layouts.is_text(cell)}
+        words = ((position, cell) for position, cell in cells if cell and layouts.is_text(cell))
+        yield from {position for position, cell in words if not layouts.NO_VALUE.fullmatch(cell)}
 
     def texts(self) -> Iterator[tuple[pa.Array, np.ndarray]]:
         "The cells of `text_col`, null where they are empty, and their lines."

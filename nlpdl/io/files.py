@@ -228,6 +228,11 @@ def unpacked(path: str) -> list[str]:
         members = list(_walk(remote(fsspec.filesystem(kind, **where), "", True, (path, stamp))))
     if not members or (kind == "tar" and len(members) > 1):  # Whose files can't be read at once
         raise ValueError(f"{shown(path)} holds {len(members):,} files, not one; unpack it")
+    # `zip` gives piped input no extension, and pandas gives a file that of the whole archive.
+    if len(members) == 1 and (not extension(members[0]) or members[0].endswith(_ARCHIVES[1:])):
+        named = Remote(members[0] + extension(path))
+        vars(named).update(vars(members[0]))
+        return [named]
     return members
 
 
