@@ -28,7 +28,8 @@ from nlpdl import (
     Tokenize,
     Vocab,
 )
-from nlpdl.loaders.datasets import as_corpus, as_dataset, as_targets
+from nlpdl.loaders.arrays import as_corpus, as_targets
+from nlpdl.loaders.datasets import as_dataset
 from nlpdl.loaders.fields import TokenLabels
 
 REVIEWS = made_up_reviews()
@@ -297,3 +298,12 @@ def test_a_store_without_its_tokenizer_asks_for_it(tmp_path):
         TextDataLoaders.from_corpus(*stores, bs=2).test_dl(["abc"])
     dls = TextDataLoaders.from_corpus(*stores, tok_tfm=letters, bs=2)
     assert dls.test_dl(["abc"]).dataset[0][0].tolist() == expected
+
+
+def test_targets_of_both_splits_as_a_frame_or_a_categorical(corpus):
+    flags = pd.DataFrame({"sport": [0, 1, 1, 0, 0, 1], "art": [1, 1, 0, 0, 1, 0]})
+    dls = TextDataLoaders.from_corpus(corpus[:4], corpus[4:6], flags[:4], flags[4:], bs=2)
+    assert as_targets(dls.valid_ds).tolist() == [[0, 1], [1, 0]]
+    sizes = pd.Categorical(["small", "large"] * 3, ["small", "medium", "large"])
+    dls = TextDataLoaders.from_corpus(corpus[:4], corpus[4:6], sizes[:4], sizes[4:], bs=2)
+    assert as_targets(dls.valid_ds).tolist() == [0, 2]

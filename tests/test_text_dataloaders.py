@@ -32,6 +32,7 @@ from nlpdl import (
     Vocab,
     patch_fastai,
 )
+from nlpdl.text.splitters.base import Splitter
 
 REVIEWS = made_up_reviews()
 BY_NAME = {"text_col": "review", "label_col": "label", "valid_col": "is_valid", "bs": 4}
@@ -523,3 +524,30 @@ def test_a_tables_lists_are_labels_and_never_texts():
     assert_same_data(from_df(table, label_col="tags"), from_df(label_col="tags", label_delim=" "))
     with pytest.raises(TypeError, match="row 0"):
         from_df(table, text_col="tags")
+
+
+def test_new_texts_are_not_looked_up_as_files(tmp_path, recwarn):
+    (tmp_path / "notes.txt").write_text("A fine film.")
+    assert len(from_df().test_dl([str(tmp_path / "*.txt")]).dataset) == 1
+    assert not [warning for warning in recwarn if "names files" in str(warning.message)]
+
+
+def test_padding_follows_a_vocab_that_comes_from_fitting():
+    class Words(Splitter):
+        needs_fit = True
+
+        def split(self, text):
+            return text.split()
+
+        def fit(self, texts):
+            words = sorted({word for text in texts for word in text.split()})
+            self.vocab = Vocab(["<unk>", *words, "<pad>"])
+
+    dls = from_df(tok_tfm=Words())
+    assert dls.train.pad_idx == dls.valid.pad_idx == dls.vocab[0].index("<pad>") > 1
+
+
+@pytest.mark.parametrize("rows", [[[0, 1, 0], [1, 0, 1]], [[0.5, 1.0], [2.0, 0.25]]])
+def test_a_column_of_flags_or_scores_keeps_its_values(rows):
+    dls = from_df(REVIEWS.assign(label=[rows[i % 2] for i in range(len(REVIEWS))]))
+    assert [y for _, y in served(dls.valid)] == dls.valid.items.label.tolist()

@@ -139,6 +139,8 @@ def _pad_idx(numericalize: Numericalize, tokenize: Tokenize | None) -> int | Non
         return own.pad_idx
     if numericalize.vocab is not None:
         return numericalize.o2i.vocab.pad_idx
+    if tokenize and tokenize.needs_fit and not tokenize.splitter.uses_fastai_rules:
+        return None  # Fitting may give it a vocab of its own.
     start = list(defaults.text_spec_tok if special is None else special)
     return vocab_with_roles(start).pad_idx if start else None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from fastai.data.block import CategoryBlock, MultiCategoryBlock
+from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock
 from fastai.data.transforms import ColReader, RegressionSetup
 from fastcore.foundation import L
 
@@ -27,6 +27,16 @@ def with_class_names(df: pd.DataFrame, keys: list) -> pd.DataFrame:
     return df
 
 # %% ../../nbs/factories/01_labels.ipynb #8a52ed36
+def _block_for_lists(rows: list) -> Any:
+    width, *other_widths = set(map(len, rows))
+    if other_widths or not width:
+        return MultiCategoryBlock
+    values = np.array(rows)
+    if width > 1 and values.dtype.kind in "biuf" and np.isin(values, (0, 1)).all():
+        return MultiCategoryBlock(True, list(range(width)))
+    return RegressionBlock(width) if values.dtype.kind == "f" else MultiCategoryBlock
+
+
 def _usual_block(columns: pd.DataFrame, is_split: bool, has_classes: bool) -> Any:
     if is_split:
         return MultiCategoryBlock
@@ -37,7 +47,7 @@ def _usual_block(columns: pd.DataFrame, is_split: bool, has_classes: bool) -> An
     if has_classes and (names := columns.attrs.get("class_names", {}).get(name)):
         return MultiCategoryBlock(vocab=list(names))
     if len(column) and np.ndim(column.iloc[0]):
-        return MultiCategoryBlock
+        return _block_for_lists(column.tolist())
     if has_classes and isinstance(column.dtype, pd.CategoricalDtype):
         return CategoryBlock(list(column.dtype.categories), sort=False)
     return CategoryBlock

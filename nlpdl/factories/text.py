@@ -30,7 +30,8 @@ from ..io.columns import find_column
 from ..io.files import list_files
 from ..io.frames import as_frame, parse_flags, read_table
 from ..io.remote import is_url
-from ..loaders.datasets import as_corpus, as_splits, as_targets
+from ..loaders.arrays import as_corpus, as_targets
+from ..loaders.datasets import as_splits
 from ..loaders.fields import TokenLabels
 from ..loaders.language_model import LanguageModelType
 from ..loaders.numericalize import missing_end

@@ -219,7 +219,8 @@ class Numericalize(Transform):
     def _encode_all(self, column: Any) -> TokenCorpus:
         # The builder can end a text only with the tokenizer's own token.
         if isinstance(column, PendingTokens) and (column.tokenize.vocab or not self.end_token):
-            corpus = _every_word(column.texts, column.tokenize, eos=bool(self.end_token))
+            texts = np.array(column.texts, object)  # A short list would be looked up as file names.
+            corpus = _every_word(texts, column.tokenize, eos=bool(self.end_token))
             return self._renumbered(corpus)
         return TokenCorpus.from_ids([self._ids(text) for text in entries(column)], self.o2i.vocab)
 
