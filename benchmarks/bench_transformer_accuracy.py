@@ -1,13 +1,12 @@
 """Accuracy after fine-tuning
 
-MiniLM-L6 trains on the same recipe on both sides, and the scores are means of three seeds. IMDB has
-2,000 training and 1,000 validation reviews, cut at 128 tokens, for one epoch at 1e-4. WNUT 17 gets
-three epochs at 3e-4. Without a GPU this takes most of an hour.
+MiniLM-L6 trains on the same recipe on both sides, with one seed. IMDB has 2,000 training and 1,000
+validation reviews, cut at 128 tokens, for one epoch at 1e-4. The benchmark also trains on WNUT 17,
+for three epochs at 3e-4. On one core it takes about 40 minutes.
 """
 
 import warnings
 from collections.abc import Iterator
-from statistics import mean
 from typing import Any
 
 import pandas as pd
@@ -18,7 +17,7 @@ from benchmarks.harness import Result, data_path
 from benchmarks.transformer_recipes import MINILM, as_rows, fit_learner, fit_trainer, reviews
 from nlpdl.io.conll import read_conll
 
-SEEDS = (0, 1, 2)
+SEED = 0
 
 
 def imdb(tok: Any, seed: int) -> tuple[float, float]:
@@ -73,5 +72,5 @@ def run() -> Iterator[Result]:
     tf.logging.set_verbosity_error()
     tok = tf.AutoTokenizer.from_pretrained(MINILM)
     for task, unit, scores in [("IMDB", "accuracy", imdb), ("WNUT 17", "span F1", wnut)]:
-        ours, theirs = zip(*(scores(tok, seed) for seed in SEEDS), strict=True)
-        yield Result(task, mean(ours), unit, "Trainer", mean(theirs))
+        ours, theirs = scores(tok, SEED)
+        yield Result(task, ours, unit, "Trainer", theirs)
