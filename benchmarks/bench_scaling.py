@@ -2,11 +2,12 @@
 
 Each task runs at two sizes, each in a new process with its kernels loaded. The larger text is 330
 MB of reviews in which new words keep coming, so it has 3.5 times the distinct words of its first
-tenth. Memory is the peak growth of the heap. Equal rates mean linear time.
+tenth. Memory is the peak growth of the heap. The last row counts CPU time.
 """
 
 import gzip
 import json
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -82,8 +83,13 @@ def reading_memory(file: Path) -> list[float]:
 
 def pattern_rates(n_characters: int) -> list[float]:
     tok = warmed("spacy")
-    texts = ["Start " + unit * (n_characters // len(unit)) + " end" for unit in PATTERNS]
-    return [n_characters / 1e6 / best_time(partial(tok.batch, [text]), 1) for text in texts]
+    rates = []
+    for unit in PATTERNS:
+        text = "Start " + unit * (n_characters // len(unit)) + " end"
+        start = time.process_time()
+        tok.batch([text])
+        rates.append(n_characters / 1e6 / (time.process_time() - start))
+    return rates
 
 
 def run() -> Iterator[Result]:

@@ -12,7 +12,7 @@ from fastcore.foundation import L
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nlpdl import TokenCorpus, Tokenize, Vocab
+from nlpdl import Splitter, TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus import contents
 from nlpdl.text import counting
 
@@ -62,6 +62,16 @@ def test_eos_needs_an_end_token():
         TokenCorpus.from_texts(["a"], "space", vocab=["a"], eos=True)
     with pytest.raises(TypeError, match="True or False"):
         TokenCorpus.from_texts(["a"], "space", eos="</s>")
+
+
+def test_a_splitter_with_a_vocab_and_no_ids_of_its_own_gets_that_vocabs_ids():
+    class Words(Splitter):
+        vocab = Vocab(["<unk>", "a", "b"])
+
+        def split(self, text):
+            return text.split()
+
+    assert as_lists(TokenCorpus.from_texts(["b a c"], Words())) == [[2, 1, 0]]
 
 
 def test_a_vocab_without_an_unknown_token_refuses_new_words():

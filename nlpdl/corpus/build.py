@@ -67,9 +67,9 @@ def _translate(table: np.ndarray, ids: np.ndarray, n_threads: int = 0) -> np.nda
 class Lookup:
     "Gives the tokens of a batch their ids in a vocab."
 
-    def __init__(self, vocab: Vocab, is_own: bool) -> None:
+    def __init__(self, vocab: Vocab, may_be_own: bool) -> None:
         self.vocab, self.dtype = vocab, id_type(len(vocab))
-        self._is_own = is_own  # Whether the tokenizer gives ids in this vocab already
+        self._may_be_own = may_be_own  # Whether batches may have their ids in this vocab already
         self._index: tuple[Table, np.ndarray] | None = None
 
     def _ids_of(self, tokens: pa.Array) -> np.ndarray:
@@ -83,14 +83,14 @@ class Lookup:
         return ids[table.find(tokens)]
 
     def __call__(self, batch: TokenBatch) -> np.ndarray:
-        if self._is_own:
+        if self._may_be_own and batch.tokens == self.vocab:
             return batch.ids.astype(self.dtype, copy=False)
         used, table = np.flatnonzero(batch.counts), np.zeros(len(batch.strings), self.dtype)
         table[used] = self._ids_of(batch.strings.take(used))
         return _translate(table, batch.ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lookup, (self.vocab, self._is_own)
+        return Lookup, (self.vocab, self._may_be_own)
 
 
 def _ended(ids: np.ndarray, lengths: np.ndarray, end: int | None) -> Run:
@@ -207,8 +207,7 @@ class Build:
     def _work(self) -> _Work:
         if self.vocab is None:
             return _Work(None, None)
-        is_own = self.vocab == self.tok.vocab and not self.tok.post_rules
-        return _Work(Lookup(self.vocab, is_own), self._end(self.vocab))
+        return _Work(Lookup(self.vocab, self.vocab == self.tok.vocab), self._end(self.vocab))
 
     def _map(
         self, work: Callable[..., Any], part_bytes: int | None = None

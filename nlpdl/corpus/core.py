@@ -146,7 +146,7 @@ class TokenCorpus(View):
     ) -> Self:
         "Look up texts that are tokenized already."
         vocab = as_vocab(vocab)
-        return cls(Contents(Lookup(vocab, batch.tokens == vocab)(batch), batch.offsets, vocab, tok))
+        return cls(Contents(Lookup(vocab, may_be_own=True)(batch), batch.offsets, vocab, tok))
 
     @classmethod
     def open(cls, path: str | os.PathLike) -> Self:
