@@ -48,6 +48,20 @@ def test_the_default_vocab_has_frequent_ngrams_and_the_whole_ontology():
     assert {"good day", "sri lankan"} < set(DialogLoader(dialogs, ngram=2).vocab)
 
 
+def test_stress_keeps_denials_second_choices_and_questions_in_the_weights():
+    heard = ["Not in the north: Thai, or else Greek", "thai"]
+    turn = Turn(heard, [0.5, 0.25], "Thai is full. Greek?", {"food": "thai"})
+    dialogs = Dialogs([Dialog("a", [turn])], DIALOGS.ontology)
+    dl = DialogLoader(dialogs, ["north", "thai", "greek"], fold=True, stress=True)
+    assert [bags.tolist() for bags in dl.one_batch()[:2]] == [
+        [[[-0.5, 0.75, 0.25]]],
+        [[[0, 0.5, 1]]],
+    ]
+    plain = dl.new(stress=False)
+    dl.load_state_dict(plain.state_dict())
+    assert dl.one_batch()[0].tolist() == plain.one_batch()[0].tolist() == [[[0.5, 0.75, 0.5]]]
+
+
 def test_folding_serves_typed_text():
     dialogs = [Dialog("a", [Turn(["Thai, please!"], [1], "Which FOOD?", {})])]
     user, system, _ = DialogLoader(dialogs, ["thai", "food"], fold=True).one_batch()
@@ -192,9 +206,8 @@ def test_from_files_keeps_the_splits_of_one_file_apart(tmp_path):
     assert dls.ontology["hotel-name"] == ["café rouge"] and "ritz" not in dls.vocab
 
 
-@pytest.mark.parametrize("state", [None, {}])
-def test_training_dialogs_without_labels_are_refused(state):
-    dialogs = Dialogs([Dialog("a", [Turn(["thai"], [1], "", state)])], DIALOGS.ontology)
+def test_training_dialogs_without_labels_are_refused():
+    dialogs = Dialogs([Dialog("a", [Turn(["thai"], [1])])], DIALOGS.ontology)
     with pytest.raises(ValueError, match="training dialogs have no labels"):
         DialogDataLoaders.from_files(dialogs, DIALOGS)
 

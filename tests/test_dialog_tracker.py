@@ -1,5 +1,8 @@
 import copy
+import pickle
+import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +11,10 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import set_seed
+from transformer_cases import make_model, make_tokenizer
 
 from nlpdl import (
+    Checkpoint,
     Dialog,
     DialogDataLoaders,
     DialogLoader,
@@ -20,10 +25,14 @@ from nlpdl import (
     read_dialogs,
 )
 from nlpdl.dialog.labels import decode_state
+from nlpdl.dialog.scores import score_dialogs
 from nlpdl.dialog.synthetic import synthetic_dialogs
+from nlpdl.factories.transformers import TransformerDataLoaders
+from nlpdl.models.transformer import transformer_learner
 
 DIALOGS = synthetic_dialogs(300)
 VALID = DIALOGS[260:]
+FORMATS = Path(__file__).parent / "formats"
 
 
 def fit(dls, n_epoch, **options):
@@ -72,6 +81,81 @@ def test_yes_accepts_a_value_that_was_heard_only_faintly(learn):
     opening = Turn(["uh food", "greek food"], [0.7, 0.05], "welcomemsg")
     dialog = Dialog("a", [opening, Turn(["yes"], [0.9], "expl-conf food greek")])
     assert learn.track([dialog])[0][-1] == {"food": "greek"}
+
+
+def test_it_predicts_requests_and_the_method(learn):
+    scores = score_dialogs(VALID, learn.track(VALID))
+    assert scores["requested"] > 0.95 and scores["method"] == 1
+
+
+def stepped(learn, dialog):
+    conversation = learn.conversation()
+    heard = [list(zip(turn.hypotheses, turn.scores, strict=True)) for turn in dialog.turns]
+    return list(map(conversation.step, heard, [turn.system for turn in dialog.turns]))
+
+
+def released():
+    with warnings.catch_warnings(action="ignore"):
+        return load_learner(FORMATS / "tracker_v1.pkl")
+
+
+def test_a_conversation_gives_the_states_of_track(learn):
+    for tracker in learn, released():
+        for dialog, states in zip(VALID[:12], tracker.track(VALID[:12]), strict=True):
+            live = stepped(tracker, dialog)
+            assert live == states and list(map(vars, live)) == list(map(vars, states))
+
+
+def test_what_a_conversation_keeps_doesnt_grow(learn):
+    conversation, sizes = learn.conversation(), []
+    for _ in range(3):
+        conversation.step("thai food", "request slot food")
+        sizes.append(len(pickle.dumps(list(conversation._memory.values()))))
+    assert max(sizes) < 1.01 * sizes[0]
+
+
+def first_release_learner(**options):
+    dialogs = synthetic_dialogs(24)
+    dls = DialogDataLoaders.from_files(dialogs[:16], dialogs[16:], bs=8, seed=0)
+    return dialog_learner(dls, n_networks=1, size=4, **options)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path, capsys):
+    learn = first_release_learner()
+    path = shutil.copy(FORMATS / "tracker_checkpoint_v1.pth", tmp_path)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(3, 0.02, cbs=Checkpoint(path, every=4))
+    assert "continuing in epoch" in capsys.readouterr().out
+    total = sum(float(weights.detach().abs().sum()) for weights in learn.model.parameters())
+    assert total == pytest.approx(108.4235, abs=1e-3)  # As that release's unbroken run
+
+
+def test_saved_weights_of_the_first_release_load_with_their_optimizer(tmp_path):
+    saved = torch.load(FORMATS / "tracker_checkpoint_v1.pth")["shared"]
+    torch.save({"model": saved["model"], "opt": saved["optimizer"]}, tmp_path / "old.pth")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        learn = first_release_learner(path=tmp_path, model_dir=".").load("old")
+    assert learn.opt.state_dict()["state"][0]["step"] == saved["steps"]
+    assert not learn.dls.valid.stress and learn.track(VALID[:1])[0][0].requested is None
+
+
+def test_an_encoder_decoder_tracks_through_its_own_states():
+    turns = [
+        Turn(["Paris"], [1.0], "", {"to_city": "Paris"}),
+        Turn(["yes"], [1.0], "cat", {"to_city": "Paris", "pet": "cat"}),
+        Turn(["good"], [1.0], "", {"to_city": "Paris", "pet": "cat"}),
+        Turn(["no"], [1.0], "", {"pet": "cat"}),
+    ]
+    dialogs = [Dialog("a", turns), Dialog("b", turns[:1])]
+    dls = TransformerDataLoaders.for_dialogs(dialogs[:1] * 5, make_tokenizer("t5"), seed=0)
+    assert [len(dl.dataset) for dl in dls.loaders] == [16, 4]
+    table = dls.train_ds.items
+    learn = transformer_learner(dls, make_model("t5", "Seq2SeqLM"))
+    assert list(map(len, learn.track(dialogs[1:]))) == [1]
+    answers = dict(zip(table.source, table.target, strict=True))
+    learn.generate = lambda sources, **options: [answers[source] for source in sources]
+    gold = [[turn.state for turn in dialog.turns] for dialog in dialogs]
+    assert learn.track(dialogs) == gold and stepped(learn, dialogs[0]) == gold[0]
 
 
 def test_none_is_left_out_even_if_the_ontology_lists_it():
@@ -182,4 +266,12 @@ def test_it_learns_woz(data):
     valid = read_dialogs(data / "woz2/woz_validate_en.json")
     with pytest.warns(UserWarning, match="outside the ontology"):
         dls = DialogDataLoaders.from_files(data / "woz2/woz_train_en.json", valid, seed=0)
-    assert joint_goal(valid, fit(dls, 5, n_networks=1).track(valid)) > 0.7
+    learn = fit(dls, 20, n_networks=1)
+    assert joint_goal(valid, learn.track(valid)) > 0.75
+    for user, system, state in [
+        ("Thai, not Chinese", "", {"food": "thai"}),
+        ("Not Thai, Chinese", "", {"food": "chinese"}),
+        ("yes", "Did you want Korean food?", {"food": "korean"}),
+        ("no", "Did you want Korean food?", {}),
+    ]:
+        assert learn.conversation().step(user, system) == state

@@ -20,8 +20,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..checks import whole_number
-from .records import Dialog, Dialogs, check_hypotheses
+from .records import Dialog, Dialogs, Turn, check_hypotheses
 from .states import DONTCARE
+from .stress import Stress, Stressed
 from ..kernels import compiled
 from ..plans.batches import IGNORED
 from ..ragged import offsets_of
@@ -204,15 +205,25 @@ def featurize(
     *,
     ngram: int = 1,  # Most words in an n-gram of the user's
     fold: bool = False,  # Whether to ignore case and punctuation
+    stress: Stress | None = None,  # Without it, all words of a text weigh the same
 ) -> TurnFeatures:
     "The sparse features of all turns. Each n-gram that a turn holds takes 8 bytes."
     ids, size = index_of(vocab)
     prepare = fold_text if fold else str
 
+    def bag(parts: Stressed, ngram: int) -> dict[int, float]:
+        return _bag((prepare(text) for text, _ in parts), (score for _, score in parts), ids, ngram)
+
+    def heard(turn: Turn) -> Stressed:
+        scored = zip(turn.hypotheses, turn.scores, strict=True)
+        if stress is None:
+            return list(scored)
+        return [(part, w * score) for text, score in scored for part, w in stress.user(text)]
+
     def rows() -> Iterator[list[dict[int, float]]]:
         for turns in (dialog.turns for dialog in dialogs):
-            yield [_bag(map(prepare, turn.hypotheses), turn.scores, ids, ngram) for turn in turns]
-            yield [_bag([prepare(turn.system)], [1.0], ids, 1) for turn in turns]
+            yield [bag(heard(turn), ngram) for turn in turns]
+            yield [bag(stress.system(t.system) if stress else [(t.system, 1)], 1) for t in turns]
 
     offsets = offsets_of(np.array([len(dialog) for dialog in dialogs], np.int64))
     if len(labels) != offsets[-1]:

@@ -232,7 +232,5 @@ def warn_of_unknown_values(
 
 def require_labels(dialogs: Iterable[Dialog]) -> None:
     "Refuse training dialogs from which a tracker could learn nothing."
-    if not any(turn.state for dialog in dialogs for turn in dialog.turns):
-        raise ValueError(
-            "the training dialogs have no labels: no turn has a state that gives a slot a value"
-        )
+    if all(turn.state is None for dialog in dialogs for turn in dialog.turns):
+        raise ValueError("the training dialogs have no labels: no turn has a state")

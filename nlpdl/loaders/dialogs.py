@@ -7,6 +7,7 @@ __all__ = ['as_dialogs', 'DialogLoader']
 
 # %% ../../nbs/loaders/10_dialogs.ipynb #85198df2
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -25,6 +26,7 @@ from nlpdl.dialog.records import (
     warn_of_unknown_values,
 )
 from ..dialog.states import Ontology, describe_state
+from ..dialog.stress import Stress
 from ..display import Table
 from .base import Loader
 from .fields import Field
@@ -84,6 +86,7 @@ class DialogLoader(Loader):
     settings = ("bs", "buckets")
     fields = (Field("user", 0), Field("system", 0), Field("state", IGNORED))
     n_inp = 2
+    stress = False
 
     def __init__(
         self,
@@ -97,6 +100,7 @@ class DialogLoader(Loader):
         shuffle: bool = False,  # A new order in each epoch, within and across buckets
         fold: bool = False,  # Ignore case and punctuation, as typed text needs
         ontology: Ontology | None = None,  # By default that of `dialogs`
+        stress: bool = False,  # Weigh denied values, second choices and statements less
         _features: TurnFeatures | None = None,
         **kwargs: Any,  # As for every loader. `drop_last` drops each bucket's incomplete batch
     ) -> None:
@@ -108,12 +112,30 @@ class DialogLoader(Loader):
         if vocab is None:
             vocab = dialog_vocab(dialogs, ngram, fold=fold)
         self.vocab = dict(vocab) if isinstance(vocab, Mapping) else as_vocab(vocab)
+        self.stress = stress
         if _features is None:
-            labels = encode_states(dialogs, self.ontology, self._slots)
-            _features = featurize(dialogs, self.vocab, labels, ngram=ngram, fold=fold)
+            _features = self._features_of(
+                dialogs, encode_states(dialogs, self.ontology, self._slots)
+            )
         self._features = _features
         super().__init__(dialogs, bs=bs, shuffle=shuffle, **kwargs)
         self._widths()  # Refuses a dialog that no bucket holds
+
+    @cached_property
+    def _stress(self) -> Stress:
+        return Stress(self.ontology)
+
+    def _features_of(self, dialogs: Sequence[Dialog], labels: np.ndarray) -> TurnFeatures:
+        options: dict[str, Any] = {"ngram": self.ngram, "fold": self.fold}
+        options["stress"] = self._stress if self.stress else None
+        return featurize(dialogs, self.vocab, labels, **options)
+
+    def inputs_of(self, dialogs: Sequence[Dialog]) -> list[torch.Tensor]:
+        "The `user` and `system` tensors of any dialogs, as one batch."
+        lengths = list(map(len, dialogs))
+        features = self._features_of(dialogs, np.empty((sum(lengths), 0), np.int64))
+        batch = features.batch(np.arange(len(dialogs)), len(dialogs), max(1, *lengths))
+        return list(map(torch.from_numpy, batch[:2]))
 
     def _widths(self) -> np.ndarray:
         lengths, bs = np.maximum(self._features.lengths, 1), whole_number("bs", self.bs)
@@ -135,7 +157,20 @@ class DialogLoader(Loader):
 
     def state_settings(self) -> dict[str, Any]:
         features = {"slots": self.slots, "ngram": self.ngram, "fold": self.fold}
-        return super().state_settings() | features
+        return super().state_settings() | features | ({"stress": True} if self.stress else {})
+
+    def set_stress(self, stress: bool) -> None:
+        "Compute the features with or without `stress`. The loader stays where it is."
+        if stress != self.stress:
+            self.stress = stress
+            self._features = self._features_of(self.dataset, self._features.labels)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        "Make the next pass yield the rest of the epoch of `state`, with the stress that it had."
+        if (stress := "stress" in state.get("settings", {})) != self.stress:
+            self.new(stress=stress).load_state_dict(state)  # Which refuses any other difference
+            self.set_stress(stress)
+        super().load_state_dict(state)
 
     def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray:
         return self._features.lengths[plan[index]]
@@ -143,7 +178,7 @@ class DialogLoader(Loader):
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader with the same vocab, ontology and settings, apart from `kwargs`."
         own: dict[str, Any] = {"vocab": self.vocab, "ontology": self.ontology, "slots": self._slots}
-        own |= {"ngram": self.ngram, "fold": self.fold}
+        own |= {"ngram": self.ngram, "fold": self.fold, "stress": self.stress}
         if (dataset is None or dataset is self.dataset) and not own.keys() & kwargs.keys():
             own["_features"] = self._features
         dataset = Dialogs([dataset]) if isinstance(dataset, Dialog) else dataset

@@ -6,30 +6,29 @@
 __all__ = ['BeliefTracker']
 
 # %% ../../nbs/models/04_belief.ipynb #22417e55
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..dialog.conversation import Memory
 from ..dialog.features import AnyVocab, index_of
+from ..dialog.records import Dialog
 from ..dialog.states import Ontology
-from .evidence import N_SLOT_SIGNS, N_VALUE_SIGNS, Bags, Evidence, ValueEvidence
-
-# %% ../../nbs/models/04_belief.ipynb #0d369d2e
-class _BagEmbedding(nn.Module):
-    "The weighted sum of a bag's word vectors. In training, words are dropped at random."
-
-    def __init__(self, n_words: int, size: int, dropout: float) -> None:
-        super().__init__()
-        vectors = torch.randn(n_words, size) * 0.16 / size**0.5
-        self.table = nn.EmbeddingBag.from_pretrained(vectors, freeze=False, mode="sum")
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, bags: Bags) -> Tensor:
-        return self.table(bags.columns, bags.offsets, self.dropout(bags.weights))
+from .evidence import N_SLOT_SIGNS, N_VALUE_SIGNS, BagEmbedding, Evidence, ValueEvidence
+from .requests import Requests
 
 # %% ../../nbs/models/04_belief.ipynb #f912f5ec
 _SHORTLIST = 8  # Classes of a slot that get a closer look in a turn, dontcare and none among them
 _DROPOUT = {"turn": 0.1, "user": 0.4, "system": 0.1, "hidden": 0.2, "lexical": 0.4}
+_BagEmbedding = BagEmbedding  # The name in exports of the first release
+
+
+def _rows(table: Tensor, rows: Tensor) -> Tensor:
+    shape = (*rows.shape[:2], -1, table.shape[-1])
+    return table.expand(shape).gather(2, rows.expand(shape))
 
 
 class _BeliefNetwork(nn.Module):
@@ -44,8 +43,8 @@ class _BeliefNetwork(nn.Module):
         special = torch.stack([past_values == 0, past_values == 1], -1).float()
         self.register_buffer("special", special, persistent=False)
         self.register_buffer("padding", (past_values > 1) * -1e4, persistent=False)
-        self.user = _BagEmbedding(n_words, size, _DROPOUT["user"])
-        self.system = _BagEmbedding(n_words, size // 4, _DROPOUT["system"])
+        self.user = BagEmbedding(n_words, size, _DROPOUT["user"])
+        self.system = BagEmbedding(n_words, size // 4, _DROPOUT["system"])
         self.dropout = nn.Dropout(_DROPOUT["hidden"])
         self.lexical = nn.Linear(size, past_values.numel(), bias=False)
         self.slots = nn.Parameter(torch.zeros(len(n_values), size))
@@ -56,14 +55,30 @@ class _BeliefNetwork(nn.Module):
         self.from_belief = nn.Linear(5, size)
         self.from_class = nn.Linear(N_VALUE_SIGNS + 5, size)
         self.score = nn.Sequential(nn.ReLU(), nn.Linear(size, size), nn.ReLU(), nn.Linear(size, 1))
+        # A network of the first release lacks these.
+        self.slot_words = nn.Linear(size + size // 4, len(n_values) * size, bias=False)
+        self.other_slots = nn.Linear(size, size, bias=False)
+        self.history = nn.GRUCell(size, size // 2)
+        self.from_history = nn.Linear(size // 2, size)
+
+    def to_first_release(self) -> None:
+        "Take that release's shapes, for its weights to be loaded into."
+        del self.slot_words, self.other_slots, self.history, self.from_history
+        for layer, width in (self.from_slot, 13), (self.from_class, 19):
+            layer.in_features, layer.weight.data = width, layer.weight.data[:, :width].clone()
 
     def _read(self, evidence: Evidence) -> tuple[Tensor, Tensor]:
         "For all turns at once: each slot's context, and each class's lexical score."
         shape = evidence.salience.shape
-        user, system = self.user(evidence.user), self.system(evidence.system)
-        words = self.from_words(self.dropout(torch.cat([user, system], -1)))
+        user, system = self.user(evidence.words.user), self.system(evidence.words.system)
+        both = self.dropout(torch.cat([user, system], -1))
+        words = self.from_words(both).view(*shape[:2], 1, -1)
+        if hasattr(self, "slot_words"):
+            words = words + self.slot_words(both).view(*shape[:3], -1)
         signs = self.from_slot(evidence.slots)
-        context = signs + self.mix(torch.relu(words.view(*shape[:2], 1, -1) + self.slots + signs))
+        context = signs + self.mix(torch.relu(words + self.slots + signs))
+        if hasattr(self, "other_slots"):
+            context = context + self.other_slots(context.relu().mean(2, keepdim=True))
         lexical = functional.elu(self.lexical(self.dropout(user))).view(shape)
         if self.training:
             lexical = lexical * (torch.rand_like(lexical[..., :1]) > _DROPOUT["lexical"])
@@ -76,14 +91,18 @@ class _BeliefNetwork(nn.Module):
         salience: Tensor,  # [bs, slots, classes]
         context: Tensor,  # [bs, slots, size]
         lexical: Tensor,  # [bs, slots, classes]
+        memory: Memory,
     ) -> Tensor:  # The belief after this turn
         shortlist = (salience + belief.detach()).topk(min(_SHORTLIST, belief.shape[-1])).indices
         rows = shortlist[..., None]
-        signs, special = signs.take_along_dim(rows, 2), self.special[None].take_along_dim(rows, 2)
+        signs, special = (_rows(table, rows) for table in (signs, self.special[None]))
         held, prior = (scores.gather(2, shortlist)[..., None] for scores in (belief, lexical))
         # The belief in what was heard, what was said, dontcare, none, and the favourite.
         agreement = (held * torch.cat([signs[..., :2], special], -1)).sum(2)
         context = context + self.from_belief(torch.cat([agreement, held.amax(2)], -1))
+        if hasattr(self, "history"):
+            memory[self.history] = self.history(context.flatten(0, 1), memory.get(self.history))
+            context = context + self.from_history(memory[self.history]).view_as(context)
         inputs = torch.cat([signs, special, held, (held + 1e-4).log() / 5 + 1, prior / 4], -1)
         shared = self.score(self.from_class(inputs) + context[:, :, None])[..., 0]
         # Keeping scores 0. The offsets make it the likely choice when training starts.
@@ -92,14 +111,15 @@ class _BeliefNetwork(nn.Module):
         choice = functional.pad(scores, (0, 1)).softmax(-1)
         return choice[..., :-1] + choice[..., -1:] * belief
 
-    def forward(self, evidence: Evidence) -> Tensor:
+    def forward(self, evidence: Evidence, memory: Memory) -> Tensor:
         context, lexical = self._read(evidence)
         always = 10 * self.special.sum(-1) + self.padding
         salience = evidence.salience + lexical.detach().softmax(-1) + always
-        beliefs = [self.special[..., 1].expand(len(context), -1, -1)]
+        beliefs = [memory.get(self, self.special[..., 1].expand(len(context), -1, -1))]
         turns = (part.unbind(1) for part in (evidence.values, salience, context, lexical))
         for turn in zip(*turns, strict=True):
-            beliefs.append(self._update(beliefs[-1], *turn))
+            beliefs.append(self._update(beliefs[-1], *turn, memory))
+        memory[self] = beliefs[-1]
         return torch.stack(beliefs[1:], 1)
 
 # %% ../../nbs/models/04_belief.ipynb #3fa72ddd
@@ -113,16 +133,32 @@ class BeliefTracker(nn.Module):
         ngram: int,  # That of the loader
         n_networks: int,
         size: int,  # Of the hidden layers
+        dialogs: Iterable[Dialog] = (),  # For training; their labels name the requestable slots
     ) -> None:
         super().__init__()
         self.evidence = ValueEvidence(vocab, ontology, ngram)
         n_words, n_values = index_of(vocab)[1], [len(values) for values in ontology.values()]
         networks = (_BeliefNetwork(n_words, n_values, size) for _ in range(n_networks))
         self.networks = nn.ModuleList(networks)
+        self.requests = Requests(n_words, dialogs, size)
 
-    def forward(self, user: Tensor, system: Tensor) -> Tensor:
+    def fit_to(self, weights: Mapping[str, Any], prefix: str = "") -> None:
+        "Drop the later parts, if `weights` are those of a tracker of the first release."
+        is_old = f"{prefix}networks.0.slots" in weights and f"{prefix}requests.cues" not in weights
+        if is_old and hasattr(self, "requests"):
+            del self.requests
+            self.evidence.drop_sounds()
+            for network in self.networks:
+                network.to_first_release()
+
+    def _load_from_state_dict(self, weights: dict, prefix: str, *args: Any) -> None:
+        self.fit_to(weights, prefix)
+        super()._load_from_state_dict(weights, prefix, *args)
+
+    def forward(self, user: Tensor, system: Tensor, memory: Memory | None = None) -> Tensor:
+        memory = {} if memory is None else memory
         if self.training:
             user = user * (torch.rand_like(user[..., :1]) > _DROPOUT["turn"])
-        evidence = self.evidence.of(user, system)
-        beliefs = torch.stack([network(evidence) for network in self.networks]) + 1e-9
+        evidence = self.evidence.of(user, system, memory)
+        beliefs = torch.stack([network(evidence, memory) for network in self.networks]) + 1e-9
         return beliefs.log().mean(0) if self.training else beliefs.mean(0).log()

@@ -7,6 +7,7 @@ __all__ = ['BeliefLoss', 'JointGoalAccuracy', 'SlotAccuracy', 'DialogLearner', '
 
 # %% ../../nbs/models/05_tracker.ipynb #eaccf00b
 from collections.abc import Iterable
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,21 @@ from fastai.callback.schedule import fit_one_cycle  # noqa: F401 (adds the metho
 from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, Metric
+from fastai.torch_core import get_model
 from fastcore.foundation import L
 from torch import Tensor
 
 from ..checks import whole_number
-from ..dialog.features import featurize
+from ..dialog.conversation import Conversation, Memory
 from ..dialog.labels import UNKNOWN, decode_state
-from ..dialog.records import Dialog, require_labels
-from ..dialog.states import State
+from ..dialog.records import Dialog, Turn, require_labels
+from ..dialog.states import TrackedState
 from ..loaders.dialogs import DialogLoader, as_dialogs
 from .belief import BeliefTracker
+from .lessons import LearnRequests, Proposals
 from ..plans.batches import IGNORED
 from ..plans.buckets import bucket_batches
+from ..training.checkpoint import Checkpoint, _read
 
 # %% ../../nbs/models/05_tracker.ipynb #384fdae9
 class BeliefLoss:
@@ -109,29 +113,76 @@ class DialogLearner(Learner):
             n_epoch = min(max(900 // max(len(self.dls.train), 1), 10), 30)
         self.fit_one_cycle(n_epoch, lr_max, wd=wd, **kwargs)
 
-    @torch.no_grad()
+    def fit(
+        self,
+        n_epoch: int,
+        lr: Any = None,
+        wd: Any = None,
+        cbs: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        "As `Learner.fit`. It can resume a `Checkpoint` of the first release."
+        for callback in self.cbs + L(cbs):
+            if isinstance(callback, Checkpoint) and callback.file.exists():
+                get_model(self.model).fit_to(_read(callback.file)["shared"]["model"])
+        self._follow_model()
+        super().fit(n_epoch, lr, wd, cbs, *args, **kwargs)
+
+    def load(self, file: Any, device: Any = None, **kwargs: Any) -> "DialogLearner":
+        "As `Learner.load`. It can load the weights and optimizer of the first release."
+        if isinstance(file, str | PathLike):
+            super().load(file, device, **kwargs | {"with_opt": False})
+            self._follow_model()
+        return super().load(file, device, **kwargs)
+
+    def _follow_model(self) -> None:
+        "Drop what serves only the later parts, if the model has lost them."
+        if hasattr(self, "learn_requests") and not hasattr(get_model(self.model), "requests"):
+            self.remove_cbs([LearnRequests, Proposals])
+            self.opt = None
+            for dl in self.dls.loaders:
+                dl.set_stress(False)
+
     def track(
         self,
         dialogs: Iterable[Dialog],  # Their labels, if they have any, aren't used
-    ) -> list[list[State]]:  # For each dialog and turn, in the order given
+    ) -> list[list[TrackedState]]:  # For each dialog and turn, in the order given
         "The state after each turn, from that turn and earlier ones, without slots that are none."
-        dl, dialogs = self.dls.train, as_dialogs(dialogs)
-        no_labels = np.empty((dialogs.n_turns, 0), np.int64)
-        features = featurize(dialogs, dl.vocab, no_labels, ngram=dl.ngram, fold=dl.fold)
-        plan = bucket_batches(np.maximum(features.lengths, 1), dl.bs)
-        device, was_training = next(self.model.parameters()).device, self.model.training
-        states: list[list[Any]] = [[] for _ in dialogs]
-        self.model.eval()
-        for indices, shape in zip(plan, plan.shapes, strict=True):
-            inputs = (torch.from_numpy(bags) for bags in features.batch(indices, *shape)[:2])
-            predicted = self.model(*(bags.to(device) for bags in inputs)).argmax(-1).tolist()
-            for index, turns in zip(indices, predicted, strict=True):
-                labels = turns[: len(dialogs[index])]
-                states[index] = [decode_state(turn, dl.tracked) for turn in labels]
-        self.model.train(was_training)
+        dialogs = as_dialogs(dialogs)
+        lengths = np.array([max(len(dialog), 1) for dialog in dialogs], np.int64)
+        states: dict[int, list[TrackedState]] = {}
+        for indices in bucket_batches(lengths, self.dls.train.bs):
+            states.update(zip(indices, self._track([dialogs[i] for i in indices], {}), strict=True))
+        return [states[index] for index in range(len(dialogs))]
+
+    def conversation(self) -> Conversation:
+        "A live conversation, whose `step` gives the states that `track` does."
+        return Conversation(self._advance)
+
+    def _advance(self, turn: Turn, memory: Memory) -> TrackedState:
+        return self._track([Dialog("", [turn])], memory)[0][0]
+
+    @torch.no_grad()
+    def _track(self, dialogs: list[Dialog], memory: Memory) -> list[list[TrackedState]]:
+        "The states of one batch of dialogs, which go on from the turns in `memory`."
+        dl, model, lengths = self.dls.train, get_model(self.model), list(map(len, dialogs))
+        inputs = [bags.to(next(model.parameters()).device) for bags in dl.inputs_of(dialogs)]
+        was_training = model.training
+        labels = model.eval()(*inputs, memory).argmax(-1).tolist()
+        states = [
+            [TrackedState(decode_state(turn, dl.tracked) or {}) for turn in turns[:length]]
+            for turns, length in zip(labels, lengths, strict=True)
+        ]
+        if hasattr(model, "requests"):
+            scores = model.requests.scores(model.evidence.words(*inputs), memory)
+            for row in zip(states, *scores, strict=True):
+                for turn in zip(*row, strict=False):
+                    model.requests.describe(*turn)
+        model.train(was_training)
         return states
 
-# %% ../../nbs/models/05_tracker.ipynb #07d419af
+# %% ../../nbs/models/05_tracker.ipynb #d58ab0ec
 def _check_loaders(dls: DataLoaders) -> None:
     for dl in dls.loaders:
         if not isinstance(dl, DialogLoader):
@@ -143,6 +194,8 @@ def _check_loaders(dls: DataLoaders) -> None:
                     "train_dl.new(dialogs, shuffle=False)"
                 )
     require_labels(dls.train.dataset)
+    if not dls.train.slots:
+        raise ValueError("there is no slot to track: the states are empty and there is no ontology")
 
 
 def dialog_learner(
@@ -152,12 +205,14 @@ def dialog_learner(
     size: int = 64,  # Of the hidden layers
     **kwargs: Any,  # For `Learner`. `metrics` replaces the joint goal and each slot's accuracy
 ) -> DialogLearner:
-    "A learner with a small recurrent tracker for the slots of `dls`."
+    "A learner with a small recurrent tracker for the slots of `dls`, whose `stress` it turns on."
     _check_loaders(dls)
+    for dl in dls.loaders:
+        dl.set_stress(True)
     dl = dls.train
     sizes = whole_number("n_networks", n_networks), whole_number("size", size, 4)
-    model = BeliefTracker(dl.vocab, dl.tracked, dl.ngram, *sizes)
+    model = BeliefTracker(dl.vocab, dl.tracked, dl.ngram, *sizes, dl.dataset)
     by_slot = [SlotAccuracy(index, slot) for index, slot in enumerate(dl.slots)]
     defaults = {"loss_func": BeliefLoss(), "metrics": [JointGoalAccuracy(), *by_slot]}
-    callbacks = [GradientClip(), *L(kwargs.pop("cbs", None))]
+    callbacks = [GradientClip(), LearnRequests(), Proposals(), *L(kwargs.pop("cbs", None))]
     return DialogLearner(dls, model, cbs=callbacks, **defaults | kwargs)
