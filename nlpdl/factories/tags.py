@@ -111,7 +111,7 @@ class Tags(Task):
             owners = first_subwords(words, ends, row["special_tokens_mask"])
             ids.append(row["input_ids"])
             tags.append(np.array([*values, IGNORED], np.int32)[np.maximum(owners, -1)])
-            n_lost += len(words) - np.count_nonzero(owners >= 0)
+            n_lost += len(words) - int(np.sum(owners >= 0))
         if n_lost and labelled:
             warnings.warn(
                 f"{n_lost:,} words have no tokens, so their tags don't count", stacklevel=4

@@ -94,7 +94,7 @@ class TransformerDataLoaders(DataLoaders):
             raise ValueError("no rows are left for training; check valid=, max_len= and too_long=")
         if not (max_tokens or bs or kwargs.keys() & {"shapes", "batch_size"}):
             bs, max_tokens = 32, max(4096, tokenizer.max_len)
-        limits = {"max_tokens": max_tokens, "bs": bs}
+        limits: dict[str, Any] = {"max_tokens": max_tokens, "bs": bs}
         train_dl = TaskLoader(train, **limits, shuffle=shuffle, seed=seed, training=True, **kwargs)
         valid_dl = train_dl.new(held_out, bs=val_bs or train_dl.bs, shuffle=False, drop_last=False)
         return cls(train_dl, valid_dl, path=path, device=device or default_device())

@@ -27,7 +27,7 @@ from .model_tokenizer import ModelTokenizer
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/loaders/21_tasks.ipynb #2942dd6c
-def row_error(table: Any, row: int, cause: object) -> ValueError:
+def row_error(table: Any, row: int | np.integer, cause: object) -> ValueError:
     "An error that names the row, and the table too if that has a `name` among its `attrs`."
     name = getattr(table, "attrs", {}).get("name")
     return ValueError(f"in row {row}{f' of {name}' if name else ''}, {cause}")

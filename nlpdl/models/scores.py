@@ -67,5 +67,6 @@ class Bleu(Metric):
 
     @property
     def value(self) -> float:
-        sums = (self.matches.tolist(), self.n_grams.tolist(), *self.lengths.tolist())
-        return self._scorer.compute_bleu(*sums, smooth_method="exp").score
+        matches, n_grams = self.matches.tolist(), self.n_grams.tolist()
+        n_written, n_reference = self.lengths.tolist()
+        return self._scorer.compute_bleu(matches, n_grams, n_written, n_reference, "exp").score
