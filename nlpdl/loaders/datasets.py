@@ -27,14 +27,7 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 
 from ..corpus.core import TokenCorpus
-from nlpdl.loaders.arrays import (  # noqa: F401
-    Column,
-    are_token_labels,
-    as_columns,
-    as_corpus,
-    as_prompts,
-    is_pair,
-)
+from .arrays import are_token_labels, is_pair
 from .fields import TokenLabels
 from .numericalize import Numericalize
 from .pipelines import BulkLists, apply_to_all, entries, remember, select

@@ -23,8 +23,9 @@ from fastcore.foundation import L
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
+from .arrays import as_corpus, as_prompts
 from .base import Loader, as_tensor
-from .datasets import as_corpus, as_dataset, as_prompts
+from .datasets import as_dataset
 from .fields import Field
 from ..plans.windows import Stream, WindowPlan, fixed_window_lengths, window_lengths
 from ..ragged import offsets_of

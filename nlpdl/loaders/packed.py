@@ -17,8 +17,9 @@ from fastcore.foundation import L
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
+from .arrays import as_columns, as_corpus
 from .base import Loader, as_tensor
-from .datasets import as_columns, as_corpus, as_dataset
+from .datasets import as_dataset
 from .fields import Field, TokenLabels, pad_idx_of
 from .showing import as_cell
 from ..plans.batches import IGNORED, Batches

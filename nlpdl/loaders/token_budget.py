@@ -21,9 +21,10 @@ from fasttransform import Pipeline, retain_type
 
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
+from .arrays import Column, as_columns
 from .base import as_tensor
 from .budget import BudgetLoader
-from .datasets import Column, as_columns, as_dataset
+from .datasets import as_dataset
 from .delivery import rows_of
 from .fields import Field, TokenLabels, pad_idx_of
 from ..plans.batches import IGNORED, Batches
