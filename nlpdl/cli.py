@@ -29,7 +29,7 @@ def _read(args: argparse.Namespace) -> Any:
     paths = args.source
     if args.unit == "line":  # Said outright, it holds for a folder's files too
         paths = [path for source in paths for path, _ in find_files(source, args.text_col)]
-    texts = read_texts(
+    texts: Any = read_texts(  # Of files, so it has their paths and size
         paths,
         args.text_col,
         unit=args.unit or "line",

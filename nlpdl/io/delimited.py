@@ -137,7 +137,8 @@ class DelimitedFile:
                 block.decode()
             *above, block = block.split(b"\n", skip)
             skip -= len(above)
-            block = _separated(block, self.options.delimiter) if self.is_pattern else block
+            if self.is_pattern and self.options.delimiter:
+                block = _separated(block, self.options.delimiter)
             yield layouts.escaped(block)
 
     def _sample(self) -> bytes:

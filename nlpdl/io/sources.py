@@ -58,7 +58,7 @@ def _texts_key(arrays: Iterable[pa.Array]) -> str:
     for strings in filter(len, arrays):
         _, offsets, letters = strings.buffers()
         offsets = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
-        sizes.update(np.diff(offsets))
+        sizes.update(np.diff(offsets).data)
         data.update(letters[offsets[0] : offsets[-1]])
     return hashlib.sha256(sizes.digest() + data.digest()).hexdigest()
 
