@@ -152,7 +152,12 @@ def _ontology_folders(place: str, first: str, root: Path | None, format: str | N
     if format != "dstc":
         folders = [os.path.dirname(first), start]
         return [*folders, os.path.dirname(start)] if format == "sgd" else folders
-    above = [place, start, *Path(start).parents[:3], *([root, root / ".."] if root else [])]
+    above: list[str | Path] = [
+        place,
+        start,
+        *Path(start).parents[:3],
+        *([root, root / ".."] if root else []),
+    ]
     inside = [first.rpartition(f"{os.sep}data{os.sep}")[0] or start]
     return [start, *(os.path.join(folder, "scripts", "config") for folder in above + inside)]
 
