@@ -15,11 +15,11 @@ SECTIONS = [
     *["tracker", "dialog", "parallel", "import"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
-    "Tokenize 33 MB of IMDB reviews": ("tokenize", "IMDB, 33 MB"),
-    "DataFrame to one epoch, 25,000 reviews": ("drop_in", "DataFrame, language model: time"),
-    "The same for 1,000 reviews": ("first_batch", "Language model, later run: one epoch"),
-    "Language-model batches": ("language_model", "IMDB, a shuffled epoch"),
-    "Classifier batches": ("batches", "A shuffled IMDB epoch"),
+    "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
+    "The same for 330 MB, to disk": ("tokenize", "330 MB file"),
+    "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time"),
+    "GPT-2's tokens of IMDB": ("subwords", "GPT-2, IMDB"),
+    "Fine-tuning MiniLM on reviews": ("transformers", "Classes"),
 }
 INTRODUCTION = """\
 ![How many times faster nlpdl is than its peers.](speedups.png)
