@@ -233,6 +233,6 @@ class Engine:
             joins = np.column_stack([firsts, lasts + 1]).ravel()
             stretches = strings_between(data, bounds[joins]).take(np.arange(0, len(joins), 2))
             numbers[firsts] = numbers[lasts] = memory.number(stretches)
-            pairs = numbers.take(joins[:, None] + [-1, 0], mode="clip").ravel()
+            pairs = numbers.take(np.column_stack([joins - 1, joins]).ravel(), mode="clip")
             found = joins[is_linked(pairs, memory.edges.values)[1::2]]
         numbers[followers] = _NOTHING

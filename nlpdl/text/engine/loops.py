@@ -8,37 +8,42 @@ __all__ = ['cut', 'search', 'mark_links', 'gather', 'renumber']
 # %% ../../../nbs/text/engine/02_loops.ipynb #a2324230
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
-from numba import njit, types, uint64
-from numba.extending import intrinsic
+from numba import extending, types, uint64
 
 from ...kernels import compiled
 
 # %% ../../../nbs/text/engine/02_loops.ipynb #9406f6eb
-def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
+# numba's stubs don't describe these two as they are used here
+_intrinsic: Any = extending.intrinsic
+_njit: Any = numba.njit
+
+
+def _pointer(context: Any, builder: Any, kind: Any, signature: Any, arguments: Any) -> Any:
     "The address of `array[at]`, for a call with these two arguments first."
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def _eight_bytes(typing: Any, data: Any, at: Any) -> Any:
     "`data[at : at + 8]` as one number."
 
     def emit(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load(_pointer(context, builder, *call, ir.IntType(64)), align=1)
+        return builder.load(_pointer(context, builder, ir.IntType(64), *call), align=1)
 
     return uint64(data, uint64), emit
 
 
-@intrinsic
+@_intrinsic
 def _bytes_within(typing: Any, data: Any, at: Any, low: Any, high: Any) -> Any:
     "A bit for each of `data[at : at + 64]`, set if it lies from `low` to `high`."
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 64)
-        loaded = builder.load(_pointer(context, builder, signature, arguments, vector), align=1)
+        loaded = builder.load(_pointer(context, builder, vector, signature, arguments), align=1)
         zeros = ir.Constant(ir.VectorType(ir.IntType(32), 64), None)
         firsts = [builder.insert_element(loaded, x, ir.IntType(32)(0)) for x in arguments[2:]]
         lows, highs = (builder.shuffle_vector(first, first, zeros) for first in firsts)
@@ -48,7 +53,7 @@ def _bytes_within(typing: Any, data: Any, at: Any, low: Any, high: Any) -> Any:
     return uint64(data, uint64, types.uint8, types.uint8), emit
 
 # %% ../../../nbs/text/engine/02_loops.ipynb #8d45c4cf
-@intrinsic
+@_intrinsic
 def _lowest_bit(typing: Any, bits: Any) -> Any:
     "The position of the lowest bit that is set."
 
@@ -58,12 +63,12 @@ def _lowest_bit(typing: Any, bits: Any) -> Any:
     return uint64(uint64), emit
 
 
-@intrinsic
+@_intrinsic
 def _prefetch(typing: Any, array: Any, at: Any) -> Any:
     "Start to bring `array[at]` into the cache."
 
     def emit(context: Any, builder: Any, *call: Any) -> None:
-        address, number = _pointer(context, builder, *call, ir.IntType(8)), ir.IntType(32)
+        address, number = _pointer(context, builder, ir.IntType(8), *call), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
         builder.call(function, [address, number(0), number(3), number(1)])
@@ -80,7 +85,7 @@ def _kernel(*signature: Any) -> Any:
     return lambda function: compiled(function, signature)
 
 
-_inlined = njit(forceinline=True, _nrt=False)  # Or each call would count references to its arrays
+_inlined = _njit(forceinline=True, _nrt=False)  # Or each call would count references to its arrays
 _BYTES, _BOUNDS, _NUMBERS = _array(types.uint8), _array(types.int64), _array(types.int32)
 _FLAG, _OUT32, _OUT64 = types.boolean, types.int32[::1], types.int64[::1]
 _ONE, _TWO, _THREE, _FOUR = np.arange(1, 5, dtype=np.uint64)

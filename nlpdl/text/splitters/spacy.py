@@ -88,7 +88,7 @@ def _answer(language: Language, has_rules: bool, words: pa.Array) -> Answers:
     stripped = pc.utf8_rtrim_whitespace(left := pc.utf8_ltrim_whitespace(bare))
     n_bare, n_left, n_stripped = (np.diff(bytes_and_bounds(x)[1]) for x in (bare, left, stripped))
     answers = _tokenize(stripped if has_rules else words, language, has_rules)
-    heads, tails = answers[2:4]
+    heads, tails = np.asarray(answers.heads), np.asarray(answers.tails)
     heads[(n_left < n_bare) | (n_stripped == 0)] = 1
     tails[(n_stripped < n_left) | (n_stripped == 0)] = 1
     if has_rules:
