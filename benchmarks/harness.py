@@ -26,8 +26,6 @@ class Result:
     unit: str  # Such as "MB/s", "M tokens/s", "s", "MB" or "%"
     peer: str = ""  # What it is compared with, measured in the same run
     peer_value: float | None = None  # The peer's figure, in the same unit
-    target: str = ""  # Such as "ratio ≥ 50" or "< 3%"; the ratio is value / peer_value
-    met: bool | None = None  # Whether the target was reached
 
 
 @dataclass

@@ -24,7 +24,7 @@ from training_cases import as_lists, make_learner
 
 from nlpdl import Checkpoint, LanguageModelLoader, WindowLR
 from nlpdl.loaders.adapter.callback import NlpdlCallback
-from nlpdl.training.checkpoint import _read
+from nlpdl.training.checkpoint import read_checkpoint
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -291,13 +291,13 @@ def test_a_damaged_foreign_or_newer_file_is_refused_and_kept(sample):
 
 
 def test_no_changed_byte_changes_what_is_read(sample):
-    whole, expected, n_refused = sample.read_bytes(), repr(_read(sample)), 0
+    whole, expected, n_refused = sample.read_bytes(), repr(read_checkpoint(sample)), 0
     rng = np.random.default_rng(0)
     directory = whole.index(b"PK\1\2")  # No checksum covers the archive's directory.
     for at in [*rng.integers(len(whole), size=100), *range(directory, directory + 400)]:
         sample.write_bytes(whole[:at] + bytes([whole[at] ^ 0x11]) + whole[at + 1 :])
         try:
-            assert repr(_read(sample)) == expected, at
+            assert repr(read_checkpoint(sample)) == expected, at
         except ValueError as error:
             assert "is truncated, damaged" in str(error)
             n_refused += 1
@@ -347,4 +347,4 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(tmp_path):
             make_learner("language_model").fit(1, cbs=[Checkpoint(path, every=2), FillDisk()])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert list(tmp_path.iterdir()) == [path] and _read(path)["shared"]["steps"] == 2
+    assert list(tmp_path.iterdir()) == [path] and read_checkpoint(path)["shared"]["steps"] == 2

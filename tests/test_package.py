@@ -1,14 +1,18 @@
 """The public names, and the order in which the layers may import each other."""
 
 import ast
+import os
 import subprocess
 import sys
+from graphlib import TopologicalSorter
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 import nlpdl
+from nlpdl.moved import MOVED
 
 PACKAGE = Path(nlpdl.__file__).parent
 LAYERS = [
@@ -48,6 +52,34 @@ def test_each_layer_imports_only_earlier_ones():
         if layer_of(imported) > layer_of(module)
     }
     assert upward == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = TopologicalSorter({module: set(own_imports(module)) for module in MODULES})
+    assert set(order.static_order()) == set(MODULES)
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_an_old_path_has_the_names_of_its_new_modules(old):
+    assert old not in MODULES
+    for new in map(import_module, MOVED[old]):
+        assert all(getattr(import_module(old), name) is getattr(new, name) for name in new.__all__)
+
+
+def test_fastais_own_tokenizer_works_with_the_newest_fastcore():
+    if not (folder := os.environ.get("NLPDL_NEWEST_FASTCORE")):
+        pytest.skip("set NLPDL_NEWEST_FASTCORE to a folder that holds it, as make test does")
+    script = f"""
+import sys
+sys.path.insert(0, {folder!r})
+import fastcore
+from fastai.text.all import *
+from nlpdl.all import *
+assert fastcore.__file__.startswith({folder!r})
+print(*tokenize_texts(["Fine", "dull!"], n_workers=2).concat(), *Tokenize()("Fine"))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == "xxbos xxmaj fine xxbos dull ! xxbos xxmaj fine\n"
 
 
 def test_imports_load_no_more_than_they_need():

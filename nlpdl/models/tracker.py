@@ -31,7 +31,7 @@ from .belief import BeliefTracker
 from .lessons import LearnRequests, Proposals
 from ..plans.batches import IGNORED
 from ..plans.buckets import bucket_batches
-from ..training.checkpoint import Checkpoint, _read
+from ..training.checkpoint import Checkpoint, read_checkpoint
 
 # %% ../../nbs/models/05_tracker.ipynb #384fdae9
 class BeliefLoss:
@@ -125,7 +125,7 @@ class DialogLearner(Learner):
         "As `Learner.fit`. It can resume a `Checkpoint` of the first release."
         for callback in self.cbs + L(cbs):
             if isinstance(callback, Checkpoint) and callback.file.exists():
-                get_model(self.model).fit_to(_read(callback.file)["shared"]["model"])
+                get_model(self.model).fit_to(read_checkpoint(callback.file)["shared"]["model"])
         self._follow_model()
         super().fit(n_epoch, lr, wd, cbs, *args, **kwargs)
 
