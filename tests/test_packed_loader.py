@@ -121,7 +121,7 @@ def test_on_distilgpt2_each_documents_loss_equals_its_loss_alone(imdb_sample):
         added = packed_attention_mask(position_ids, dtype=model.dtype)
         assert packed_losses(added) == pytest.approx(alone, abs=1e-4)
         names = globals() | locals()
-        exec(*recipes_in("loaders/09_packed"), names)
+        exec(*recipes_in("loaders/13_packed"), names)
     mean = np.average(alone, weights=np.array(lengths) - 1)
     assert names["loss"].item() == pytest.approx(mean, abs=1e-4)
 
