@@ -213,21 +213,25 @@ def test_windows_are_the_joined_documents_cut_up(docs, seq_len):
         assert [item[name].tolist() for item in windows] == expected
 
 
-def test_windows_train_and_resume_under_the_trainer_of_transformers(views, tmp_path):
+def test_windows_train_and_resume_under_the_trainer_of_transformers(tmp_path):
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    # Each id decides the next, so there is much to learn.
+    cycles = [TokenCorpus.from_ids([ids * n for n in range(5, 25)]) for ids in ([0, 1, 2], [3, 4])]
+    windows = TokenCorpus.mix(cycles, [3, 2]).windows(16)
 
     def train(**resuming):
         torch.manual_seed(0)
         sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 16}
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=len(views["mix"].vocab), **sizes))
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=50, **sizes))
         pace = {"max_steps": 24, "save_steps": 20, "logging_steps": 6, "learning_rate": 0.05}
         arguments = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **pace)
-        trainer = Trainer(model, arguments, train_dataset=views["mix"].windows(16))
+        trainer = Trainer(model, arguments, train_dataset=windows)
         trainer.train(**resuming)
         return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     unbroken, losses = train()
     resumed, _ = train(resume_from_checkpoint=str(tmp_path / "checkpoint-20"))
-    assert losses[-1] < losses[0] - 0.5
+    assert losses[-1] < losses[0] / 2
     assert all(map(torch.equal, unbroken.parameters(), resumed.parameters()))
