@@ -26,7 +26,7 @@ INTRODUCTION = """\
 
 Each benchmark times nlpdl and its peer on the same work in one run, after checking that they agree.
 A faster loader speeds up training only where the model waits for data, which `Throughput` shows.
-Times vary by a fifth or so between runs. `make bench ARGS=tokenize` repeats the first benchmark on
+The machine is shared, so times vary by a fifth or more. `make bench ARGS=tokenize` repeats one on
 the [public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks)."""
 TIMES = ("s", "ms", "µs")
 
