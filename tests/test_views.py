@@ -235,3 +235,16 @@ def test_windows_train_and_resume_under_the_trainer_of_transformers(tmp_path):
     resumed, _ = train(resume_from_checkpoint=str(tmp_path / "checkpoint-20"))
     assert losses[-1] < losses[0] / 2
     assert all(map(torch.equal, unbroken.parameters(), resumed.parameters()))
+
+
+def test_splitting_a_side_again_with_its_seed_warns():
+    train, _ = TokenCorpus.from_ids([[n] for n in range(200)]).split(0.2)
+    with pytest.warns(UserWarning, match="another seed="):
+        assert len(train.split(0.2)[1]) == 0
+    assert len(train.split(0.2, seed=1)[1]) > 10
+
+
+def test_an_export_leaves_no_index_of_an_earlier_one(tmp_path):
+    TokenCorpus.from_ids([[1, 2], [3]]).export(tmp_path / "ids")
+    TokenCorpus.from_ids([[4], [5, 6]]).export(tmp_path / "ids", "nanogpt")
+    assert [path.name for path in tmp_path.iterdir()] == ["ids.bin"]

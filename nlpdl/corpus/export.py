@@ -47,3 +47,5 @@ def export(view: View, vocab_size: int | None, prefix: Path, format: str) -> Non
         if format != "nanogpt":
             with atomic_write(f"{stem}.idx") as index:
                 write_index(index, view.lengths, dtype, has_documents=format == "megatron")
+    if format == "nanogpt":  # An earlier export's index would describe other ids.
+        Path(f"{stem}.idx").unlink(missing_ok=True)

@@ -44,7 +44,15 @@ def is_held_out(view: View, share: float, seed: int) -> np.ndarray:
     "A mask that is true for about this share of the documents."
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) <= 1:
         raise ValueError(f"valid must be a share from 0 to 1, not {share!r}")
-    return document_hashes(view, whole_number("seed", seed, least=0)) >> 11 < float(share) * 2**53
+    hashes = document_hashes(view, whole_number("seed", seed, least=0))
+    mask = hashes >> 11 < float(share) * 2**53
+    if len(mask) and 0 < float(share) < 1 and (mask.all() or not mask.any()):
+        warnings.warn(
+            f"valid={share} leaves one side of {len(mask):,} documents empty; if they come from an"
+            " earlier split, pass another seed=",
+            stacklevel=3,
+        )
+    return mask
 
 # %% ../../nbs/corpus/09_sampling.ipynb #0ea62194
 def _are_equal(view: View, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
