@@ -34,12 +34,12 @@ class Stress:
         for slot, values in ontology.items():
             for value in filter(None, map(_lower, values)):
                 self.slots.setdefault(value, set()).add(slot)
-        values = "|".join(map(re.escape, sorted(self.slots, key=len, reverse=True))) or "(?!)"
-        self.mention = re.compile(rf"(?<!\w)({_DENIAL})?({values})(?!\w)")
+        choices = "|".join(map(re.escape, sorted(self.slots, key=len, reverse=True))) or "(?!)"
+        self.mention = re.compile(rf"(?<!\w)({_DENIAL})?({choices})(?!\w)")
 
     def user(self, text: str) -> Stressed:
         "A hypothesis without the values that it denies, then those, and its second choices."
-        text, denied, wanted = _lower(text), [], []
+        text, denied, wanted = _lower(text), list[str](), list[str]()
         for denial, value in self.mention.findall(text):
             (denied if denial else wanted).append(value)
         if denied:

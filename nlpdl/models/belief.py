@@ -117,8 +117,8 @@ class _BeliefNetwork(nn.Module):
         salience = evidence.salience + lexical.detach().softmax(-1) + always
         beliefs = [memory.get(self, self.special[..., 1].expand(len(context), -1, -1))]
         turns = (part.unbind(1) for part in (evidence.values, salience, context, lexical))
-        for turn in zip(*turns, strict=True):
-            beliefs.append(self._update(beliefs[-1], *turn, memory))
+        for signs, salient, around, prior in zip(*turns, strict=True):
+            beliefs.append(self._update(beliefs[-1], signs, salient, around, prior, memory))
         memory[self] = beliefs[-1]
         return torch.stack(beliefs[1:], 1)
 
@@ -139,7 +139,7 @@ class BeliefTracker(nn.Module):
         self.evidence = ValueEvidence(vocab, ontology, ngram)
         n_words, n_values = index_of(vocab)[1], [len(values) for values in ontology.values()]
         networks = (_BeliefNetwork(n_words, n_values, size) for _ in range(n_networks))
-        self.networks = nn.ModuleList(networks)
+        self.networks: Any = nn.ModuleList(networks)
         self.requests = Requests(n_words, dialogs, size)
 
     def fit_to(self, weights: Mapping[str, Any], prefix: str = "") -> None:
