@@ -184,6 +184,13 @@ def test_get_preds_is_in_input_order(learn):
         assert losses[index] == pytest.approx(float(learn.loss_func(alone, gold[0])), abs=1e-4)
 
 
+def test_a_loader_of_ones_own_is_read_with_the_trackers_stress(learn):
+    dialogs = [Dialog("a", [Turn(["thai not greek"], [1.0], "It is north.", {"food": "thai"})])]
+    own = DialogLoader(dialogs, learn.dls.vocab, ngram=2, fold=True, ontology=VALID.ontology)
+    expected = learn.get_preds(dl=learn.dls.test_dl(dialogs))[0]
+    assert torch.equal(learn.get_preds(dl=own)[0], expected)
+
+
 def test_an_exported_learner_tracks_alike_and_holds_no_dialogs(learn, tmp_path):
     learn.export(tmp_path / "tracker.pkl")
     assert b"synthetic-" not in (tmp_path / "tracker.pkl").read_bytes()

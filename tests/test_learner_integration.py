@@ -52,7 +52,7 @@ def fit(learn, n_epoch, *callbacks, **keywords):
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_start_epoch_and_later_fits_get_their_epochs(kind):
-    loader = make_loader(kind, seed=0)
+    loader = make_learner(kind, seed=0).dls.train  # A tracker's loaders have stress
     epochs = [as_lists(list(loader)) for _ in range(3)]
     learn = make_learner(kind, seed=0)
     assert fit(learn, 2, start_epoch=1).batches == epochs[1]

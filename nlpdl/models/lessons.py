@@ -57,6 +57,7 @@ def _proposal(before: State, after: State, ontology: Ontology) -> Turn | None:
 class Proposals(Callback):
     "Rewrite a share of the training turns as proposals of the system's."
 
+    order = 100  # Late, so that other callbacks see the batch that the loader gave
     run_valid, share = False, 0.06
 
     def before_batch(self) -> None:
