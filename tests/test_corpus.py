@@ -102,6 +102,7 @@ def test_from_ids_names_the_bad_document(doc):
         TokenCorpus.from_ids([[0], [], doc], ["a", "b"])
 
 
+@pytest.mark.filterwarnings("ignore:the ids of a view")
 @given(st.data())
 def test_views_of_views_act_like_lists(data):
     corpus, expected = TokenCorpus.from_ids(DOCS), DOCS

@@ -6,6 +6,8 @@ import shutil
 import fastai.text.all as stock
 import numpy as np
 import pandas as pd
+import polars
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -23,6 +25,7 @@ from nlpdl import (
     LanguageModelLoader,
     Numericalize,
     TextDataLoaders,
+    TokenAccuracy,
     TokenBudgetLoader,
     TokenCorpus,
     Tokenize,
@@ -31,6 +34,7 @@ from nlpdl import (
 from nlpdl.loaders.arrays import as_corpus, as_targets
 from nlpdl.loaders.datasets import as_dataset
 from nlpdl.loaders.fields import TokenLabels
+from nlpdl.loaders.pipelines import entries
 
 REVIEWS = made_up_reviews()
 TEXTS = REVIEWS.review.tolist()
@@ -139,6 +143,14 @@ def test_subclasses_and_transforms_for_one_split_are_obeyed():
             [1, 2, 1],
             stock.TensorCategory,
         ),
+        ([1, -100, 0], [1, -100, 0], stock.TensorCategory),
+        ([1, -100, -1], [1, -100, 0], stock.TensorCategory),
+        (pa.array([2, 0, 2]), [2, 0, 2], stock.TensorCategory),
+        (pa.chunked_array([["b"], ["a", "b"]]), [1, 0, 1], stock.TensorCategory),
+        (pa.DictionaryArray.from_arrays([1, 2, 1], list("cba")), [1, 2, 1], stock.TensorCategory),
+        (pa.array([["b"], ["a", "b"], []]), [[0, 1], [1, 1], [0, 0]], stock.TensorMultiCategory),
+        (pa.array([[1], [0, -100], [2]]), [[1], [0, -100], [2]], TokenLabels),
+        (polars.Series([0.5, 1, 2]), [0.5, 1, 2], torch.Tensor),
         ([0.5, 1, 2], [0.5, 1, 2], torch.Tensor),
         (np.array([[0.5, 1]] * 3), [[0.5, 1]] * 3, torch.Tensor),
         ([[0, 1], [1, 1], [0, 0]], [[0, 1], [1, 1], [0, 0]], stock.TensorMultiCategory),
@@ -149,7 +161,7 @@ def test_subclasses_and_transforms_for_one_split_are_obeyed():
 def test_kinds_of_targets(targets, expected, kind):
     dataset = as_dataset([[3], [4, 5], [6]], targets)
     column = as_targets(dataset)
-    assert type(column) is kind and [value.tolist() for value in column] == expected
+    assert type(column) is kind and [value.tolist() for value in entries(column)] == expected
     assert [target for _, target in items_of(dataset)] == expected
 
 
@@ -160,6 +172,7 @@ def test_kinds_of_targets(targets, expected, kind):
         (["a", None], "item 1"),
         (["a", np.nan], "item 1"),
         ([[1], None], "item 1"),
+        (pa.array([1, None]), "item 1"),
     ],
 )
 def test_bad_targets(targets, message):
@@ -307,3 +320,15 @@ def test_targets_of_both_splits_as_a_frame_or_a_categorical(corpus):
     sizes = pd.Categorical(["small", "large"] * 3, ["small", "medium", "large"])
     dls = TextDataLoaders.from_corpus(corpus[:4], corpus[4:6], sizes[:4], sizes[4:], bs=2)
     assert as_targets(dls.valid_ds).tolist() == [0, 2]
+
+
+def test_a_text_whose_target_is_ignored_has_no_class_and_counts_for_nothing():
+    corpus = TokenCorpus.from_texts(["a b", "b c", "c a", "a a"], min_freq=1)
+    labels = [1, -100, 0, 1]
+    dls = TextDataLoaders.from_corpus(corpus, corpus, labels, labels, bs=4)
+    assert list(dls.vocab[1]) == [0, 1]
+    assert [row[1] for row in shown_rows(dls.valid.show_batch)] == ["1", "", "0", "1"]
+    learn = tiny_classifier(dls)
+    learn.metrics = TokenAccuracy()
+    labelled = TextDataLoaders.from_corpus(corpus, corpus[[0, 2, 3]], labels, [1, 0, 1], bs=4)
+    assert list(learn.validate()) == pytest.approx(list(learn.validate(dl=labelled.valid)))

@@ -1,7 +1,7 @@
 """A loader from outside the package gets epochs, resuming, ranks and a Learner for nothing."""
 
 import json
-import pickle
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -12,9 +12,8 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from training_cases import VOCAB, as_lists, make_corpus
 
-from nlpdl import Checkpoint, Throughput, TokenAccuracy, TokenBudgetLoader
+from nlpdl import Checkpoint, Throughput, TokenAccuracy, TokenBudgetLoader, TokenCorpus, Tokenize
 from nlpdl.loaders.base import Loader, as_tensor
-from nlpdl.loaders.delivery import _WorkerBatches
 from nlpdl.loaders.fields import Field
 from nlpdl.plans.batches import Batches
 
@@ -149,7 +148,13 @@ def test_a_budget_loader_with_dicts_for_inputs(options, capsys):
         assert as_lists([*ours.values(), y]) == as_lists([*theirs.values(), their_y])
 
 
-def test_spawned_workers_get_a_users_lambda():
-    loader = TokenBudgetLoader([[2, 3]], bs=1, after_item=lambda ids: ids + 1)
-    work = _WorkerBatches(lambda indices: iter(loader), (0,), loader.wif)
-    assert pickle.loads(pickle.dumps(work))[0][0].tolist() == [[3, 4]]
+def test_spawned_workers_get_a_users_lambdas():
+    tok = Tokenize("space", rules=[lambda text: text.upper()])
+    corpus = TokenCorpus.from_texts(["a b"], tok, vocab=["<unk>", "<pad>", "A", "B"])
+    loader = TokenBudgetLoader(corpus, bs=1, after_item=lambda ids: ids + 1, num_workers=1)
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        assert [x.tolist() for (x,) in loader] == [[[3, 4]]]
+    finally:
+        multiprocessing.set_start_method(method, force=True)

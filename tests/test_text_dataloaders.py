@@ -353,6 +353,16 @@ def test_source_and_target_blocks_have_their_own_widths():
     assert y.shape[1] <= 16 < x.shape[1]
 
 
+@pytest.mark.parametrize("n_inp", [1, 2])
+def test_two_blocks_pad_with_their_own_tokens(n_inp):
+    vocabs = ["<pad>", "<unk>", "a", "b"], ["<unk>", "b", "<pad>", "a"]
+    blocks = [TextBlock("space", vocab, seq_len=4) for vocab in vocabs]
+    block = stock.DataBlock(blocks, n_inp=n_inp, splitter=stock.EndSplitter())
+    loader = block.dataloaders(["a b c"] * 5, bs=2).valid
+    assert [part.tolist() for part in loader.one_batch()] == [[[2, 3, 1, 0]], [[3, 1, 0, 2]]]
+    assert shown_rows(loader.show_batch) == [["a b <unk>"] * 2]
+
+
 def test_a_blocks_budget_has_no_cap_on_rows():
     text = TextBlock.from_df("title", max_tokens=72 * 100)
     dls = stock.DataBlock(text, get_x=stock.ColReader("text")).dataloaders(pd.concat([REVIEWS] * 5))
@@ -498,6 +508,8 @@ def test_class_labels_keep_their_names_and_ids():
     for column, first in ("one", 2), ("many", [0, 0, 1]):
         dls = TextDataLoaders.from_df(table, label_col=column, splitter=stock.EndSplitter(), bs=2)
         assert list(dls.vocab[1]) == classes.names and items_of(dls.train_ds)[0][1] == first
+        new = dls.test_dl(table.select([8, 9]), with_labels=True)
+        assert served(new) == items_of(dls.valid_ds)
 
 
 def test_columns_of_flags_are_a_class_each():

@@ -35,7 +35,21 @@ def test_a_document_keeps_its_side_in_any_corpus_and_any_type():
     grown = TokenCorpus.from_ids([*docs[::-1], [70_000], *docs])
     held_out = [doc for doc in as_lists(grown.split(0.1)[1]) if len(doc) == 2]
     assert held_out == as_lists(valid[::-1]) + as_lists(valid)
-    assert np.shares_memory(train.ids, valid.ids)
+    with pytest.warns(UserWarning, match="its whole corpus.*use export"):
+        assert np.shares_memory(train.ids, valid.ids)
+
+
+@pytest.mark.parametrize("min_freq", [1, 3])
+def test_a_document_keeps_its_side_when_the_vocab_is_counted_again(min_freq):
+    def sides(texts):
+        corpus = TokenCorpus.from_texts(texts, "space", min_freq=min_freq)
+        return [set(map(side.decode, range(len(side)))) for side in corpus.split(0.3)], corpus.vocab
+
+    (train, valid), vocab = sides(sentences(300))
+    (new_train, new_valid), new_vocab = sides(sentences(100, 1) + sentences(300))
+    assert vocab[:50] != new_vocab[:50] and len(valid & new_valid) > 10
+    assert not train & new_valid and not valid & new_train
+    assert valid <= new_valid or min_freq > 1
 
 
 def test_seeds_give_independent_splits_and_shares_nested_ones():
@@ -51,6 +65,8 @@ def test_seeds_give_independent_splits_and_shares_nested_ones():
 def test_the_sides_are_the_same_in_every_release():
     corpus = TokenCorpus.from_ids([n, 7, n] for n in range(30))
     assert marks(corpus.split(0.2)[1]).tolist() == [3, 8, 17, 22]
+    words = TokenCorpus.from_ids(corpus, [f"w{n}" for n in range(30)])
+    assert marks(words.split(0.2)[1]).tolist() == [3, 5, 8, 10]
 
 
 @pytest.mark.parametrize("share", [-0.1, 5, True, "0.1", float("nan")])
@@ -107,6 +123,16 @@ def test_different_vocabs_and_fields_are_refused(make):
             make([corpus, other])
     with pytest.raises(ValueError, match="different fields"):
         make([corpus, corpus.with_fields(tags=[[1]])])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [TokenCorpus.concat, lambda both: TokenCorpus.mix(both, [1, 1])])
+def test_joining_documents_with_and_without_an_end_token_warns(make):
+    options = {"tok": "space", "vocab": ["<unk>", "</s>", "a"]}
+    ended = TokenCorpus.from_texts(["a"], eos=True, **options)
+    with pytest.warns(UserWarning, match="corpus 0 lack the end token.*eos=True"):
+        make([TokenCorpus.from_texts(["a a"], **options), ended])
+    assert as_lists(make([TokenCorpus.from_ids([[2, 1]], ended.vocab), ended])) == [[2, 1]] * 2
 
 
 @pytest.mark.filterwarnings("error")

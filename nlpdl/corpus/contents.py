@@ -173,7 +173,10 @@ def _reopen(
 ) -> Contents:
     contents = opener(*arguments)
     if stamp not in (contents.stamp, contents.short_fingerprint):
-        raise ValueError(f"{arguments[0]} holds other data than when this corpus was opened")
+        raise ValueError(
+            f"{arguments[0]} holds other data than when this corpus was opened: it has been built"
+            " again since, from other texts or settings; open it again, and make its loaders anew"
+        )
     contents.tokenizer = tokenizer
     return contents
 

@@ -194,7 +194,7 @@ class TokenCorpus(View):
         *,
         seed: int = 0,
     ) -> tuple[Self, Self]:  # Training and validation
-        "Two views. A document's ids decide its side, so it keeps that as the corpus grows."
+        "Two views. A document's tokens decide its side, so it keeps that as the corpus grows."
         is_valid = is_held_out(self, valid, seed)
         return self[~is_valid], self[is_valid]
 
@@ -223,11 +223,6 @@ class TokenCorpus(View):
     ) -> None:
         "Write these documents' ids in another trainer's files, a little at a time."
         export(self, None if self.vocab is None else len(self.vocab), as_folder(prefix), format)
-
-    @property
-    def vocab(self) -> Vocab | None:
-        "The token of each id."
-        return self._contents.read_vocab()
 
     @property
     def tokenizer(self) -> Tokenize | None:

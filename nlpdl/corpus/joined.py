@@ -6,6 +6,7 @@
 __all__ = ['Joined', 'join', 'end_to_end']
 
 # %% ../../nbs/corpus/08_joined.ipynb #6af1a898
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -28,11 +29,8 @@ class Joined(Contents):
         shifted = zip(members, self._first_tokens, strict=False)
         self.offsets = np.concatenate([[0], *(member.offsets[1:] + n for member, n in shifted)])
         known = next((m for m in members if m.tokenizer or m.settings), members[0])
-        self.vocab, self.tokenizer, self.settings = (
-            known.read_vocab(),
-            known.tokenizer,
-            known.settings,
-        )
+        self.vocab = known.read_vocab()
+        self.tokenizer, self.settings = known.tokenizer, known.settings
         self.eos = all(member.eos for member in members)
 
     @property
@@ -87,6 +85,17 @@ def _check_alike(first: Contents, other: Contents, position: int) -> None:
         raise ValueError(f"corpora 0 and {position} have different fields: {names[0]}, {names[1]}")
 
 
+def _warn_if_some_lack_ends(views: Sequence[View]) -> None:
+    ends = [view[0][-1] for view in views if view._contents.eos and len(view)]
+    for position, view in enumerate(views if ends else ()):
+        if not view._contents.eos and any(ends[0] not in ids[-1:] for ids in view[:10]):
+            warnings.warn(
+                f"the documents of corpus {position} lack the end token that the others have, so"
+                " they run into each other; build it with eos=True",
+                stacklevel=4,
+            )
+
+
 def _members(contents: Contents) -> list[Contents]:
     return contents.members if isinstance(contents, Joined) else [contents]
 
@@ -97,6 +106,7 @@ def join(views: Sequence[View]) -> tuple[Contents, list[Rows]]:
         raise TypeError("corpora must be a list of one or more TokenCorpus")
     for position, view in enumerate(views):
         _check_alike(views[0]._contents, view._contents, position)
+    _warn_if_some_lack_ends(views)
     members = list(dict.fromkeys(m for view in views for m in _members(view._contents)))
     sizes = np.array([len(member.offsets) - 1 for member in members])
     first_rows = dict(zip(members, offsets_of(sizes).tolist(), strict=False))

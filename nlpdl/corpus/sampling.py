@@ -7,6 +7,7 @@ __all__ = ['document_hashes', 'is_held_out', 'is_first', 'mixture']
 
 # %% ../../nbs/corpus/09_sampling.ipynb #fa114f0c
 import warnings
+import zlib
 from collections.abc import Sequence
 from numbers import Real
 
@@ -19,23 +20,26 @@ from ..kernels import compiled
 from ..ragged import offsets_of
 
 # %% ../../nbs/corpus/09_sampling.ipynb #bc589432
-def _hash(ids: np.ndarray, lengths: np.ndarray, seed: int, hashes: np.ndarray) -> None:
+def _hash(keys: np.ndarray, lengths: np.ndarray, seed: int, hashes: np.ndarray) -> None:
     odd, half, start = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), 0
     for row in range(len(lengths)):
         state = np.uint64(seed) * odd + odd
         for position in range(start, start + lengths[row]):
-            state = (state ^ (state >> half) ^ np.uint64(ids[position])) * odd + odd
-        for _ in range(3):  # Spreads the last id over all the bits
+            state = (state ^ (state >> half) ^ np.uint64(keys[position])) * odd + odd
+        for _ in range(3):  # Spreads the last key over all the bits
             state = (state ^ (state >> half)) * odd
         hashes[row] = state
         start += lengths[row]
 
 
 def document_hashes(view: View, seed: int) -> np.ndarray:
-    "A uint64 for each document, which only its ids and the seed decide."
+    "A uint64 for each document, which only its tokens and the seed decide."
     hashes, done = np.empty(len(view), np.uint64), 0
+    tokens = (token.encode(errors="surrogatepass") for token in view.vocab or ())
+    checksums = np.fromiter(map(zlib.crc32, tokens), np.int64)
     for ids, lengths in runs_of(view):
-        compiled(_hash)(ids.astype(np.int64), lengths, seed % 2**63, hashes[done:])
+        keys = checksums.take(ids, mode="clip") if len(checksums) else ids.astype(np.int64)
+        compiled(_hash)(keys, lengths, seed % 2**63, hashes[done:])
         done += len(lengths)
     return hashes
 
@@ -61,9 +65,8 @@ def _are_equal(view: View, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     for start, stop in cut_into_runs(lengths):
         sizes = lengths[start:stop]
         ids, other_ids = (view.gather(side[start:stop], 0, sizes) for side in (rows, others))
-        equal[start + sizes.cumsum().searchsorted(np.flatnonzero(ids != other_ids), "right")] = (
-            False
-        )
+        differing = sizes.cumsum().searchsorted(np.flatnonzero(ids != other_ids), "right")
+        equal[start + differing] = False
     return equal
 
 

@@ -7,6 +7,7 @@ __all__ = ['Rows', 'row_array', 'rows_at', 'View', 'runs_of']
 
 # %% ../../nbs/corpus/07_views.ipynb #0502363c
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self, overload
@@ -23,6 +24,7 @@ from nlpdl.corpus.contents import (
 )
 from ..progress import Progress
 from ..ragged import Integers, as_integers
+from ..text.vocab import Vocab
 
 # %% ../../nbs/corpus/07_views.ipynb #7df0c52d
 Rows = range | np.ndarray
@@ -85,13 +87,25 @@ class View:
     @cached_property
     def ids(self) -> np.ndarray:
         "The flat array, which a view shares whole with its corpus. Joined corpora have none."
-        return read_only(self._contents.ids)
+        ids = read_only(self._contents.ids)
+        if not self._is_whole:
+            warnings.warn(
+                f"the ids of a view are those of its whole corpus, not just of its {len(self):,}"
+                " documents; to write these alone use export or save, and to read them gather",
+                stacklevel=3,
+            )
+        return ids
 
     @cached_property
     def starts(self) -> np.ndarray:
         "Where each document begins in `ids`, as int64."
         # Reading the lengths checks the offsets.
         return self._at_rows(self._contents.offsets[: len(self._contents.lengths)])
+
+    @property
+    def vocab(self) -> Vocab | None:
+        "The token of each id."
+        return self._contents.read_vocab()
 
     @property
     def fields(self) -> dict[str, np.dtype]:

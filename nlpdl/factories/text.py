@@ -25,7 +25,7 @@ from fasttransform import Transform
 
 from ..corpus.core import TokenCorpus
 from .blocks import TextBlock, choose_loader
-from .labels import label_blocks, with_class_names, without_gaps
+from .labels import label_blocks, without_gaps
 from ..io.columns import find_column
 from ..io.files import list_files
 from ..io.frames import as_frame, parse_flags, read_table
@@ -153,7 +153,6 @@ class TextDataLoaders(DataLoaders):
                 "a classifier needs a label_col; for a language model, pass is_lm=True"
             )
         df = without_gaps(df, texts, labels, y_block, missing)
-        df = with_class_names(df, labels) if has_classes else df
         # Each split is a copy of the frame, and would copy Arrow's strings but shares Python's.
         df = df.astype({find_column(df.columns, key): object for key in texts})
         if splitter is None and valid_col is not None:

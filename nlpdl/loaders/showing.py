@@ -17,6 +17,7 @@ from fastcore.foundation import L
 
 from ..display import Table
 from .adapter.dataloader import AdaptedLoader
+from .delivery import user_transforms
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/loaders/06_showing.ipynb #34c762fe
@@ -43,7 +44,7 @@ class ShownLoader(AdaptedLoader):
             )
             if items and getattr(self, "shapes", None) and not entries[0].numel():
                 break
-            item = self.after_item.decode(self.before_batch.decode(entries))
+            item = self.after_item.decode(user_transforms(self.before_batch).decode(entries))
             items.append(getcallable(self.dataset, "decode")(item, full=full))
         return items
 

@@ -53,9 +53,13 @@ def _item_lengths(columns: list[Column], *, shapes: bool, segments: bool) -> np.
     return texts[0] if len(texts) == 1 else np.maximum.reduce(texts)
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #fd7c9a82
+def _own_pads(columns: list[Column]) -> list[int | None]:
+    return [pad_idx_of(column) for column in columns if isinstance(column, TokenCorpus)]
+
+
 def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
-    texts = [column for column in columns if isinstance(column, TokenCorpus)]
-    pad_idx = pad_idx_of(texts[0 if is_input else -1]) if texts else None
+    pads = _own_pads(columns)
+    pad_idx = pads[0 if is_input else -1] if pads else None
     if pad_idx is not None or all(map(torch.is_tensor, columns)):
         return pad_idx
     if is_input:
@@ -130,15 +134,18 @@ class TokenBudgetLoader(BudgetLoader):
         shuffle: bool = False,  # New neighbours and a new order in each epoch
         **kwargs: Any,  # `seed`, `rank`, `world_size`, `drop_last` and fastai's own
     ) -> None:
+        dataset = as_dataset(dataset, targets)
+        columns, n_inputs = as_columns(dataset), getattr(dataset, "n_inp", 1)
         for transform in Pipeline(kwargs.get("before_batch")).fs:
             if isinstance(transform, Pad_Chunk):
                 if padding == "left":
                     raise ValueError('padding="left" contradicts Pad_Chunk; pass before_batch=None')
                 padding = "chunks" if transform.pad_first else "right"
                 seq_len = transform.seq_len
-                pad_idx = transform.pad_idx if pad_idx is None else pad_idx
-        dataset = as_dataset(dataset, targets)
-        columns, n_inputs = as_columns(dataset), getattr(dataset, "n_inp", 1)
+                # A `DataBlock` keeps only its last block's, whose id may not suit the other texts.
+                pads = _own_pads(columns)
+                if pad_idx is None and (len(pads) < 2 or transform.pad_idx not in pads):
+                    pad_idx = transform.pad_idx
         if len(dataset):  # An empty one, as in an exported learner, keeps the settings as they are.
             outputs = columns[n_inputs:]
             if all(map(torch.is_tensor, outputs)):
@@ -179,10 +186,14 @@ class TokenBudgetLoader(BudgetLoader):
         return _item_lengths(self.columns, shapes=bool(self.shapes), segments=bool(self.segment))
 
     def _field(self, position: int) -> Field:
-        is_input = position < getattr(self.dataset, "n_inp", 1)
+        n_inputs = getattr(self.dataset, "n_inp", 1)
+        is_input, column = position < n_inputs, self.columns[position]
         pad = self.pad_idx if is_input else self.target_pad_idx
+        side = self.columns[:n_inputs] if is_input else self.columns[n_inputs:]
         if position in self._labels:
             pad = None
+        elif len(side) > 1 and isinstance(column, TokenCorpus) and pad in _own_pads(side):
+            pad = pad if column.special_ids.pad is None else column.special_ids.pad
         segment = self.seq_len if self.padding == "chunks" else 1
         return Field("text" if is_input else "target", pad, self.padding, segment)
 
