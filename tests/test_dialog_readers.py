@@ -277,6 +277,7 @@ ROWS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:the user says nothing in 1 of 2 dialogs")
 def test_a_table_has_a_row_for_each_turn(tmp_path):
     first = Turn(["For two, at the café"], [1], "", {"people": "2"})
     second = Turn(["NA"], [1], "When?", {"people": "2", "day": "dontcare"}, ["phone"])
@@ -307,6 +308,18 @@ def test_a_table_has_a_row_for_each_turn(tmp_path):
 def test_a_broken_table_is_refused(change, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Dialogs.from_df(pd.DataFrame(ROWS | change), **options)
+
+
+def test_a_spreadsheets_slots_and_values_are_those_of_the_clean_table(tmp_path):
+    path = tmp_path / "turns.csv"
+    rows = "Dialog,User,FOOD,People\na,Hi, cafe\u0301 ,\na ,For two,café,2.0\n"
+    path.write_text(rows, encoding="utf-8")
+    (dialog,) = Dialogs.from_df(path, slot_cols=["food", "people"])
+    states = [{"food": "café"}, {"food": "café", "people": "2"}]
+    assert [turn.state for turn in dialog.turns] == states
+    path.write_text(rows + "Total,,,2\n", encoding="utf-8")
+    with pytest.warns(UserWarning, match="says nothing in 1 of 2 dialogs, first 'Total'"):
+        Dialogs.from_df(path, slot_cols=["food", "people"])
 
 
 def test_convlabs_woz_has_the_turns_of_the_original(data):

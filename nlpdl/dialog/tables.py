@@ -7,6 +7,9 @@ __all__ = ['table_turns']
 
 # %% ../../nbs/dialog/04_tables.ipynb #891d4db3
 import json
+import re
+import unicodedata
+import warnings
 from ast import literal_eval
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -45,6 +48,12 @@ def _nested(cell: Any, kind: type, what: str) -> Any:
 def _text(cell: Any) -> str:
     return "" if cell is None else value_text(cell)
 
+
+def _label(cell: Any) -> str:
+    "A name or a value, however it was typed. pandas saves the 2 of a column with gaps as 2.0."
+    text = unicodedata.normalize("NFC", _text(cell).strip())
+    return text.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", text) else text
+
 # %% ../../nbs/dialog/04_tables.ipynb #9fc7cee0
 def _heard(user: Any, scores: Any) -> tuple[list[str], list[float]]:
     if not isinstance(user, list) and not str(scores).lstrip().startswith("["):
@@ -60,11 +69,11 @@ def _turn_fields(row: dict[str, Any], before: State) -> dict[str, Any]:
     hypotheses, scores = _heard(row["user"], row.get("scores"))
     requested = _nested(row.get("requested"), list, "the requested slots") or []
     turn: dict[str, Any] = {"hypotheses": hypotheses, "scores": scores}
-    turn |= {"system": _text(row.get("system")), "requested": list(map(_text, requested))}
-    turn["method"] = _text(row.get("method")) or None
+    turn |= {"system": _text(row.get("system")), "requested": list(map(_label, requested))}
+    turn["method"] = _label(row.get("method")) or None
     if (values := _nested(row.get("state"), dict, "the state")) is not None:
         turn["spellings"] = {
-            str(slot): list(map(_text, value if isinstance(value, list) else [value]))
+            str(slot): list(map(_label, value if isinstance(value, list) else [value]))
             for slot, value in values.items()
         }
         turn["state"] = steady_state(turn["spellings"], before)
@@ -105,7 +114,7 @@ def _rows(data: Any, given: dict[str, str], slot_cols: Sequence[str]) -> list[di
     cells = {key: _plain(frame[name].tolist()) for key, name in columns.items()}
     if slot_cols:
         slots = frame[[find_column(frame.columns, name) for name in slot_cols]]
-        cells["state"] = _plain(slots.to_dict("records"))
+        cells["state"] = _plain(slots.set_axis(list(slot_cols), axis=1).to_dict("records"))
     return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
 
 # %% ../../nbs/dialog/04_tables.ipynb #00406177
@@ -118,9 +127,9 @@ def table_turns(
     numbered: dict[str, dict[float, tuple[int, dict[str, Any]]]] = {}
     for position, row in enumerate(_rows(data, columns, slot_cols)):
         with located(f"row {position}"):
-            if row["dialog"] in (None, ""):
+            if not (name := _text(row["dialog"]).strip()):
                 raise ValueError("the dialog's id is missing")
-            turns = numbered.setdefault(name := _text(row["dialog"]), {})
+            turns = numbered.setdefault(name, {})
             number = _text(row.get("turn", position)).strip()
             if not number.replace(".", "", 1).isdecimal():
                 raise ValueError(f"the turn should be a number, not {number!r}")
@@ -134,4 +143,7 @@ def table_turns(
             with located(f"row {position}"):
                 dialogs[name].append(_turn_fields(row, state))
             state = dialogs[name][-1].get("state", state)
+    if mute := [name for name, said in dialogs.items() if not any(t["hypotheses"] for t in said)]:
+        count = f"{len(mute):,} of {len(dialogs):,} dialogs"
+        warnings.warn(f"the user says nothing in {count}, first {mute[0]!r}", stacklevel=3)
     return dialogs
