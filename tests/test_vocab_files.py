@@ -110,6 +110,26 @@ def test_a_title_a_header_or_a_bad_count_never_shifts_ids(file, format, first):
         load(file, f"{first}\nthe\t9\ncat\t4\n", format)
 
 
+@pytest.mark.parametrize("format", ["lines", "fairseq"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("the\t9\ncat\t4\nTotal\t13\n", "line 3 .* totals the counts"),
+        ("the\t1.200\ncat\t4\n", r"line 1 .*1\.200.* separator of thousands"),
+        ("the 12.000\ncat 4\n", r"line 1 .*12\.000.* separator of thousands"),
+        ("\t9\n\t4\n", "line 1 .* not a token and a count"),
+    ],
+)
+def test_what_a_spreadsheet_did_to_a_table_is_refused(file, format, content, message):
+    with pytest.raises(ValueError, match=message):
+        load(file, content, format)
+
+
+def test_the_word_total_and_a_score_with_three_decimals_still_load(file):
+    assert load(file, "the\t9\ncat\t4\nTotal\t2\n", "lines").w2c["Total"] == 2
+    assert load(file, "the\t1.200\ncat\t0.5\n", "lines") == ["the", "cat"]
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs symbolic links and named pipes")
 def test_saving_writes_through_a_link_or_a_pipe(tmp_path):
     link, pipe = tmp_path / "link.txt", tmp_path / "pipe"

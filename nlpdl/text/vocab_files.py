@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..atomic import atomic_write
 from ..io.files import PathLike, extension, read_text
+from ..io.remote import shown
 
 # %% ../../nbs/text/05_vocab_files.ipynb #3ea601de
 class Fields(NamedTuple):
@@ -160,6 +161,31 @@ def _from_lines(lines: list[str], format: str | None, file: PathLike) -> Fields:
         return _from_table(lines, file)
     return Fields([line.strip(" \t") or line for line in lines])
 
+# %% ../../nbs/text/05_vocab_files.ipynb #288cb330
+_GROUPED = re.compile(r"[ \t][1-9][0-9]{0,2}\.[0-9]{3}[ \t]*$")
+_TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
+
+
+def _check_counts(lines: list[str], file: PathLike) -> None:
+    rows, grouped, has_scores = [], [], False
+    for number, line in enumerate(lines, 1):
+        token, count = _split_count(line)
+        if line.startswith("\t") and count is None and _NUMBER.fullmatch(token):
+            raise _not_a_row(number, line, file)
+        if count is None:
+            continue
+        rows.append((number, token, count))
+        if _GROUPED.search(line):
+            grouped.append(f"line {number:,} of {file} is {line!r:.50}")
+        elif count < -1 or count != int(count):
+            has_scores = True
+    if grouped and not has_scores:
+        raise ValueError(f"{grouped[0]}; write counts without a separator of thousands")
+    if len(rows) > 2:
+        number, token, count = rows.pop()
+        if _TOTAL.fullmatch(token) and count == sum(row[2] for row in rows):
+            raise ValueError(f"line {number:,} of {file} totals the counts above it; remove it")
+
 # %% ../../nbs/text/05_vocab_files.ipynb #4de3499a
 _FAIRSEQ_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
 _OVERWRITE = " #fairseq:overwrite"
@@ -211,12 +237,13 @@ def _named_format(file: PathLike, format: str | None) -> str | None:
 def read_fields(file: PathLike, format: str | None, encoding: str) -> Fields:
     "Read a vocab file."
     format = _named_format(file, format)
-    text = read_text(file, encoding)
+    text, file = read_text(file, encoding), shown(str(file))
     if not (filled := len(text.rstrip(" \t\n"))):
         raise ValueError(f"{file} is empty, so it holds no vocab")
     if format == "json" or (format is None and _JSON_START.match(text)):
         return fields_from_json(parse_json(text, file), file)
     lines = text[:filled].split("\n")
+    _check_counts(lines, file)
     return _from_fairseq(lines, file) if format == "fairseq" else _from_lines(lines, format, file)
 
 # %% ../../nbs/text/05_vocab_files.ipynb #a417ccc2
