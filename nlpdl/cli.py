@@ -24,13 +24,11 @@ _QUOTING = {"auto": csv.QUOTE_MINIMAL, "all": csv.QUOTE_ALL, "none": csv.QUOTE_N
 
 
 def _read(args: argparse.Namespace) -> Any:
-    from nlpdl.io.readers import find_files, read_texts
+    from nlpdl.io.options import ReadOptions
+    from nlpdl.io.readers import find_files
+    from nlpdl.io.sources import FileSource
 
-    paths = args.source
-    if args.unit == "line":  # Said outright, it holds for a folder's files too
-        paths = [path for source in paths for path, _ in find_files(source, args.text_col)]
-    texts: Any = read_texts(  # Of files, so it has their paths and size
-        paths,
+    options = ReadOptions(
         args.text_col,
         unit=args.unit or "line",
         missing=args.missing,
@@ -42,6 +40,8 @@ def _read(args: argparse.Namespace) -> Any:
         keep_blank=args.keep_blank,
         on_error=args.on_error,
     )
+    # Said outright, --unit line holds for a folder's files too.
+    texts = FileSource(list(find_files(args.source, options, by_line=args.unit == "line")))
     is_cheap = os.path.exists(texts.paths[0]) or texts.size < 2**20  # No large download
     if is_cheap and next(iter(texts), None) is None:  # Or empty files would replace a good store
         raise ValueError(f"there are no texts in {' '.join(args.source[:3])}")

@@ -49,10 +49,12 @@ def test_accents_are_composed_in_labels_and_left_alone_in_texts(save):
         (["pos", "neg", "pos."], "'pos' and 'pos.' are different labels"),
         (["1", "2", "\uff11"], "'1' and '\uff11' are different labels"),
         (["1", "2", "1", "2", "#DIV/0!"], "'#DIV/0!' is no number"),
+        (["1", "2", "1", "2", "1,200"], "'1,200' is no number"),
+        (["1", "2", "1", "2", "\uff15"], "'\uff15' is no number"),
     ],
 )
 def test_a_mistyped_label_is_kept_with_a_warning(save, labels, message):
-    path = save("text,label\n" + "".join(f"a,{label}\n" for label in labels))
+    path = save("text,label\n" + "".join(f'a,"{label}"\n' for label in labels))
     with pytest.warns(UserWarning, match=f"column 'label' .*{message}"):
         assert list(read_table(path, columns=[1])["label"]) == labels
 

@@ -59,7 +59,8 @@ def in_parts(source, n_bytes):
     "The texts as workers read them, with one report of what all the parts skipped."
     texts, total = [], Skipped()
     for part in source.parts(n_bytes):
-        texts += pickle.loads(pickle.dumps(part)).strings(skipped := Skipped()).to_pylist()
+        for strings in pickle.loads(pickle.dumps(part)).batches(skipped := Skipped()):
+            texts += strings.to_pylist()
         total.merge(json.loads(json.dumps(skipped)))
     total.warn(unless=BLANK)
     return texts
@@ -150,6 +151,9 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.csv", "review\nWarm; funny\nDull; slow\n", ["Warm; funny", "Dull; slow"]),
         ("a.csv", "review\nWarm, funny\nDull, slow\n", ["Warm, funny", "Dull, slow"]),
         ("a.csv", 'text\na;b\nc,d\n"e,\n""f"""\n', ["a;b", "c,d", 'e,\n"f"']),
+        ("a.csv", "# Exported: today\n# By: me\nbody\nWarm\nDull\n", ["Warm", "Dull"]),
+        ("a.csv", "sep=,\nbody\nWarm\nDull\n", ["Warm", "Dull"]),
+        ("a.csv", "#tag\n#rain\nfog\n", ["#rain", "fog"]),
         ("a.csv", "My export\n\ntext\nWarm\n", ["Warm"]),
         ("a.csv", "Reviews, May\ntext,label\nWarm,pos\nDull,neg\n", ["Warm", "Dull"]),
         ("a.csv", "id, word\n1,text\n2,noun\n", ["text", "noun"]),
@@ -334,7 +338,8 @@ def test_files_stream(save, name):
         content = (json_lines(texts) if name == "a.jsonl" else "\n".join(texts)).encode()
         path = save(name, gzip.compress(content, 1) if name.endswith("gz") else content)
     tracemalloc.start()
-    count = sum(1 for _ in chain.from_iterable(read_texts(path).parts(2**18)))
+    parts = read_texts(path).parts(2**18)
+    count = sum(len(batch.to_pylist()) for part in parts for batch in part.batches(Skipped()))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == len(texts) and peak < 8e6
@@ -361,7 +366,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(save, kind, change):
     content = {"csv": table(texts=texts), "jsonl": json_lines(texts)}.get(kind, "\n".join(texts))
     content = gzip.compress(content.encode(), 0) if kind == "txt.gz" else content.encode()
     path = save(f"a.{kind}", content)
-    batches = chain.from_iterable(part.batches() for part in read_texts(path).parts(2**18))
+    batches = chain.from_iterable(part.batches(Skipped()) for part in read_texts(path).parts(2**18))
     next(batches)
     if change == "replaced":
         save("new", content.replace(b"word", b"verb")).replace(path)
@@ -395,6 +400,18 @@ def test_a_broken_record_is_named_or_skipped(save, broken):
     with pytest.warns(UserWarning, match=r"skipped 7 rows .*line 152\b.*line 760\b") as caught:
         assert in_parts(read_texts(path, on_error="skip"), 1000) == ["ok"] * 1050
     assert len(caught) == 1
+
+
+def test_a_broken_file_among_documents_is_named_or_skipped(save, tmp_path):
+    save("a.txt", "Fog\nlifts")
+    save("b.txt", "café".encode("cp1252"))
+    save("c.txt.gz", gzip.compress(b"Rain")[:-5])
+    save("d.txt", "Sun")
+    with pytest.raises(ValueError, match=r"b\.txt isn't UTF-8"):
+        list(read_texts(tmp_path))
+    for read in (list, lambda source: in_parts(source, 1)):
+        with pytest.warns(UserWarning, match=r"skipped 2 .* first \S*b\.txt, \S*c\.txt\.gz$"):
+            assert read(read_texts(tmp_path, on_error="skip")) == ["Fog\nlifts", "Sun"]
 
 
 def test_a_stray_carriage_return_ends_no_line(save):

@@ -16,6 +16,7 @@ import pytest
 from pyarrow import parquet
 
 from nlpdl import TokenCorpus, read_texts
+from nlpdl.io.columns import Skipped
 from nlpdl.io.frames import as_frame
 
 TEXTS = [f"shard {n // 50} café {n}" for n in range(200)]
@@ -141,7 +142,7 @@ def test_a_fingerprint_needs_the_server_to_date_its_files(web, shards):
     os.utime(shards / "2.parquet", (0, 0))
     assert source.fingerprint() not in (before, None)
     with pytest.raises(ValueError, match=r"2\.parquet changed while"):
-        list(parts[2])
+        list(parts[2].batches(Skipped()))
     web.hides_dates = True
     assert {source.fingerprint(), *(part.key for part in source.parts(2**20))} == {None}
 

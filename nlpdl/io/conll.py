@@ -13,6 +13,7 @@ from itertools import groupby
 import pandas as pd
 
 from .files import read_text
+from .remote import shown
 
 # %% ../../nbs/io/11_conll.ipynb #b8b261bc
 _NO_WORD = re.compile(
@@ -32,6 +33,7 @@ def read_conll(
 ) -> pd.DataFrame:  # Two columns of lists, `tokens` and `tags`, or only the first
     "A row for each sentence of a CoNLL file."
     lines = enumerate((line.strip(" \t") for line in read_text(path).split("\n")), 1)
+    path = shown(str(path))
     rows = [(number, _cells(line)) for number, line in lines if not _NO_WORD.match(line)]
     first, width = next(((number, len(cells)) for number, cells in rows if cells), (0, 0))
     if not -width <= min(words, tags) <= max(words, tags) < width:

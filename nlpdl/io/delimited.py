@@ -74,13 +74,11 @@ def _check_header(layout: Layout, names: Collection[str], path: str) -> None:
         is_above_phrases = len(layout.first) > 1 and has_name_above(rows, re.compile(" ").search)
         if not (is_above_phrases or has_name_above(rows)):
             raise ValueError(f"{place} looks like data, not like a header: {first}; {fix}")
-        warnings.warn(
-            f"{place} is taken as the header, but may be data: {first}; {fix}", stacklevel=2
-        )
+        warnings.warn(f"{place}, taken as header, may be data: {first}; {fix}", stacklevel=2)
     elif len(rows) > 2 and not looks_like_data(rows[1:]):
         is_title = has_name_above(rows[1:])
         if len(layout.first) == 1:
-            gaps = [not extent(row) for row in layout.sample[layout.start + 1 :][:3]]
+            gaps = [not extent(row) for row in layout.below[:3]]
             is_phrase = " " in layout.first[0].strip() and rows[1][0].strip().isidentifier()
             is_title = gaps == [True, False, False] or is_phrase or plain_name(rows[1][0]) in names
         if is_title:
@@ -88,6 +86,12 @@ def _check_header(layout: Layout, names: Collection[str], path: str) -> None:
                 f"{place} may be the header, {first}, or a title above the header {second[0]}; "
                 "pass the number of the header's row, such as header=0 or header=1"
             )
+
+
+def _is_padded(layout: Layout) -> bool:
+    "Whether a space follows each delimiter in most rows, as well as in the first."
+    later = [cell[0] == " " for row in layout.rows[1:] for cell in row[1:] if cell]
+    return layouts.is_spaced(layout.first) and 2 * sum(later) >= len(later)
 
 
 def _has_row_names(layout: Layout) -> bool:
@@ -107,29 +111,25 @@ class DelimitedFile:
         options: ReadOptions,
         wanted: list,  # Columns that are expected, whose names help to find the header
     ) -> None:
-        self.path, self.options, header = path, options, options.header
-        delimiters = options.delimiter or ",\t;|"
-        if not options.delimiter and (
-            options.format == "tsv" or extension(path) in (".tsv", ".tab")
-        ):
-            delimiters = "\t,;|"
-        is_quoted = {csv.QUOTE_MINIMAL: None, csv.QUOTE_NONE: False}.get(options.quoting, True)
-        self.is_pattern = len((options.delimiter or "").encode()) > 1
-        if self.is_pattern:
-            delimiters, is_quoted = ONE_COLUMN, options.delimiter == r"\s+" or bool(is_quoted)
+        self.path, self.options, self.has_header = path, options, options.header is not None
+        is_tsv = options.format == "tsv" or extension(path) in (".tsv", ".tab")
+        delimiters = options.delimiter or ("\t,;|" if is_tsv else ",\t;|")
+        self.is_quoted = {csv.QUOTE_MINIMAL: None, csv.QUOTE_NONE: False}.get(options.quoting, True)
+        self.pattern = options.delimiter if len((options.delimiter or "").encode()) > 1 else None
+        if self.pattern:
+            delimiters, self.is_quoted = ONE_COLUMN, self.is_quoted or self.pattern == r"\s+"
         names = {plain_name(name) for name in wanted if isinstance(name, str)} or {"text"}
-        layout = layouts.find_layout(self._sample(), delimiters, header, names, is_quoted)
+        header = options.header
+        layout = layouts.find_layout(self._sample(), delimiters, header, names, self.is_quoted)
         if layout is None:
-            fault = (
-                "is empty" if header in ("infer", None, 0) else f"has no row {header} near its top"
-            )
-            raise ValueError(f"{shown(path)} {fault}")
-        if header == "infer" and not layout.has(names):
+            fault = f"has no row {header} near its top" if header not in ("infer", None, 0) else ""
+            raise ValueError(f"{shown(path)} {fault or 'is empty'}")
+        if header == "infer" and not layout.is_named:
             _check_header(layout, names, path)
-        self.layout, self.is_quoted, self.has_header = layout, is_quoted, header is not None
-        self.columns = [
-            name.strip() if self.has_header else i for i, name in enumerate(layout.first)
-        ]
+        self.layout = layout
+        self.columns: list = list(range(len(layout.first)))
+        if self.has_header:
+            self.columns = [name.strip() for name in layout.first]
 
     def _blocks(self, skip: int = 0, n_bytes: int = 2**20) -> Iterator[bytes]:
         for block in read_blocks(self.path, self.options.encoding, n_bytes):
@@ -137,9 +137,7 @@ class DelimitedFile:
                 block.decode()
             *above, block = block.split(b"\n", skip)
             skip -= len(above)
-            if self.is_pattern and self.options.delimiter:
-                block = _separated(block, self.options.delimiter)
-            yield layouts.escaped(block)
+            yield layouts.escaped(_separated(block, self.pattern) if self.pattern else block)
 
     def _sample(self) -> bytes:
         "Enough lines to find the layout by, not ending inside quotes if that can be helped."
@@ -157,25 +155,21 @@ class DelimitedFile:
         blocks = self._blocks(self.layout.skip)
         if len(self.columns) > 1:
             return layouts.quotes_are_syntax(chain.from_iterable(map(io.BytesIO, blocks)))
-        with suppress(
-            ValueError
-        ):  # With no tabs to count, all that tells is whether quotes pair up
+        with suppress(ValueError):  # With no tabs to count, it only tells whether quotes pair up
             return all(_whole_rows(blocks, "\t", 0, self.path))
         return False
 
-    def _parsed(
-        self, width: int, keeps_returns: bool
-    ) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
+    def _parsed(self, width: int, is_plain: bool) -> Iterator[tuple]:
         "Each block's rows, their widths, and the lines at which they start."
         layout, is_quoted, line = self.layout, self._has_quoting(), self.layout.skip + 1
         blocks = self._blocks(layout.skip)
-        if self.has_header and layout.is_padded:
+        if self.has_header and _is_padded(layout):
             spaces = rb'(?m)(^|%b) *(%b"?)?' % (re.escape(layout.delimiter).encode(), QUOTED)
             blocks = (re.sub(spaces, rb"\1\2", block) for block in blocks)
         if is_quoted:
             blocks = _whole_rows(blocks, layout.delimiter, line, self.path)
         for block in filter(None, blocks):
-            block = block if keeps_returns or b"\r" not in block else block.replace(b"\r\n", b"\n")
+            block = block.replace(b"\r\n", b"\n") if is_plain and b"\r" in block else block
             table, widths = layouts.parse_rows(block, layout.delimiter, is_quoted, width)
             heights = np.ones(len(table), np.int64)
             for column in table.columns if block.count(b"\n") != len(table) else ():
@@ -193,18 +187,15 @@ class DelimitedFile:
         if start:
             fault = "has a cell more in each row than in its header, taken as the row's name"
             warnings.warn(f"{shown(self.path)} {fault}", stacklevel=2)
-        for table, widths, lines in self._parsed(start + width, not is_plain):
+        for table, widths, lines in self._parsed(start + width, is_plain):
             is_filled = ~np.array([is_blank(column) for column in table.columns])
             is_data = is_filled.any(axis=0)
             if width == 1:  # `""` is how a missing value differs from a blank line
                 is_data |= pc.equal(table[0], "").fill_null(False).to_numpy()
             if self.has_header:
                 is_data &= (lines > self.layout.skip + 1) & ~self._repeats_header(table)
-            is_cut = (
-                is_data
-                & (widths < start + extent(self.layout.first))
-                & (widths - start - 1 == text)
-            )
+            is_short = widths < start + extent(self.layout.first)
+            is_cut = is_data & is_short & (widths - start - 1 == text)
             is_wrong = is_filled[start + width :].any(axis=0) | (is_cut & (widths == 1) & is_plain)
             if is_wrong.any():
                 raise ValueError(self._ragged(table, widths, lines, is_wrong.argmax()))
@@ -233,16 +224,17 @@ class DelimitedFile:
         )
 
     def _textual(self) -> Iterator[int]:
-        rows = (row for table, _ in self.tables() for row in table[:_SAMPLE_LINES].to_pylist())
-        cells = chain.from_iterable(enumerate(row.values()) for row in islice(rows, _SAMPLE_LINES))
-        words = ((position, cell) for position, cell in cells if cell and layouts.is_text(cell))
-        yield from {position for position, cell in words if not layouts.NO_VALUE.fullmatch(cell)}
+        "The positions of the columns that have words in their first rows."
+        for table in islice(filter(len, (table for table, _ in self.tables())), 1):
+            for position, column in enumerate(table[:_SAMPLE_LINES]):
+                words = filter(layouts.is_text, column.drop_null().to_pylist())
+                if not all(map(layouts.NO_VALUE.fullmatch, words)):
+                    yield position
 
     def texts(self) -> Iterator[tuple[pa.Array, np.ndarray]]:
         "The cells of `text_col`, null where they are empty, and their lines."
-        position = text_position(
-            self.columns, self.options.text_col, self._textual(), shown(self.path)
-        )
+        text_col, source = self.options.text_col, shown(self.path)
+        position = text_position(self.columns, text_col, self._textual(), source)
         for table, lines in self.tables(position, is_plain=True):
             cells = table[position].combine_chunks()
             yield pc.if_else(pc.equal(cells, ""), None, cells), lines

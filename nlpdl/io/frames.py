@@ -14,7 +14,6 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -24,20 +23,14 @@ import pyarrow as pa
 from . import files
 from .columns import column_position, find_column
 from .delimited import DelimitedFile
+from .files import as_list
 from .formats import json_record, open_parquet
-from .layout import is_text
 from .options import TABLE_EXTENSIONS, ReadOptions, check_choice
-from .remote import Remote, shown
+from .remote import shown
 
 # %% ../../nbs/io/10_frames.ipynb #aa90a5a3
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
-
-
-def _as_list(columns: Any) -> list:
-    if columns is None:
-        return []
-    return [columns] if isinstance(columns, str | Integral) else list(columns)
 
 
 def _by_pandas(rows: list, **options: Any) -> pd.DataFrame:
@@ -70,7 +63,8 @@ def _likely_typo(column: pd.Series) -> str | None:
         key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         if seen.setdefault(key, label) != label:
             return f"{seen[key][:40]!r} and {label[:40]!r} are different labels"
-    words = list(filter(is_text, counts))
+    labels = pd.Series(list(counts), dtype=object)
+    words = labels[pd.to_numeric(labels, errors="coerce").isna()].tolist()
     if 0 < 4 * sum(counts[word] for word in words) < counts.total():
         return f"{words[0][:40]!r} is no number, so all labels are strings"
     return None
@@ -84,9 +78,8 @@ def read_table(
     **options: Any,  # `header`, `delimiter`, `quoting` and `encoding`, as for `read_texts`
 ) -> pd.DataFrame:  # An empty cell is a missing value
     "All of a CSV or TSV file, without its title and blank rows."
-    path = path if isinstance(path, Remote) else os.path.expanduser(path)
-    path, text_cols = files.one_file(path), _as_list(text_cols)
-    wanted = text_cols + [column for column in _as_list(columns) if column is not None]
+    path, text_cols = files.one_file(path), as_list(text_cols)
+    wanted = text_cols + [column for column in as_list(columns) if column is not None]
     with files.unchanged(path, files.stamp_of(path)) as here:
         file = DelimitedFile(here, ReadOptions(**options), wanted)
         names = list(_by_pandas([file.columns]).columns) if file.has_header else file.columns
@@ -193,7 +186,7 @@ def drop_missing(
 ) -> pd.DataFrame:  # `frame` itself if nothing is missing; else its other rows, numbered anew
     "Refuse or drop the rows in which a text or a label is missing."
     check_choice("missing", missing)
-    positions = [column_position(frame.columns, col) for col in _as_list(cols)]
+    positions = [column_position(frame.columns, col) for col in as_list(cols)]
     absent = frame.iloc[:, positions].isna().to_numpy()
     rows = np.flatnonzero(absent.any(axis=1))
     if not len(rows):

@@ -10,7 +10,6 @@ __all__ = ['ESCAPE', 'QUOTED', 'NO_VALUE', 'Rows', 'ONE_COLUMN', 'parse_rows', '
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile, takewhile
 from statistics import fmean, mode
@@ -123,13 +122,10 @@ def _columns(rows: Rows) -> Iterable[tuple[str, list[str]]]:
 def looks_like_data(rows: Rows) -> bool:
     "Whether anything in the first row seems a value rather than a name."
     named = [(name, cells) for name, cells in _columns(rows) if name]
-    is_numbered = len(rows[0]) > 1 and all(name == str(i) for i, (name, _) in enumerate(named))
-    return (
-        not is_numbered
-        and any(  # pandas numbers the columns that have no names
-            not is_text(name) or _SENTENCE.search(name[:99]) or name in cells
-            for name, cells in named
-        )
+    if len(rows[0]) > 1 and all(name == str(i) for i, (name, _) in enumerate(named)):
+        return False  # pandas numbers the columns that have no names
+    return any(
+        not is_text(name) or _SENTENCE.search(name[:99]) or name in cells for name, cells in named
     )
 
 
@@ -143,6 +139,7 @@ def has_name_above(rows: Rows, is_value: Any = _NOT_TEXT.fullmatch) -> bool:
 # %% ../../nbs/io/05_layout.ipynb #0e6decf6
 ONE_COLUMN = "\x1f"  # A control character: as the delimiter, it leaves every row whole
 _MOST_TITLES = 20  # Rows, after any comments, among which the header is sought
+_NOTE = re.compile("# |sep=.$")  # A comment, or the line that tells Excel the delimiter
 
 
 def extent(cells: list[str]) -> int:
@@ -158,42 +155,30 @@ def is_spaced(cells: list[str]) -> bool:
     return extent(cells) > 1 and all(cell.startswith(" ") for cell in cells[1 : extent(cells)])
 
 
-@dataclass
 class Layout:
     "The start of a file as one delimiter splits it, and the row that its table starts with."
 
-    delimiter: str
-    sample: Rows
-    start: int
-
-    def __post_init__(self) -> None:
-        above, self.first = self.sample[: self.start], self.sample[self.start]
+    def __init__(self, delimiter: str, sample: Rows, start: int, names: Collection[str]) -> None:
+        above, self.first, self.below = sample[:start], sample[start], sample[start + 1 :]
+        self.delimiter, self.titles = delimiter, list(filter(extent, above))
         self.skip = len(above) + sum(cell.count("\n") for row in above for cell in row)  # Lines
-        self.titles = list(filter(extent, above))
         self.is_apart = bool(above) and not extent(above[-1])
+        self.is_named = any(len(cell) < 200 and plain_name(cell) in names for cell in self.first)
 
     @cached_property
     def rows(self) -> Rows:
         "The first row, and those after it that aren't blank."
-        return [self.first, *filter(extent, self.sample[self.start + 1 :])]
+        return [self.first, *filter(extent, self.below)]
 
     @cached_property
     def agreement(self) -> float:
         "The share of rows that are split, and have at most one cell more than the first."
         return fmean(len(row) > 1 and extent(row) <= len(self.first) + 1 for row in self.rows)
 
-    @property
-    def is_padded(self) -> bool:
-        "Whether a space follows each delimiter in most rows, as well as in the first."
-        later = [cell[0] == " " for row in self.rows[1:] for cell in row[1:] if cell]
-        return is_spaced(self.first) and 2 * sum(later) >= len(later)
 
-    def has(self, names: Collection[str]) -> bool:
-        "Whether the first row holds one of these plain names."
-        return any(len(cell) < 200 and plain_name(cell) in names for cell in self.first)
-
-
-def _layouts(sample: bytes, delimiter: str, is_quoted: bool, header: Any) -> list[Layout]:
+def _layouts(
+    sample: bytes, header: Any, names: Collection[str], delimiter: str, is_quoted: bool
+) -> list[Layout]:
     "A layout for each row that could come first."
     table, widths = parse_rows(sample, delimiter, is_quoted, 1)
     cells = zip(*(column.fill_null("").to_pylist() for column in table.columns), strict=True)
@@ -204,39 +189,50 @@ def _layouts(sample: bytes, delimiter: str, is_quoted: bool, header: Any) -> lis
         starts = [i for i, row in enumerate(rows) if extent(row)]
         n_comments = len(list(takewhile(lambda i: rows[i][0].startswith("#"), starts)))
         starts = starts[: 1 if header is None else n_comments + _MOST_TITLES]
-    return [Layout(delimiter, rows, start) for start in starts]
+    return [Layout(delimiter, rows, start, names) for start in starts]
 
 # %% ../../nbs/io/05_layout.ipynb #155837ea
-def _table(layouts: list[Layout], names: Collection[str]) -> Layout | None:
+def _table(layouts: list[Layout]) -> Layout | None:
     "The layout whose first row is the header, if their delimiter splits any."
     usual = mode(map(extent, layouts[0].rows[::-1]))
-    wide = [layout for layout in layouts if extent(layout.first) > 1]
-    wide = [
-        layout
-        for layout in wide
-        if not layout.first[0].startswith("#")
-        or layout.has(names)
-        or (extent(layout.first) == usual and not is_spaced(layout.first))
-    ]
-    for i, layout in enumerate(wide):
-        above = [title.first for title in wide[:i] if extent(title.first) >= usual]
-        is_prose = all(map(is_spaced, above)) and not is_spaced(layout.first)
-        if layout.has(names):
-            is_header = not above or is_prose or layout.is_apart
+    wide: list[Layout] = []
+    for layout in layouts:
+        row = layout.first
+        is_comment = row[0].startswith("#") and (extent(row) != usual or is_spaced(row))
+        if extent(row) < 2 or (is_comment and not layout.is_named):
+            continue
+        rivals = [earlier.first for earlier in wide if extent(earlier.first) >= usual]
+        if layout.is_named:
+            is_under_prose = all(map(is_spaced, rivals)) and not is_spaced(row)
+            is_header = not rivals or is_under_prose or layout.is_apart
         else:
-            is_header = not above and layout.is_apart and extent(layout.first) >= usual
-        if is_header and not (i and (wide[0].has(names) or looks_like_data(layout.rows))):
+            is_header = not rivals and layout.is_apart and extent(row) >= usual
+        if is_header and not (wide and (wide[0].is_named or looks_like_data(layout.rows))):
             return layout
+        wide.append(layout)
     return wide[0] if wide else None
 
 
-def _one_column(layouts: list[Layout], names: Collection[str]) -> Layout:
+def _likeliest(tables: list[Layout], own: str, has_header: bool) -> Layout | None:
+    "The highest table that its names or its rows vouch for, or else one that has no title."
+    sure, possible = [], []
+    for table in tables:
+        is_split = table.agreement > (0.5 if has_header else 0.99)
+        is_prose = is_spaced(table.first) or len(table.rows) == 1
+        if (is_split or not table.titles) if table.is_named else (is_split and not is_prose):
+            sure.append(table)
+        elif not table.titles and (table.delimiter == own or (is_split and has_header)):
+            possible.append(table)
+    return min(sure or possible, key=lambda t: (t.skip, not t.is_named, -t.agreement), default=None)
+
+
+def _one_column(layouts: list[Layout]) -> Layout:
     for layout in layouts:
         is_comment = all(title[0].startswith("#") for title in layout.titles)
         is_phrase = len(layout.titles) == 1 and " " in layout.titles[0][0].strip()
-        if layout.has(names) and (is_comment or is_phrase or layout.is_apart):
+        if layout.is_named and (is_comment or is_phrase or layout.is_apart):
             return layout
-    return layouts[0]
+    return next((layout for layout in layouts if not _NOTE.match(layout.first[0])), layouts[0])
 
 
 def find_layout(
@@ -248,26 +244,21 @@ def find_layout(
 ) -> Layout | None:  # None if there is no such row
     "Choose the delimiter and the first row."
     tables, own = [], delimiters[0]
-    for delimiter in (d for d in delimiters if d == own or d.encode() in sample):
-        quoted = delimiter != "\t" or quotes_are_syntax(sample.split(b"\n"))
-        layouts = _layouts(sample, delimiter, quoted if is_quoted is None else is_quoted, header)
-        if table := layouts and _table(layouts, names):
-            is_own, is_named = delimiter == own and not table.titles, table.has(names)
-            if is_own and is_named:
+    for delimiter in (d for d in delimiters if d.encode() in sample):
+        seems_quoted = delimiter != "\t" or quotes_are_syntax(sample.split(b"\n"))
+        quoted = seems_quoted if is_quoted is None else is_quoted
+        layouts = _layouts(sample, header, names, delimiter, quoted)
+        if layouts and (table := _table(layouts)):
+            if delimiter == own and table.is_named and not table.titles:
                 return table
-            is_prose = not is_named and (is_spaced(table.first) or len(table.rows) == 1)
-            is_split = table.agreement > (0.5 if header is not None else 0.99)
-            is_top = not table.titles and (is_named or (is_split and header is not None))
-            if is_own or is_top or (is_split and not is_prose):
-                rank = (is_prose or not is_split) and not is_named, table.skip, not is_named
-                tables.append(((*rank, -table.agreement), table))
-    best = min(tables, key=lambda entry: entry[0])[1] if tables else None
+            tables.append(table)
+    best = _likeliest(tables, own, header is not None)
     whole = own if own == "\t" or len(delimiters) == 1 else ONE_COLUMN
-    if not (layouts := _layouts(sample, whole, is_quoted is not False, header)):
+    if not (layouts := _layouts(sample, header, names, whole, is_quoted is not False)):
         return best
-    lone = _one_column(layouts, names)
-    if best and lone.has(names) and len(lone.first) == 1 and lone.skip < best.skip:
+    lone = _one_column(layouts)
+    if best and lone.is_named and len(lone.first) == 1 and lone.skip < best.skip:
         # A name that stands alone may be the title of a table that has it as a column.
         is_next = len(best.titles) == len(lone.titles) + 1 and not is_spaced(best.first)
-        return best if is_next and best.has(names) and best.agreement == 1 else lone
+        return best if is_next and best.is_named and best.agreement == 1 else lone
     return best or lone

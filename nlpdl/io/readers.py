@@ -25,10 +25,10 @@ from .remote import is_url, shown
 from .sources import FileSource, TextSource, ValueSource
 
 # %% ../../nbs/io/09_readers.ipynb #7b145070
-def _chosen(folder: str, paths: list[str], text_col: str | int | None) -> list[str]:
+def _chosen(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
     if not paths:
         raise ValueError(f"the folder {shown(folder)} has no files")
-    chosen = [path for path in paths if extension(path) == ".txt"] if text_col is None else []
+    chosen = [path for path in paths if options.text_col is None and extension(path) == ".txt"]
     tables = [path for path in paths if extension(path) in TABLE_EXTENSIONS]
     # Beside other tables, a .json file describes them.
     chosen = chosen or [path for path in tables if extension(path) != ".json"] or tables or paths
@@ -40,26 +40,20 @@ def _chosen(folder: str, paths: list[str], text_col: str | int | None) -> list[s
 
 
 def find_files(
-    pattern: PathLike,  # A file, a folder, an archive or a glob, here or behind a URL
-    text_col: str | int | None = None,
+    patterns: Iterable[PathLike],  # Files, folders, archives or globs, here or behind URLs
+    options: ReadOptions,
     storage_options: dict | None = None,
-) -> Iterator[tuple[str, bool]]:  # Each file, and whether it was found in a folder
-    "The files that hold the texts at `pattern`."
-    for match in match_paths(pattern, storage_options):
+    by_line: bool = False,  # Whether a text file in a folder has a document on each line
+) -> Iterator[TextFile]:
+    "The files that hold the texts at `patterns`."
+    whole = replace(options, unit="file") if options.unit == "line" and not by_line else options
+    for match in (path for pattern in patterns for path in match_paths(pattern, storage_options)):
         paths = list_files(match, None) if is_folder(match) else unpacked(match)
-        if is_folder(match) or len(paths) > 1:
-            chosen = _chosen(match, paths, text_col)
-            yield from ((file, True) for path in chosen for file in unpacked(path))
-        else:
-            yield paths[0], False
-
-
-def _files(patterns: list, options: ReadOptions, storage: dict | None) -> Iterator[TextFile]:
-    whole = replace(options, unit="file") if options.unit == "line" else options
-    for pattern in patterns:
-        for path, is_in_folder in find_files(pattern, options.text_col, storage):
+        if is_many := is_folder(match) or len(paths) > 1:
+            paths = [file for path in _chosen(match, paths, options) for file in unpacked(path)]
+        for path in paths:
             format = options.format_of(path)
-            yield TextFile(path, format, whole if is_in_folder and format == "text" else options)
+            yield TextFile(path, format, whole if is_many and format == "text" else options)
 
 # %% ../../nbs/io/09_readers.ipynb #13d9740b
 def _as_paths(source: Any, kind: Any) -> tuple[list | None, Any]:
@@ -102,7 +96,7 @@ def _source(source: Any, options: ReadOptions, kind: Any, storage: dict | None) 
         return source
     paths, source = _as_paths(source, kind)
     if paths is not None:
-        return FileSource(list(_files(paths, options, storage)))
+        return FileSource(list(find_files(paths, options, storage)))
     values = _column_of(source, options.text_col)
     if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"texts must be a path or an iterable of str, not {type(values).__name__}")

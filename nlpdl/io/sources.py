@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..checks import whole_number
-from .columns import BLANK, Skipped, checked_strings
+from .columns import BLANK, BROKEN, Place, Skipped, checked_strings
 from .files import Stamp, is_compressed, read_text, stamp_of
 from .formats import TextFile
 from .options import ReadOptions
@@ -70,6 +70,16 @@ def _files_key(files: _Stamped) -> str | None:
     return digest if all(version for _, (_, version) in files) else None
 
 # %% ../../nbs/io/08_sources.ipynb #a5444748
+def _whole_files(files: Iterable[tuple[TextFile, Stamp]], skipped: Skipped) -> Iterator[str]:
+    for file, _ in files:
+        try:
+            yield read_text(file.path, file.options.encoding)
+        except ValueError:
+            if file.options.on_error == "error":
+                raise
+            skipped.merge({BROKEN: [1, [Place(str(file.path))]]})
+
+
 @dataclass
 class SourcePart:
     "A picklable run of texts."
@@ -87,30 +97,16 @@ class SourcePart:
     def _read(self, skipped: Skipped) -> Iterator[pa.Array]:
         for unit, files in groupby(self.content, lambda entry: entry[0].options.unit):
             if unit == "file":
-                texts = (read_text(file.path, file.options.encoding) for file, _ in files)
-                yield from (pa.array(run, pa.large_string()) for run in _runs(texts, self.n_bytes))
+                runs = _runs(_whole_files(files, skipped), self.n_bytes)
+                yield from (pa.array(run, pa.large_string()) for run in runs)
             else:
                 yield from (array for file, stamp in files for array in file.arrays(stamp, skipped))
 
-    def batches(
-        self,
-        skipped: Skipped | None = None,  # Is told of skipped rows; without it, the part warns
-    ) -> Iterator[pa.LargeStringArray]:  # Valid UTF-8, with no nulls
-        "The texts, in arrays of up to `n_bytes`, and a megabyte or so more."
-        own = Skipped()
+    def batches(self, skipped: Skipped) -> Iterator[pa.LargeStringArray]:
+        "Valid texts, in arrays of about `n_bytes`. `skipped` is told of the rows left out."
         if isinstance(self.content, list):
-            arrays = self._read(own if skipped is None else skipped)
-            yield from map(pa.concat_arrays, _runs(arrays, self.n_bytes))
-        else:
-            yield self.content
-        own.warn(unless=BLANK)
-
-    def strings(self, skipped: Skipped | None = None) -> pa.LargeStringArray:
-        "All the texts in one array."
-        return pa.concat_arrays([pa.array([], pa.large_string()), *self.batches(skipped)])
-
-    def __iter__(self) -> Iterator[str]:
-        return (text for strings in self.batches() for text in strings.to_pylist())
+            return map(pa.concat_arrays, _runs(self._read(skipped), self.n_bytes))
+        return iter([self.content])
 
 
 class TextSource(ABC):
