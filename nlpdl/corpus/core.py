@@ -57,10 +57,8 @@ def _facts(corpus: "TokenCorpus") -> Iterator[tuple[str, str]]:
         yield "coverage", _coverage(corpus, vocab.unk_idx)
     for position, (n_used, n_held) in enumerate(corpus._sources):
         share, passes = n_used / max(corpus.n_tokens, 1), n_used / max(n_held, 1)
-        yield (
-            f"source {position}",
-            f"{share:.1%} of tokens, {passes:,.2f} passes over its {n_held:,}",
-        )
+        use = f"{share:.1%} of tokens, {passes:,.2f} passes over its {n_held:,}"
+        yield f"source {position}", use
 
 # %% ../../nbs/corpus/12_core.ipynb #e82001e8
 def _optional_vocab(vocab: Iterable[str] | None) -> Vocab | None:
@@ -183,9 +181,8 @@ class TokenCorpus(View):
         drawn, order, used = mixture(corpora, weights, n_tokens, seed)
         chosen = [rows_at(own, picks) for own, picks in zip(rows, drawn, strict=True)]
         mixed = cls(contents, np.concatenate(chosen).take(order))
-        mixed._sources = [
-            (int(n), corpus.n_tokens) for n, corpus in zip(used, corpora, strict=True)
-        ]
+        held = [corpus.n_tokens for corpus in corpora]
+        mixed._sources = list(zip(used.tolist(), held, strict=True))
         return mixed
 
     def split(
@@ -209,9 +206,7 @@ class TokenCorpus(View):
     def save(self, path: str | os.PathLike) -> None:
         "Write a store, whole or not at all. It may replace another store, but nothing else."
         contents, fields = self._contents, self.fields
-        settings = (
-            contents.settings if contents.tokenizer is None else contents.tokenizer.settings()
-        )
+        settings = contents.tokenizer.settings() if contents.tokenizer else contents.settings
         with scratch_folder(as_folder(path)) as scratch:
             runs = runs_of(self, list(fields))
             write_store(scratch, runs, contents.types[None], self.vocab, settings, fields, self.eos)
@@ -222,7 +217,7 @@ class TokenCorpus(View):
         format: str = "megatron",  # Or "fairseq", or "nanogpt"
     ) -> None:
         "Write these documents' ids in another trainer's files, a little at a time."
-        export(self, None if self.vocab is None else len(self.vocab), as_folder(prefix), format)
+        export(self, as_folder(prefix), format)
 
     @property
     def tokenizer(self) -> Tokenize | None:

@@ -32,14 +32,16 @@ def _write_ids(stream: BinaryIO, view: View, dtype: np.dtype, format: str) -> No
         stream.write(ids.astype(dtype, copy=False).data)
 
 
-def export(view: View, vocab_size: int | None, prefix: Path, format: str) -> None:
+def export(view: View, prefix: Path, format: str) -> None:
     "The work of `TokenCorpus.export`. After an error, any earlier files are as they were."
     if format not in _WIDE_TYPES:
         raise ValueError(f'format={format!r} must be "megatron", "fairseq" or "nanogpt"')
     if view.fields:
         warnings.warn(f"only ids are exported, not the fields {list(view.fields)}", stacklevel=3)
-    if vocab_size is None:
+    if view.vocab is None:
         vocab_size = max((int(ids.max(initial=0)) + 1 for ids, _ in runs_of(view)), default=0)
+    else:
+        vocab_size = len(view.vocab)
     dtype = np.dtype("<u2" if vocab_size < _WIDE_FROM else _WIDE_TYPES[format])
     stem = str(prefix).removesuffix(".bin")
     with atomic_write(f"{stem}.bin") as stream:

@@ -45,16 +45,16 @@ def users_order(
     return order
 
 # %% ../../nbs/loaders/07_delivery.ipynb #0e0b8b6a
+def _has_effect(step: Transform) -> bool:
+    is_noop = type(step) is Transform and step.name == "noop"
+    return not is_noop and type(step) not in (ToTensor, Pad_Chunk)
+
+
 def user_transforms(transforms: Any) -> Pipeline:
     "The part of a loader's `after_item`, `before_batch` or `after_batch` that has an effect."
     pipeline = transforms if isinstance(transforms, Pipeline) else Pipeline(transforms)
     active = Pipeline(split_idx=pipeline.split_idx)
-    active.fs = pipeline.fs.filter(
-        lambda step: (
-            type(step) not in (ToTensor, Pad_Chunk)
-            and not (type(step) is Transform and step.name == "noop")
-        )
-    )
+    active.fs = pipeline.fs.filter(_has_effect)
     return active
 
 

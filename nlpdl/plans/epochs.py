@@ -133,9 +133,8 @@ def _cut_without_single_rows(widths: np.ndarray, budget: Budget) -> np.ndarray:
     if budget.max_tokens:
         widths = np.minimum(widths, max(budget.max_tokens // 2, 1))
     offsets = replace(budget, bs=budget.bs and max(budget.bs, 2)).cut(widths)
-    return (
-        np.delete(offsets, -2) if len(offsets) > 2 and offsets[-2] == len(widths) - 1 else offsets
-    )
+    ends_with_one = len(offsets) > 2 and offsets[-2] == len(widths) - 1
+    return np.delete(offsets, -2) if ends_with_one else offsets
 
 # %% ../../nbs/plans/06_epochs.ipynb #c2c055f0
 def _deal(

@@ -23,7 +23,6 @@ from fastai.learner import Learner, Metric, SkipToEpoch, _ConstantFunc
 from fastai.text.models.core import SentenceEncoder
 from fastai.torch_core import defaults, find_bs
 
-from .accumulation import reweigh
 from .dataloader import AdaptedLoader
 from nlpdl.loaders.adapter.merging import (
     from_all_ranks,
@@ -40,7 +39,7 @@ from nlpdl.loaders.adapter.ranks import (
     validation_loader,
 )
 from .repairs import repair_fastai
-from .weighting import count_targets, rescale_averages, without_filler
+from .weighting import count_targets, rescale_averages, reweigh, without_filler
 from ...plans.cursor import Cursor
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #784d9896
