@@ -10,8 +10,8 @@ import io
 import json
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor
-from contextlib import closing
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -42,25 +42,22 @@ from nlpdl.corpus.store import (
 )
 from ..io.columns import Skipped
 from ..io.sources import SourcePart, TextSource
-from ..parallel import worker_count
+from ..parallel import iter_chunks, worker_count
 from ..ragged import offsets_of
 from ..text import counting
 from ..text.engine.strings import as_strings
 from ..text.engine.table import Table
 from ..text.rules import SPECIAL_TOKENS
 from ..text.tokenize import Tokenize
-from ..text.tokens import TokenBatch, map_threads, slices
+from ..text.tokens import TokenBatch, slices
 from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, ranked, vocab_fields
 
 # %% ../../nbs/corpus/05_build.ipynb #fe36e121
-def _translate(table: np.ndarray, ids: np.ndarray, n_threads: int = 0) -> np.ndarray:
+def _translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     "`table[ids]`, in steps: numpy first widens its indices to int64, and those fit in the cache."
     result = np.empty(len(ids), table.dtype)
-
-    def fill(step: slice) -> None:
+    for step in slices(len(ids)):
         table.take(ids[step], out=result[step], mode="clip")  # Other modes copy the result
-
-    map_threads(fill, list(slices(len(ids))), min(n_threads, len(ids) // 2**20))
     return result
 
 
@@ -162,10 +159,17 @@ def _count(
 def _translated(
     blocks: Iterable[Block], spool: BinaryIO, final: np.ndarray, end: int | None, n_threads: int
 ) -> Iterator[Run]:
+    "Each block with its final ids. Threads work ahead, while the caller writes."
+
+    def finish(chunk: list[tuple[Block, bytes]]) -> Iterator[Run]:
+        for block, numbers in chunk:
+            table = final[np.frombuffer(numbers, np.int32)]
+            yield _ended(_translate(table, block.ids), block.lengths, end)
+
     spool.seek(0)
-    for block in blocks:
-        numbers = np.frombuffer(spool.read(4 * len(block.tokens)), np.int32)
-        yield _ended(_translate(final[numbers], block.ids, n_threads), block.lengths, end)
+    work = ((block, spool.read(4 * len(block.tokens))) for block in blocks)
+    with ThreadPoolExecutor(2) if n_threads > 1 else nullcontext() as threads:
+        yield from iter_chunks(finish, work, 0, chunk_size=1, executor=threads, progress=False)
 
 
 def _noting(items: Iterable[Any], seen: list[Any]) -> Iterator[Any]:

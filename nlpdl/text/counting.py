@@ -37,12 +37,14 @@ class _Worker:
         self.tok, self.engine, self.work = tok, tok.engine(), work
         self.n_workers, self.bar, self.lock = n_workers, bar, threading.Lock()
         self.unfinished: dict[int, int] = {}  # For each part handed out, the bytes from it on
-        self.is_stopped = False
+        self.n_waiting, self.is_stopped = 0, False  # Bytes that have yet to be handed out
 
     def hand_out(self, parts: Iterable[SourcePart], size: int) -> Iterator[SourcePart]:
         for part in parts:
-            self.unfinished[id(part)], size = size, size - part.size
+            self.unfinished[id(part)] = size
+            self.n_waiting = size = max(size - part.size, 0)
             yield part
+        self.n_waiting = 0
 
     def __call__(self, parts: list[SourcePart]) -> list[tuple[Any, Skipped, int]]:
         "The result of the work, what was skipped, and the bytes that the bar has yet to count."
@@ -56,7 +58,8 @@ class _Worker:
             for texts in part.batches(skipped):
                 if self.is_stopped:
                     raise CancelledError
-                n_threads = self.n_workers // max(len(self.unfinished), 1)
+                n_parts = len(self.unfinished) + round(self.n_waiting / max(part.size, 1))
+                n_threads = self.n_workers // max(n_parts, 1)
                 yield self.tok.batch(texts, n_threads, engine=self.engine)
                 uncounted -= self.advance(min(texts.nbytes, uncounted))
 

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..ragged import offsets_of
-from .engine.strings import as_strings
+from .engine.strings import as_strings, bytes_and_bounds, strings_between
 from .engine.table import Kernels, Table, intern
 from .rules import show_spaces
 
@@ -157,10 +156,18 @@ def merge_parts(parts: Sequence[Part], n_threads: int = 0) -> TokenBatch:
     return numbered(np.concatenate(ids), offsets, table.strings)
 
 # %% ../../nbs/text/03_tokens.ipynb #51b692e5
+def _with_spaces_shown(tokens: pa.Array) -> pa.Array:
+    data, bounds = bytes_and_bounds(tokens)
+    spaces, (*first_bytes, last_byte) = np.flatnonzero(data == ord(" ")), "▁".encode()
+    data = np.insert(data, spaces.repeat(2), np.tile(first_bytes, len(spaces)))
+    data[data == ord(" ")] = last_byte
+    return strings_between(data, bounds + 2 * np.searchsorted(spaces, bounds))
+
+
 def map_tokens(batch: TokenBatch, rule: Callable[[str], str]) -> TokenBatch:
     "`batch` with `rule` applied to every token."
-    if rule is show_spaces and not pc.any(pc.match_substring(batch.strings, "▁")).as_py():
-        shown = pc.replace_substring(batch.strings, " ", "▁")  # So no two tokens become one
+    if rule is show_spaces and "▁".encode() not in bytes_and_bounds(batch.strings)[0].tobytes():
+        shown = _with_spaces_shown(batch.strings)  # No two tokens become one
         return TokenBatch(batch.ids, batch.offsets, shown, batch.counts)
     tokens = list(map(rule, batch.tokens))
     if len(set(tokens)) == len(tokens):

@@ -6,6 +6,8 @@
 __all__ = ['cut_words', 'Answers', 'blocks_of', 'Engine']
 
 # %% ../../../nbs/text/engine/04_core.ipynb #2e65b666
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -16,7 +18,7 @@ import pyarrow as pa
 
 from ...ragged import join_ranges, offsets_of
 from .strings import as_strings, bytes_and_bounds, strings_between
-from .table import Growing, Kernels, Table, resolved
+from .table import Growing, Kernels, Table
 from ..tokens import TokenBatch, map_threads, numbered, slices
 
 # %% ../../../nbs/text/engine/04_core.ipynb #54970e93
@@ -28,7 +30,7 @@ def cut_words(
     "The words of all the texts, which share their bytes."
     data, text_bounds = bytes_and_bounds(texts)
     if Kernels.loops:
-        bounds = np.empty(np.count_nonzero(data == ord(" ")) + len(text_bounds), np.int64)
+        bounds = np.empty(len(data) // 2 + len(text_bounds), np.int64)  # Unused pages cost nothing
         offsets, glue_bytes = np.empty_like(text_bounds), np.frombuffer(glue, np.uint8)
         Kernels.loops.cut(data, text_bounds, glue_bytes, int(space_trails), bounds, offsets)
         return strings_between(data, bounds[: offsets[-1] + 1]), offsets
@@ -60,19 +62,20 @@ _USUAL_LINKS = np.array([[False, True], [True, True]])
 
 
 def _linked(words: np.ndarray, edges: np.ndarray, links: np.ndarray) -> np.ndarray:
-    "Which words are linked to the one before. `edges` has each distinct word's classes and keys."
-    marks = np.zeros(len(words), bool)
+    "Where a word is linked to the one before. `edges` has each distinct word's classes and keys."
     if Kernels.loops:
-        Kernels.loops.mark_links(words, edges, links, marks)
-        return marks
+        found = np.empty(len(words), np.int64)
+        return found[: Kernels.loops.find_links(words, edges, links, found)]
+    marks = np.zeros(len(words), bool)
     for where in slices(len(words) - 1):
         heads, tails, first_keys, last_keys = edges.take(words[where.start : where.stop + 1], 0).T
         marks[1:][where] = links.take(tails[:-1] * np.intp(links.shape[1]) + heads[1:])
         marks[1:][where] |= (first_keys[1:] == last_keys[:-1]) & (first_keys[1:] > 0)
-    return marks
+    return np.flatnonzero(marks)
 
 # %% ../../../nbs/text/engine/04_core.ipynb #fe9430ee
 _NOTHING = 0  # The number of a word without tokens, which no text holds
+_QUESTION = 2**16  # Words
 
 
 class _Memory:
@@ -84,8 +87,8 @@ class _Memory:
         self.words, self.tokens, self._answer = Table(), Table(), answer
         self.links = links
         self.tokens.append(first_tokens)
-        self._turn: Future[None] = Future()  # Done when the latest words have their answers
-        self._turn.set_result(None)
+        self._unasked: deque[tuple[pa.Array, Future[Answers]]] = deque()
+        self._unlearned, self._learning = self._unasked.copy(), threading.Lock()
         self.words.append(strings_between(np.array([0xFF], np.uint8), np.arange(2)))
         self.ids, self.starts = Growing(np.empty(0, np.int32)), Growing(np.zeros(2, np.int64))
         self.edges = Growing(np.zeros((1, 4), np.uint16))
@@ -97,22 +100,32 @@ class _Memory:
 
     def number(self, words: pa.Array) -> np.ndarray:
         "The number of each word, after asking about those that are new."
-        searched, (numbers, new) = len(self.words), self.words.search(words)
-        turn: Future[None] = Future()
-        try:
-            with self.words.lock:
-                previous, self._turn, first = self._turn, turn, len(self.words)
-                new_numbers = self.words.number(new, searched)
-                own = self.words.strings[first:]
-            answers = self._answer(own) if len(own) else None
-            previous.result()
-            if answers:
-                self._learn(own, answers)
-        except BaseException as error:
-            turn.set_exception(error)
-            raise
-        turn.set_result(None)
-        return resolved(numbers, new_numbers)
+        searched, found = len(self.words), self.words.search(words)
+        with self.words.lock:
+            first, new_numbers = len(self.words), self.words.number(found.new, searched)
+            known = self.words.strings
+            for start in range(first, len(known), _QUESTION):
+                self._unlearned.append((known[start : start + _QUESTION], Future()))
+                self._unasked.append(self._unlearned[-1])
+        self._ask()
+        with self._learning:
+            while len(self.edges.values) < len(known):
+                asked, answers = self._unlearned[0]
+                self._learn(asked, answers.result())
+                self._unlearned.popleft()
+        return found.resolved(new_numbers)
+
+    def _ask(self) -> None:
+        while True:
+            try:
+                words, answers = self._unasked.popleft()
+            except IndexError:
+                return
+            try:
+                answers.set_result(self._answer(words))
+            except BaseException as error:
+                answers.set_exception(error)
+                raise
 
     def _learn(self, words: pa.Array, answers: Answers) -> None:
         ids, lengths = answers[:2]
@@ -219,20 +232,16 @@ class Engine:
     ) -> None:
         "Give the first word of each stretch the stretch's number, and the others `_NOTHING`."
         data, bounds = bytes_and_bounds(words)
-        is_linked = partial(_linked, links=memory.links)
-        is_first = np.zeros(len(words) + 1, bool)
-        is_first[offsets] = True
-        followers, found = (
-            np.empty(0, np.int64),
-            np.flatnonzero(is_linked(numbers, memory.edges.values)),
-        )
-        while len(found := found[~is_first[found]]):
-            followers = np.union1d(followers, found)
+        linked = partial(_linked, links=memory.links)
+        followers, found = np.empty(0, np.int64), linked(numbers, memory.edges.values)
+        while len(found := found[offsets[np.searchsorted(offsets, found)] != found]):
+            followers = np.sort(np.append(followers, found))
             firsts = followers[np.diff(followers, prepend=-1) > 1] - 1
             lasts = followers[np.diff(followers, append=len(words) + 1) > 1]
             joins = np.column_stack([firsts, lasts + 1]).ravel()
             stretches = strings_between(data, bounds[joins]).take(np.arange(0, len(joins), 2))
             numbers[firsts] = numbers[lasts] = memory.number(stretches)
             pairs = numbers.take(np.column_stack([joins - 1, joins]).ravel(), mode="clip")
-            found = joins[is_linked(pairs, memory.edges.values)[1::2]]
+            found = linked(pairs, memory.edges.values)
+            found = joins[found[found % 2 == 1] // 2]
         numbers[followers] = _NOTHING
