@@ -21,7 +21,8 @@ from ..engine.core import Answers, Engine
 from ..engine.strings import bytes_and_bounds, strings_between
 from .backends import Backend
 from .definitions import Part, cuts_at_punctuation, separator_for
-from .subwords import Rows, chosen, flatten, interleave, matches, with_edges
+from .subwords import chosen, flatten, interleave, matches, with_edges
+from ..tokens import Rows
 from ..vocab import Vocab
 
 # %% ../../../nbs/text/splitters/08_asking.ipynb #31789007

@@ -24,7 +24,6 @@ from ..special import Roles
 from .base import Options, is_named
 from nlpdl.text.splitters.subwords import (
     GLUE,
-    Rows,
     SubwordSplitter,
     are_solid,
     chosen,
@@ -33,7 +32,7 @@ from nlpdl.text.splitters.subwords import (
     with_edges,
 )
 from .ties import Ties
-from ..tokens import TokenBatch
+from ..tokens import Rows, TokenBatch, with_rows
 from ..vocab import Vocab, id_type
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #55cf0478
@@ -144,8 +143,8 @@ class _Shortcut:
         ids, lengths = rows
         if is_doubtful.any():
             whole = self._splitter.batch(chosen(texts, is_doubtful), n_threads)
-            sure = ids[~is_doubtful.repeat(lengths)], lengths[~is_doubtful]
-            ids, lengths = interleave(is_doubtful, (whole.ids, np.diff(whole.offsets)), sure)
+            places = np.flatnonzero(is_doubtful)
+            ids, lengths = with_rows(rows, places, (whole.ids, np.diff(whole.offsets)))
         return TokenBatch(ids.astype(id_type(len(vocab)), copy=False), offsets_of(lengths), vocab)
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #a8a95bd2

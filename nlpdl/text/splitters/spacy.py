@@ -44,19 +44,9 @@ from nlpdl.text.rules import (
 )
 from .base import Options, Splitter
 from .simple import SegmenterSplitter
-from ..tokens import Part, part_from_lists
+from ..tokens import part_from_lists, with_rows
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #0196f332
-def _with_rows(part: Part, rows: np.ndarray, new: Part) -> Part:
-    "`part`, with the texts of `new` in these rows."
-    lengths = np.concatenate([part.lengths, new.lengths])
-    ids = np.concatenate([part.ids, new.ids + len(part.tokens)])
-    order = np.arange(len(part.lengths))
-    order[rows] = len(order) + np.arange(len(rows))
-    ids = pa.LargeListArray.from_arrays(offsets_of(lengths), ids).take(order).values.to_numpy()
-    return Part(ids, lengths[order], pa.concat_arrays([part.tokens, new.tokens]))
-
-
 def _tokenize(words: pa.Array, language: Language, has_rules: bool) -> Answers:
     pieces, offsets = cut_pieces(words)
     strings, sizes = split_pieces(lower(pieces) if has_rules else pieces, language)
@@ -69,14 +59,18 @@ def _tokenize(words: pa.Array, language: Language, has_rules: bool) -> Answers:
 
     ids = np.insert(ids, bounds[:-1][is_marked], len(tokens) + markers[is_marked] - 1)
     tokens = pa.concat_arrays([tokens, as_strings([TK_UP, TK_MAJ])])
-    part = Part(ids, np.diff(offsets_of(sizes + is_marked)[offsets]), tokens)
+    lengths = np.diff(offsets_of(sizes + is_marked)[offsets])
 
     is_linked = language.links.matrix[tails, heads]
     is_linked[offsets] = False
     rows = np.unique(np.searchsorted(offsets, np.flatnonzero(is_linked)) - 1)
     texts = words.take(rows).to_pylist()
-    whole = language.split_each(list(map(mark_case, texts)) if has_rules else texts)
-    ids, lengths, tokens = _with_rows(part, rows, part_from_lists(whole)) if whole else part
+    if texts:
+        whole = part_from_lists(
+            language.split_each([*map(mark_case, texts)] if has_rules else texts)
+        )
+        ids, lengths = with_rows((ids, lengths), rows, (whole.ids + len(tokens), whole.lengths))
+        tokens = pa.concat_arrays([tokens, whole.tokens])
     keys = np.pad(piece_keys(pieces), 1) if has_rules else np.zeros(len(pieces) + 2, np.uint16)
     firsts, ends = offsets[:-1], offsets[1:]
     return Answers(ids, lengths, heads[firsts], tails[ends], keys[firsts + 1], keys[ends], tokens)

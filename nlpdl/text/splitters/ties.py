@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from ...kernels import compiled
 from ...ragged import offsets_of
 from ..engine.strings import as_strings, bytes_and_bounds
-from .subwords import Rows
+from ..tokens import Rows
 
 # %% ../../../nbs/text/splitters/10_ties.ipynb #7ad39279
 _PRIME, _SPREAD = np.uint64(0x100000001B3), np.uint64(0x9E3779B97F4A7C15)
@@ -26,13 +26,15 @@ def _fill_table(data: Any, bounds: Any, scores: Any, keys: Any, values: Any) -> 
         key = np.uint64(1)
         for position in range(bounds[piece], bounds[piece + 1]):
             key = (key * _PRIME) ^ np.uint64(data[position])
-        slot = np.int64(key * _SPREAD >> np.uint64(32)) & (len(keys) - 1)
-        while keys[slot] != 0 and keys[slot] != key:
-            slot = (slot + 1) & (len(keys) - 1)
-        keys[slot], values[slot] = key, scores[piece]
+            slot = np.int64(key * _SPREAD >> np.uint64(32)) & (len(keys) - 1)
+            while keys[slot] != 0 and keys[slot] != key:
+                slot = (slot + 1) & (len(keys) - 1)
+            keys[slot] = key
+            if position == bounds[piece + 1] - 1:
+                values[slot] = scores[piece]
 
 # %% ../../../nbs/text/splitters/10_ties.ipynb #9d609db6
-def _find_leads(data: Any, bounds: Any, keys: Any, values: Any, longest: int, leads: Any) -> None:
+def _find_leads(data: Any, bounds: Any, keys: Any, values: Any, leads: Any) -> None:
     "Keep the two best scores of the cuts up to each byte of a word."
     best, second = np.empty(len(data) + 1), np.empty(len(data) + 1)
     for word in range(len(leads)):
@@ -43,15 +45,16 @@ def _find_leads(data: Any, bounds: Any, keys: Any, values: Any, longest: int, le
             if best[start] == -np.inf:
                 continue
             key = np.uint64(1)
-            for stop in range(start + 1, min(start + longest, size) + 1):
+            for stop in range(start + 1, size + 1):
                 key = (key * _PRIME) ^ np.uint64(data[first + stop - 1])
                 slot = np.int64(key * _SPREAD >> np.uint64(32)) & (len(keys) - 1)
                 while keys[slot] != 0 and keys[slot] != key:
                     slot = (slot + 1) & (len(keys) - 1)
-                if keys[slot] != 0:
-                    score, runner_up = best[start] + values[slot], second[start] + values[slot]
-                    second[stop] = max(second[stop], runner_up, min(best[stop], score))
-                    best[stop] = max(best[stop], score)
+                if keys[slot] == 0:
+                    break
+                score, runner_up = best[start] + values[slot], second[start] + values[slot]
+                second[stop] = max(second[stop], runner_up, min(best[stop], score))
+                best[stop] = max(best[stop], score)
         leads[word] = best[size] - second[size]
 
 # %% ../../../nbs/text/splitters/10_ties.ipynb #b06655d7
@@ -94,8 +97,8 @@ class Ties:
         self._costs = np.concatenate([costs, [penalty], np.zeros(_N_LEVELS)])
         self._limits = np.append(np.inf, 2.0 ** np.arange(_N_LEVELS))
         data, bounds = bytes_and_bounds(self._spellings)
-        size, self._longest = 4 << len(spellings).bit_length(), int(np.diff(bounds).max())
-        self._table = np.zeros(size, np.uint64), np.zeros(size, np.float32)
+        size = 1 << (len(data) + len(spellings)).bit_length()
+        self._table = np.zeros(size, np.uint64), np.full(size, -np.inf, np.float32)
         compiled(_fill_table)(data, bounds, scores, *self._table)
 
     def mark(
@@ -129,7 +132,7 @@ class Ties:
     def _capacities(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         data, bounds = bytes_and_bounds(self._spellings.take(ids))
         bounds, leads = bounds[offsets], np.empty(len(offsets) - 1)
-        compiled(_find_leads)(data, bounds, *self._table, self._longest, leads)
+        compiled(_find_leads)(data, bounds, *self._table, leads)
         return np.maximum(leads * 2**23 / np.maximum(np.diff(bounds), 1), 1)
 
     def unmark(
