@@ -100,9 +100,9 @@ class _Memory:
 
     def number(self, words: pa.Array) -> np.ndarray:
         "The number of each word, after asking about those that are new."
-        searched, found = len(self.words), self.words.search(words)
+        found = self.words.search(words)
         with self.words.lock:
-            first, new_numbers = len(self.words), self.words.number(found.new, searched)
+            first, numbers = len(self.words), self.words.add(found)
             known = self.words.strings
             for start in range(first, len(known), _QUESTION):
                 self._unlearned.append((known[start : start + _QUESTION], Future()))
@@ -113,7 +113,7 @@ class _Memory:
                 asked, answers = self._unlearned[0]
                 self._learn(asked, answers.result())
                 self._unlearned.popleft()
-        return found.resolved(new_numbers)
+        return numbers
 
     def _ask(self) -> None:
         while True:

@@ -96,6 +96,16 @@ class Growing:
         self.values = self.room[:stop]
 
 # %% ../../../nbs/text/engine/03_table.ipynb #a6aa04e0
+def _places_in(strings: pa.Array, distinct: pa.Array) -> np.ndarray:
+    "The first place of each of `distinct` among `strings`, or -1. Arrow indexes the shorter array."
+    if len(strings) <= len(distinct):
+        return pc.index_in(distinct, strings).fill_null(-1).to_numpy().copy()
+    rows = pc.index_in(strings, distinct).fill_null(-1).to_numpy()
+    found, places = np.flatnonzero(rows >= 0)[::-1], np.full(len(distinct), -1, np.int32)
+    places[rows[found]] = found
+    return places
+
+
 class Found(NamedTuple):
     "The result of a search."
 
@@ -103,6 +113,7 @@ class Found(NamedTuple):
     missing: np.ndarray  # The rows with -1
     new: pa.Array  # The distinct strings of those rows
     places: np.ndarray  # Of each of those rows, in `new`
+    n_known: int  # The strings that the table had before the search
 
     def resolved(self, new_numbers: np.ndarray) -> np.ndarray:
         "`numbers`, once the new strings have theirs."
@@ -156,25 +167,32 @@ class Table:
         start: int = 0,  # None of them has a lower number, which spares Arrow some work
     ) -> Found:
         "Look for each of `strings`."
+        n_known = len(self)
         if Kernels.loops:
             numbers, missing = _search(strings, self._indexed(), adds=False)
             places, new = intern(strings if len(missing) == len(strings) else strings.take(missing))
-            return Found(numbers, missing, new, places)
+            return Found(numbers, missing, new, places, n_known)
         ids, distinct = intern(strings)
         Kernels.count(len(bytes_and_bounds(strings)[0]) + len(self) - start)
-        places = pc.index_in(self.strings[start:], distinct).fill_null(-1).to_numpy()
-        found, known = np.flatnonzero(places >= 0)[::-1], np.full(len(distinct), -1, np.int32)
-        known[places[found]] = found + start
+        known = _places_in(self.strings[start:], distinct)
+        known[known >= 0] += start
         missing = np.flatnonzero((numbers := known.take(ids)) < 0)
         new_places = np.cumsum(known < 0, dtype=np.int32) - 1
-        return Found(numbers, missing, distinct.filter(known < 0), new_places[ids[missing]])
+        places, new = new_places[ids[missing]], distinct.filter(known < 0)
+        return Found(numbers, missing, new, places, n_known)
 
     def find(self, strings: pa.Array) -> np.ndarray:
         "The number of each of `strings`, or -1."
         return self.search(strings).numbers
 
-    def number(self, strings: pa.Array, start: int = 0) -> np.ndarray:
+    def number(self, strings: pa.Array) -> np.ndarray:
         "The number of each of `strings`. New ones are added, in order of first appearance."
         with self.lock:
-            found = self.search(strings, start)
-            return found.resolved(self.append(found.new))
+            return self.add(self.search(strings))
+
+    def add(self, found: Found) -> np.ndarray:
+        "The same, for strings that were searched for earlier, and perhaps without the lock."
+        with self.lock:
+            if len(self) == found.n_known:
+                return found.resolved(self.append(found.new))
+            return found.resolved(self.add(self.search(found.new, found.n_known)))
