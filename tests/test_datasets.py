@@ -332,3 +332,15 @@ def test_a_text_whose_target_is_ignored_has_no_class_and_counts_for_nothing():
     learn.metrics = TokenAccuracy()
     labelled = TextDataLoaders.from_corpus(corpus, corpus[[0, 2, 3]], labels, [1, 0, 1], bs=4)
     assert list(learn.validate()) == pytest.approx(list(learn.validate(dl=labelled.valid)))
+
+
+def test_a_batch_without_any_target_leaves_the_training_loss_a_number():
+    corpus = TokenCorpus.from_texts(["a b"] * 8, min_freq=1)
+    labels = [0, 1] + [-100] * 6
+    learn = tiny_classifier(TextDataLoaders.from_corpus(corpus, corpus, labels, labels, bs=2))
+    learn.fit(1)
+    assert np.isfinite(learn.recorder.values[0]).all()
+
+
+def test_ids_may_be_an_arrow_array():
+    assert items_of(as_dataset(pa.array([[3, 4], [5]]), [0, 1])) == [([3, 4], 0), ([5], 1)]

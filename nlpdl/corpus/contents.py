@@ -237,6 +237,7 @@ def _id_array(doc: Any, row: int) -> np.ndarray:
 
 def flatten(docs: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
     "The values of some lists, arrays or tensors end to end, and the length of each, as int64."
+    docs = docs.to_pandas() if hasattr(docs, "to_pandas") else docs  # Arrow's rows are no arrays.
     arrays = [_id_array(doc, row) for row, doc in enumerate(docs)]
     values = np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64, casting="unsafe")
     return values, np.fromiter(map(len, arrays), np.int64, len(arrays))

@@ -179,9 +179,11 @@ class NlpdlCallback(Callback):
                 reweigh(self.learn, accumulation, shared=is_shared(self._loader))
 
     def after_batch(self) -> None:
-        if not (metrics := self._averaged()) or not self.yb or not torch.is_tensor(self.yb[0]):
+        if self._loader is None or not self.yb or not torch.is_tensor(self.yb[0]):
             return
-        targets, loss = self.yb[0], self.loss
+        targets, loss, metrics = self.yb[0], vars(self.learn).get("loss"), self._averaged()
+        if loss is None or not (metrics or loss.isnan().any()):
+            return
         counts = count_targets(targets, self.loss_func)
         if not (n_targets := int(counts.sum())):
             self.learn.loss = torch.zeros_like(loss)  # It is NaN, which no small weight would hide.
