@@ -88,7 +88,8 @@ def run() -> Iterator[Result]:
     yield in_new_process(compare, "SentencePiece", "sentencepiece")
     with TemporaryDirectory() as folder:
         large = write_large_text(Path(folder, "large.txt"))
-        yield in_new_process(compare, "GPT-2", CLASSIC, large)
+        for model in ("GPT-2", "BERT", "T5"):
+            yield in_new_process(compare, model, CLASSIC, large)
         yield in_new_process(compare, "SentencePiece", "sentencepiece", large)
     if os.environ.get("NLPDL_TOKENIZERS_1"):
         yield in_new_process(compare, "GPT-2", COMPILED)

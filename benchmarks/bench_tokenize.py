@@ -1,8 +1,8 @@
 """Tokenizing.
 
-Each timing is of one call in a new process, after its imports. With the kernels loaded, spaCy's
-tokenizer is built too, as it is for fastai. fastai uses both cores on every fourth review, and
-gives the same tokens. The large file is IMDB ten times, with 3.5 times the distinct words.
+Each figure is the median of three calls, each in a new process and after its imports. With the
+kernels loaded, spaCy's tokenizer is built too, as it is for fastai. fastai uses both cores on every
+fourth review. The large file is IMDB ten times, with 3.5 times the distinct words.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from benchmarks.harness import (
     imdb_texts,
     in_new_process,
     measure,
+    medians,
     megabytes,
     require_equal,
 )
@@ -85,25 +86,32 @@ def count_in_a_loop(path: Path) -> tuple[Usage, str]:
     return usage, digest(ranked)
 
 
+def one_round(texts: list[str], tokens: str, path: Path) -> list[Result]:
+    theirs, their_tokens = in_new_process(fastai_sample)
+    require_equal(tokens, their_tokens, "tokens of IMDB")
+    warm, new = (
+        megabytes(texts) / in_new_process(reviews_to_corpus, x).seconds for x in (True, False)
+    )
+    (two, ids), (one, same_ids) = (in_new_process(file_to_store, path, n) for n in (2, 0))
+    require_equal(ids, same_ids, "stores built by two threads and by one")
+    (ours, counts), (loop, same) = (in_new_process(f, path) for f in (build_vocab, count_in_a_loop))
+    require_equal(counts, same, "counts of words")
+    rate = path.stat().st_size / 1e6 / two.seconds
+    return [
+        Result("IMDB, 33 MB, kernels loaded", warm, "MB/s", "fastai", theirs),
+        Result("IMDB, 33 MB, new process", new, "MB/s", "fastai", theirs),
+        Result("330 MB file to a store", rate, "MB/s", "fastai", theirs),
+        Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds),
+        Result("The same, peak added memory", two.added_mb, "MB"),
+        Result("`Vocab.build`, 330 MB", ours.seconds, "s", "a `Counter` loop", loop.seconds),
+    ]
+
+
 def run() -> Iterator[Result]:
     from nlpdl import Tokenize
 
     texts = imdb_texts()
-    theirs, their_tokens = in_new_process(fastai_sample)
-    require_equal(digest(Tokenize().batch(texts)[SAMPLE]), their_tokens, "tokens of IMDB")
-    for task, is_warm in [("kernels loaded", True), ("new process", False)]:
-        rate = megabytes(texts) / in_new_process(reviews_to_corpus, is_warm).seconds
-        yield Result(f"IMDB, 33 MB, {task}", rate, "MB/s", "fastai", theirs)
-
+    tokens = digest(Tokenize().batch(texts)[SAMPLE])
     with tempfile.TemporaryDirectory() as folder:
         path = write_large_text(Path(folder, "large.txt"))
-        size = path.stat().st_size / 1e6
-        (two, ids), (one, same_ids) = (in_new_process(file_to_store, path, n) for n in (2, 0))
-        require_equal(ids, same_ids, "stores built by two threads and by one")
-        yield Result("330 MB file to a store", size / two.seconds, "MB/s", "fastai", theirs)
-        yield Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds)
-        yield Result("The same, peak added memory", two.added_mb, "MB")
-        ours, counts = in_new_process(build_vocab, path)
-        loop, same = in_new_process(count_in_a_loop, path)
-        require_equal(counts, same, "counts of words")
-        yield Result("`Vocab.build`, 330 MB", ours.seconds, "s", "a `Counter` loop", loop.seconds)
+        yield from medians(lambda: one_round(texts, tokens, path))

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeVar
 
 import psutil
@@ -67,6 +68,13 @@ def best_time(work: Callable[[], object], repeats: int = 3) -> float:
         work()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def medians(one_round: Callable[[], list[Result]], n_rounds: int = 3) -> Iterator[Result]:
+    "Each row's median over some rounds, for nlpdl and its peer alike."
+    for rows in zip(*(one_round() for _ in range(n_rounds)), strict=True):
+        theirs = median(row.peer_value for row in rows) if rows[0].peer else None
+        yield replace(rows[0], value=median(row.value for row in rows), peer_value=theirs)
 
 
 def _heap_mb() -> float:

@@ -868,6 +868,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'nlpdl.io.sources.ValueSource.size': ('io/sources.html#valuesource.size', 'nlpdl/io/sources.py'),
                                   'nlpdl.io.sources._files_key': ('io/sources.html#_files_key', 'nlpdl/io/sources.py'),
                                   'nlpdl.io.sources._is_column': ('io/sources.html#_is_column', 'nlpdl/io/sources.py'),
+                                  'nlpdl.io.sources._joined': ('io/sources.html#_joined', 'nlpdl/io/sources.py'),
                                   'nlpdl.io.sources._runs': ('io/sources.html#_runs', 'nlpdl/io/sources.py'),
                                   'nlpdl.io.sources._size_of': ('io/sources.html#_size_of', 'nlpdl/io/sources.py'),
                                   'nlpdl.io.sources._slice': ('io/sources.html#_slice', 'nlpdl/io/sources.py'),

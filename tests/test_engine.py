@@ -77,6 +77,15 @@ def test_a_table_finds_the_first_of_equal_strings(form):
     known = table.Table()
     known.append(as_strings(["a", "b", "a", "c"]))
     assert known.find(as_strings(["c", "a", "d"])).tolist() == [3, 0, -1]
+    assert known.find(as_strings(list("cadefb"))).tolist() == [3, 0, -1, -1, -1, 1]
+
+
+def test_strings_added_since_a_search_are_not_added_again(form):
+    known = table.Table()
+    found = known.search(as_strings(["a", "b", "a", "c"]))
+    known.number(as_strings(["d", "b"]))
+    assert known.add(found).tolist() == [2, 1, 2, 3]
+    assert known.strings.to_pylist() == ["d", "b", "a", "c"]
 
 
 def as_bytes(words):
@@ -133,7 +142,8 @@ def test_tokens_are_numbered_by_first_appearance_whatever_the_table_holds(form):
     assert (batch.ids.tolist(), batch.offsets.tolist()) == ([0, 1, 0, 2, 3], [0, 3, 3, 5])
 
 
-def test_threads_ask_about_each_word_once(form):
+def test_threads_ask_about_each_word_once(form, monkeypatch):
+    monkeypatch.setattr(core, "_QUESTION", 100)
     asked, rng = [], random.Random(0)
 
     def answer(words):
@@ -149,6 +159,20 @@ def test_threads_ask_about_each_word_once(form):
         batches = list(threads.map(lambda text: engine.batch(as_strings([text])), texts))
     assert [batch.ids.tobytes().decode() for batch in batches] == texts
     assert len(asked) == len(set(asked))
+
+
+def test_a_thread_that_needs_answers_helps_to_get_them(form, monkeypatch):
+    monkeypatch.setattr(core, "_QUESTION", 2)
+    both_are_asking, text = threading.Barrier(2, timeout=60), "a c d e"
+
+    def answer(words):
+        both_are_asking.wait()
+        return as_bytes(words)
+
+    engine = Engine(answer, range(256))
+    with ThreadPoolExecutor(2) as threads:
+        batches = list(threads.map(engine.batch, [as_strings([text])] * 2))
+    assert [batch.ids.tobytes().decode() for batch in batches] == [text] * 2
 
 
 def test_an_error_on_one_thread_ends_those_that_wait_for_it():

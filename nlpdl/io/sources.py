@@ -52,6 +52,14 @@ def _runs(items: Iterable, n_bytes: int) -> Iterator[list]:
         yield run
 
 
+def _joined(arrays: Iterable[pa.Array], n_bytes: int) -> Iterator[pa.Array]:
+    "Copies of about `n_bytes`, with the arrays that they came from freed."
+    for run in _runs(arrays, n_bytes):
+        strings = pa.concat_arrays(run)
+        run.clear()
+        yield strings
+
+
 def _texts_key(arrays: Iterable[pa.Array]) -> str:
     "A hash of the texts, however they are divided among the arrays."
     sizes, data = hashlib.sha256(), hashlib.sha256()
@@ -105,7 +113,7 @@ class SourcePart:
     def batches(self, skipped: Skipped) -> Iterator[pa.LargeStringArray]:
         "Valid texts, in arrays of about `n_bytes`. `skipped` is told of the rows left out."
         if isinstance(self.content, list):
-            return map(pa.concat_arrays, _runs(self._read(skipped), self.n_bytes))
+            return _joined(self._read(skipped), self.n_bytes)
         return iter([self.content])
 
 
@@ -240,9 +248,7 @@ class ValueSource(TextSource):
 
     def parts(self, n_bytes: int) -> Iterator[SourcePart]:
         skipped, step = Skipped(), min(whole_number("n_bytes", n_bytes), 2**18)
-        for run in _runs(self._arrays(step, self._options, skipped), n_bytes):
-            strings = pa.concat_arrays(run)  # A copy: a slice would be pickled with all its array
-            run.clear()
+        for strings in _joined(self._arrays(step, self._options, skipped), n_bytes):
             yield SourcePart(strings, _size_of(strings), n_bytes)
         skipped.warn()
 

@@ -79,7 +79,7 @@ def _remote_worker(tok: Tokenize, work: Work) -> _Worker:
     return _Worker(deepcopy(tok), work, 0, None)  # A user's tokenizer may not be safe to share
 
 # %% ../../nbs/text/08_counting.ipynb #f99090c5
-PART_BYTES = 2**24  # Bounds the memory that a thread takes
+PART_BYTES = 14 * 2**20  # Bounds the memory that a thread takes
 
 
 def _part_bytes(size: int | None, tok: Tokenize, executor: Executor | None) -> int:

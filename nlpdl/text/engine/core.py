@@ -34,13 +34,15 @@ def cut_words(
         offsets, glue_bytes = np.empty_like(text_bounds), np.frombuffer(glue, np.uint8)
         Kernels.loops.cut(data, text_bounds, glue_bytes, int(space_trails), bounds, offsets)
         return strings_between(data, bounds[: offsets[-1] + 1]), offsets
-    solid = data > ord(" ")
-    for byte in glue:
-        solid &= data != byte
     lone = np.zeros(len(data) + 1, bool)
-    lone[1:-2] = solid[:-2] & (data[1:-1] == ord(" ")) & solid[2:]
+    for where in slices(len(data) - 2):
+        solid = (some := data[where.start : where.stop + 2]) > ord(" ")
+        for byte in glue:
+            solid &= some != byte
+        lone[1:][where] = solid[:-2] & (some[1:-1] == ord(" ")) & solid[2:]
     lone[text_bounds] = lone[text_bounds - 1] = False
-    cuts = np.flatnonzero(lone) + space_trails
+    cuts = np.flatnonzero(lone)
+    cuts += space_trails
     earlier = np.searchsorted(cuts, text_bounds)
     bounds = np.insert(cuts, earlier, text_bounds)
     return strings_between(data, bounds), earlier + np.arange(len(earlier))
@@ -64,7 +66,7 @@ _USUAL_LINKS = np.array([[False, True], [True, True]])
 def _linked(words: np.ndarray, edges: np.ndarray, links: np.ndarray) -> np.ndarray:
     "Where a word is linked to the one before. `edges` has each distinct word's classes and keys."
     if Kernels.loops:
-        found = np.empty(len(words), np.int64)
+        found = np.empty(len(words), np.int32)
         return found[: Kernels.loops.find_links(words, edges, links, found)]
     marks = np.zeros(len(words), bool)
     for where in slices(len(words) - 1):
@@ -225,6 +227,7 @@ class Engine:
         numbers = memory.number(words)
         if memory.edges.values.any():
             self._join_linked(memory, words, offsets, numbers)
+        del words  # Their bounds take as much memory as the ids will
         return _gather(memory, numbers, offsets, np.array(list(map(len, self._affixes))))
 
     def _join_linked(

@@ -169,7 +169,7 @@ _BLOCK = 256
 _INDEX = uint64[::1], types.uint32[::1], uint64
 
 
-@_kernel(_BYTES, _BOUNDS, _BYTES, _BOUNDS, *_INDEX, _FLAG, _OUT32, _OUT64)
+@_kernel(_BYTES, _BOUNDS, _BYTES, _BOUNDS, *_INDEX, _FLAG, _OUT32, _OUT32)
 def search(
     data: Any,
     bounds: Any,
@@ -224,7 +224,7 @@ def search(
     return n_missing
 
 # %% ../../../nbs/text/engine/02_loops.ipynb #036fb0eb
-@_kernel(_NUMBERS, _array(types.uint16, 2), _array(types.boolean, 2), _OUT64)
+@_kernel(_NUMBERS, _array(types.uint16, 2), _array(types.boolean, 2), _OUT32)
 def find_links(words: Any, edges: Any, links: Any, found: Any) -> int:
     "Write the position of each word that is linked to the one before, and count those."
     n_found, tail, last_key = 0, uint64(0), uint64(0)

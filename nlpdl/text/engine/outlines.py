@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...ragged import offsets_of
+from ...ragged import join_ranges, offsets_of
 from .language import Language
 from nlpdl.text.engine.strings import (
     as_strings,
@@ -84,7 +84,7 @@ def _find_spans(data: np.ndarray, string_bounds: np.ndarray) -> _Spans:
 
 # %% ../../../nbs/text/engine/06_outlines.ipynb #8683b8e3
 class _Names(NamedTuple):
-    "The runs of special cases. Tables are `[run, byte]`, with a last row for all other spans."
+    "The runs of special cases. Tables are `[run, byte]`."
 
     runs: pa.Array
     before: np.ndarray  # Whether a run has to stay as it is after this byte
@@ -98,7 +98,7 @@ def _find_names(language: Language) -> _Names:
     spans = _find_spans(data, string_bounds)
     is_run = spans.classes > 0
     numbers, runs = intern(strings_between(data, spans.bounds).filter(is_run))
-    before, after = np.zeros((2, len(runs) + 1, 257), bool)
+    before, after = np.zeros((2, len(runs), 257), bool)
     previous, following = spans.before[is_run], spans.after[is_run]
     is_first, is_last = previous == 256, following == 256
     after[numbers[~is_last], following[~is_last]] = True
@@ -121,17 +121,19 @@ def _literal_pieces(pieces: pa.Array, spans: _Spans, marks: str) -> np.ndarray:
 def _replaceable(pieces: pa.Array, spans: _Spans, names: _Names, marks: str) -> np.ndarray:
     "The class of each run that a stand-in may replace, and 0 for the others."
     data, bounds = bytes_and_bounds(pieces)
-    found = pc.index_in(strings_between(data, spans.bounds), names.runs)
-    rows = found.fill_null(len(names.runs)).to_numpy()
-    classes = spans.classes * ~(names.before[rows, spans.before] | names.after[rows, spans.after])
+    found = pc.index_in(strings_between(data, spans.bounds), names.runs).fill_null(-1).to_numpy()
+    named, classes = np.flatnonzero(found >= 0), spans.classes.copy()
+    rows, before, after = found[named], spans.before[named], spans.after[named]
+    classes[named[names.before[rows, before] | names.after[rows, after]]] = 0
 
     numbers = np.flatnonzero(classes == _DIGITS)
     goes_on = ~np.isin(spans.bounds[numbers + 1] + 1, bounds, kind="table")
     dotted = (spans.after[numbers] == ord(".")) & goes_on
     classes[numbers[dotted | np.isin(spans.before[numbers], list(b".:"))]] = 0
 
-    literal = _literal_pieces(pieces, spans, marks)
-    classes[np.repeat(literal, np.diff(bounds))[spans.bounds[:-1]]] = 0
+    literal = np.flatnonzero(_literal_pieces(pieces, spans, marks))
+    firsts, stops = np.searchsorted(spans.bounds, bounds[[literal, literal + 1]])
+    classes[join_ranges(firsts, stops - firsts)] = 0
     return classes
 
 # %% ../../../nbs/text/engine/06_outlines.ipynb #6ed1c7fd

@@ -59,9 +59,9 @@ def _empty_index(n_strings: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _search(strings: pa.Array, known: tuple, adds: bool) -> tuple[np.ndarray, np.ndarray]:
     "The kernel's number for each of `strings`, and the rows of those that it didn't know."
-    numbers, rows = np.empty(len(strings), np.int32), np.empty(len(strings), np.int64)
+    numbers, rows = np.empty(len(strings), np.int32), np.empty(len(strings), np.int32)
     n_rows = Kernels.loops.search(*bytes_and_bounds(strings), *known, _SEED, adds, numbers, rows)
-    return numbers, rows[:n_rows]
+    return numbers, rows[:n_rows].copy()
 
 
 def intern(strings: pa.Array) -> tuple[np.ndarray, pa.Array]:
