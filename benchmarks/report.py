@@ -11,7 +11,7 @@ RESULTS = Path(__file__).with_name("results")
 NBS = Path(__file__).parents[1] / "nbs"
 SECTIONS = [
     *["tokenize", "subwords", "drop_in", "first_batch", "language_model", "batches"],
-    *["transformers", "transformer_accuracy", "corpus", "scaling", "resume"],
+    *["waiting", "transformers", "transformer_accuracy", "corpus", "scaling", "resume"],
     *["tracker", "dialog", "parallel", "import"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import sys
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -19,13 +20,15 @@ NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.p
 
 
 def describe_machine() -> str:
-    "The processor, memory and library versions."
+    "The processor, memory, GPU if the benchmark used one, and library versions."
+    cuda = sys.modules.get("torch.cuda")
+    gpu = f", {cuda.get_device_name()}" if cuda and cuda.is_initialized() else ""
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     versions = ", ".join(f"{name} {version(name)}" for name in ("fastai", "spacy", "torch"))
     return (
         f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB; "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB{gpu}; "
         f"Python {platform.python_version()}, {versions}"
     )
 
@@ -38,6 +41,8 @@ def run_one(name: str) -> None:
     for result in module.run():
         print(result, flush=True)
         results.append(asdict(result))
+    if not results:  # It was skipped, so its latest figures stay.
+        return
     report = {
         "title": title.rstrip("."),
         "method": method,
