@@ -5,8 +5,6 @@ number of steps. MiniLM-L6 reads IMDB reviews and WikiText lines. A Llama of its
 Schema-Guided dialogs, each up to a random answer. `Trainer` groups larger sets better than these.
 """
 
-import json
-import random
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,8 +16,18 @@ import pandas as pd
 import transformers as tf
 
 import nlpdl
-from benchmarks.harness import Result, data_path, require_equal
-from benchmarks.transformer_recipes import MINILM, as_rows, fit_learner, fit_trainer, reviews
+from benchmarks.harness import Result, require_equal
+from benchmarks.transformer_recipes import (
+    MINILM,
+    SMOLLM,
+    as_rows,
+    fit_learner,
+    fit_trainer,
+    reviews,
+    sgd_chats,
+    small_llama,
+    wikitext_lines,
+)
 
 N_REVIEWS, N_LINES, N_CHATS, BS, LR = 128, 128, 96, 8, 1e-4
 # SmolLM2's format, with the marks that transformers needs to find the answers
@@ -28,18 +36,6 @@ MARKED = (
     "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
     "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
 )
-
-
-def sgd_chats() -> pd.DataFrame:
-    "Each dialog as a chat that ends at a random answer, in random order."
-    files = sorted(data_path("sgd", "dev").glob("dialogues_*.json"))
-    roles = {"USER": "user", "SYSTEM": "assistant"}
-    rng, chats = random.Random(0), []
-    for dialog in (x for file in files for x in json.loads(file.read_text(encoding="utf-8"))):
-        turns = dialog["turns"][: 2 * rng.randint(1, len(dialog["turns"]) // 2)]
-        messages = [{"role": roles[x["speaker"]], "content": x["utterance"]} for x in turns]
-        chats.append([{"role": "system", "content": "Help with bookings."}, *messages])
-    return pd.DataFrame({"messages": chats}).sample(frac=1, random_state=0)
 
 
 def budget_for(dl: Any, n_steps: int) -> int:
@@ -92,11 +88,9 @@ def classes(tok: Any) -> Iterator[Result]:
 
 
 def masked(tok: Any) -> Iterator[Result]:
-    text = data_path("wikitext-2", "valid.txt").read_text(encoding="utf-8")
-    lines = pd.DataFrame({"text": [line for line in text.split("\n") if line.strip()]})
     return compare(
         f"Masked, {N_LINES} lines",
-        lines.sample(N_LINES, random_state=0),
+        wikitext_lines().sample(N_LINES, random_state=0),
         tf.AutoModelForMaskedLM.from_pretrained(MINILM),
         partial(nlpdl.TransformerDataLoaders.for_lm, tok=tok, mask=0.15),
         lambda table: as_rows(tok(table.text.tolist(), truncation=True)),
@@ -113,13 +107,10 @@ def chats(tok: Any) -> Iterator[Result]:
             row["labels"] = [id if counts else -100 for id, counts in pairs]
         return rows
 
-    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
-    config = tf.LlamaConfig(vocab_size=len(tok), num_hidden_layers=6, **sizes)
-    config.tie_word_embeddings = True
     return compare(
         f"Chats, {N_CHATS} dialogs",
         sgd_chats()[:N_CHATS],
-        tf.LlamaForCausalLM(config),
+        small_llama(tok),
         partial(nlpdl.TransformerDataLoaders.for_chats, tok=tok),
         encode,
         tf.DataCollatorForSeq2Seq(tok),
@@ -132,4 +123,4 @@ def run() -> Iterator[Result]:
     minilm = tf.AutoTokenizer.from_pretrained(MINILM)
     yield from classes(minilm)
     yield from masked(minilm)
-    yield from chats(tf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    yield from chats(tf.AutoTokenizer.from_pretrained(SMOLLM))

@@ -1,5 +1,7 @@
 """Fine-tuning with nlpdl, and the same with transformers' `Trainer`, as its manual writes it."""
 
+import json
+import random
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -10,9 +12,10 @@ from fastai.callback.schedule import ParamScheduler, SchedLin
 from fastai.callback.training import GradientClip
 
 import nlpdl
-from benchmarks.harness import imdb_files
+from benchmarks.harness import data_path, imdb_files
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def reviews(n: int) -> pd.DataFrame:
@@ -20,6 +23,32 @@ def reviews(n: int) -> pd.DataFrame:
     files = pd.Series(imdb_files()).sample(n, random_state=0)
     texts = [file.read_text(encoding="utf-8") for file in files]
     return pd.DataFrame({"text": texts, "label": [int(x.parent.name == "pos") for x in files]})
+
+
+def wikitext_lines() -> pd.DataFrame:
+    "The paragraphs and headings of WikiText-2's validation text."
+    text = data_path("wikitext-2", "valid.txt").read_text(encoding="utf-8")
+    return pd.DataFrame({"text": [line for line in text.split("\n") if line.strip()]})
+
+
+def sgd_chats() -> pd.DataFrame:
+    "Each dialog as a chat that ends at a random answer, in random order."
+    files = sorted(data_path("sgd", "dev").glob("dialogues_*.json"))
+    roles = {"USER": "user", "SYSTEM": "assistant"}
+    rng, chats = random.Random(0), []
+    for dialog in (x for file in files for x in json.loads(file.read_text(encoding="utf-8"))):
+        turns = dialog["turns"][: 2 * rng.randint(1, len(dialog["turns"]) // 2)]
+        messages = [{"role": roles[x["speaker"]], "content": x["utterance"]} for x in turns]
+        chats.append([{"role": "system", "content": "Help with bookings."}, *messages])
+    return pd.DataFrame({"messages": chats}).sample(frac=1, random_state=0)
+
+
+def small_llama(tok: Any) -> Any:
+    "A Llama of MiniLM-L6's size, with random weights."
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
+    config = transformers.LlamaConfig(vocab_size=len(tok), num_hidden_layers=6, **sizes)
+    config.tie_word_embeddings = True
+    return transformers.LlamaForCausalLM(config)
 
 
 def fit_learner(dls: Any, model: Any, n_epochs: int, lr: float) -> Any:

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.callback.training import ShortEpochCallback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner, load_learner
@@ -22,6 +23,7 @@ from training_cases import (
     LOADERS,
     TINY,
     VOCAB,
+    TokenModel,
     as_lists,
     first_step,
     gradient_of_one_batch,
@@ -30,7 +32,7 @@ from training_cases import (
     make_loader,
 )
 
-from nlpdl import DialogLoader, TokenAccuracy, TokenBudgetLoader, TokenCorpus
+from nlpdl import DialogLoader, PackedLoader, TokenAccuracy, TokenBudgetLoader, TokenCorpus
 from nlpdl.loaders.adapter.callback import NlpdlCallback
 
 
@@ -180,6 +182,26 @@ def test_training_metrics_are_weighted_by_tokens():
     learn.fit(1, 0.1, cbs=Count())
     record = dict(zip(learn.recorder.metric_names[1:], learn.final_record, strict=False))
     assert record["train_accuracy"] == pytest.approx(sum(right) / len(right), abs=1e-6)
+
+
+@pytest.mark.parametrize("void", [0, 3])
+def test_a_batch_without_targets_stays_out_of_the_smoothed_loss(void, tmp_path):
+    labels = [[-100, -100] if row == void else [0, 1] for row in range(6)]
+    loader = PackedLoader([[2, 3]] * 6, bs=1, seq_len=2, targets=labels)
+    dls = DataLoaders(loader, loader.new(), path=tmp_path, device="cpu")
+    learn = Learner(dls, TokenModel(2), CrossEntropyLossFlat(), cbs=TerminateOnNaNCallback())
+    expected = learn.validate()[0]
+    learn.fit(1, 0.0)
+    assert torch.stack(learn.recorder.losses).tolist() == pytest.approx([expected] * 5, rel=1e-4)
+    learn.lr_find(1e-7, 1e-3, num_it=12, suggest_funcs=None, show_plot=False)
+    assert len(learn.recorder.losses) == 10
+
+
+def test_a_loss_that_diverged_is_not_hidden():
+    learn = make_learner("packed")
+    learn.model.embedding.weight.data.fill_(torch.nan)
+    learn.fit(1)
+    assert torch.stack(learn.recorder.losses).isnan().all()
 
 
 def test_other_loaders_are_left_alone():

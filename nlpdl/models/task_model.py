@@ -156,8 +156,6 @@ class ScoreTargets(Callback):
     def after_loss(self) -> None:
         if self._flat:
             self.learn.yb = self._rows
-        elif self.yb and (self.yb[0] == IGNORED).all():
-            self.learn.loss = torch.zeros_like(self.loss)  # NaN would stay in the smoothed loss.
 
     def after_batch(self) -> None:
         self.learn.yb = self._flat or self.yb
