@@ -1,40 +1,63 @@
 """The dialog tracker
 
-`dialog_learner(dls).fit_default()` trains on DSTC2's training split with one seed, and
-`score_dialogs` scores all development turns. The tracker reads only live hypotheses and system
-acts. Settings were chosen on held-out training dialogs, but earlier versions were scored on this
-development set.
+`dialog_learner(dls).fit_default()` trains on each corpus's training split, and `score_dialogs`
+scores all turns of DSTC2's development set and WoZ 2.0's validation set. Each figure is the mean of
+three seeds. On DSTC2 the tracker reads only live hypotheses and system acts. Settings were chosen
+on held-out training dialogs, but earlier versions were scored on both of these sets.
 """
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from fastai.torch_core import set_seed
 
 import nlpdl
 from benchmarks.dstc_baselines import focus, logs_of
 from benchmarks.harness import Result, data_path
+from nlpdl.models.tracker import DialogLearner
+
+SEEDS = range(3)
 
 
-def train_and_score(train: Path, valid: Path, seed: int = 0) -> dict[str, float]:
-    "The scores on `valid`, and the CPU seconds that training took."
-    training, held_out = nlpdl.read_dialogs(train), nlpdl.read_dialogs(valid)
+def trained(dialogs: nlpdl.Dialogs, seed: int, **options: Any) -> tuple[DialogLearner, float]:
+    "A tracker, and the CPU seconds that training took."
     set_seed(seed)
     start = time.process_time()
-    learn = nlpdl.dialog_learner(nlpdl.DialogDataLoaders.from_files(training, []))
+    learn = nlpdl.dialog_learner(nlpdl.DialogDataLoaders.from_files(dialogs, []), **options)
     with learn.no_bar(), learn.no_logging():
         learn.fit_default()
-    seconds = time.process_time() - start
-    return nlpdl.score_dialogs(held_out, learn.track(held_out)) | {"seconds": seconds}
+    return learn, time.process_time() - start
+
+
+def measure(
+    corpus: str,
+    train: nlpdl.Dialogs,
+    valid: nlpdl.Dialogs,
+    peer: str = "",
+    peer_joint_goal: float | None = None,
+) -> Iterator[Result]:
+    "The rows of one corpus."
+    runs = []
+    for seed in SEEDS:
+        learn, seconds = trained(train, seed)
+        runs.append(nlpdl.score_dialogs(valid, learn.track(valid)) | {"seconds": seconds})
+        print(f"{corpus}, seed {seed}: {runs[-1]}", flush=True)
+    means = {name: fmean(scores[name] for scores in runs) for name in runs[0]}
+    yield Result(f"{corpus}, joint goal", means["joint_goal"], "accuracy", peer, peer_joint_goal)
+    yield Result(f"{corpus}, requested slots", means["requested"], "accuracy")
+    if "method" in means:
+        yield Result(f"{corpus}, method", means["method"], "accuracy")
+    yield Result(f"{corpus}, training", means["seconds"], "CPU s")
 
 
 def run() -> Iterator[Result]:
     config = data_path("dstc2_traindev", "scripts", "config")
-    valid = config / "dstc2_dev.flist"
-    scores = train_and_score(config / "dstc2_train.flist", valid)
-    peer = nlpdl.score_dialogs(nlpdl.read_dialogs(valid), map(focus, logs_of(valid)))["joint_goal"]
-    yield Result("DSTC2, joint goal", scores["joint_goal"], "accuracy", "focus baseline", peer)
-    yield Result("DSTC2, requested slots", scores["requested"], "accuracy")
-    yield Result("DSTC2, method", scores["method"], "accuracy")
-    yield Result("DSTC2, training", scores["seconds"], "CPU s")
+    calls = config / "dstc2_dev.flist"
+    train, valid = map(nlpdl.read_dialogs, (config / "dstc2_train.flist", calls))
+    baseline = nlpdl.score_dialogs(valid, map(focus, logs_of(calls)))["joint_goal"]
+    yield from measure("DSTC2", train, valid, "focus baseline", baseline)
+    files = (data_path("woz2", f"woz_{split}_en.json") for split in ("train", "validate"))
+    train, valid = map(nlpdl.read_dialogs, files)
+    yield from measure("WoZ 2.0", train, valid)

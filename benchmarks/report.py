@@ -12,7 +12,7 @@ NBS = Path(__file__).parents[1] / "nbs"
 SECTIONS = [
     *["tokenize", "subwords", "drop_in", "first_batch", "language_model", "batches"],
     *["waiting", "transformers", "transformer_accuracy", "corpus", "scaling", "resume"],
-    *["tracker", "dialog", "parallel", "import"],
+    *["tracker", "open_tracker", "dialog", "parallel", "import"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),

@@ -19,7 +19,7 @@ import torch
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.schedule import LRFinder
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import Learner, Metric, SkipToEpoch, _ConstantFunc
+from fastai.learner import Learner, Metric, Recorder, SkipToEpoch, _ConstantFunc
 from fastai.text.models.core import SentenceEncoder
 from fastai.torch_core import defaults, find_bs
 
@@ -105,6 +105,12 @@ def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> Non
         batches = np.array(dl.cursor.share(len(plan), even=False), int)
         _complete_order(dl, (plan if n_ranks > 1 else plan[batches]).order.tolist())
 
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #40c46347
+def _leave_unrecorded(learn: Learner) -> None:
+    learn.yb = ()  # fastai's recorder passes over such a batch.
+    if any(not recorder.losses for recorder in find_callbacks(learn, Recorder)):
+        learn.smooth_loss = torch.tensor(torch.inf)  # Callbacks read it after every batch.
+
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #2c0d1c87
 class NlpdlCallback(Callback):
     "Makes a `Learner` train and validate exactly on nlpdl's loaders."
@@ -114,6 +120,7 @@ class NlpdlCallback(Callback):
     _skipped = 0  # Steps of this epoch taken before a resume
     _began: int | None = None  # The loader's epoch, if this epoch's training has begun
     _validated = 0  # The epoch of the loader in validation
+    _void: torch.Tensor | bool = False  # The latest batch has no targets, and so had no loss
     _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
 
     @property
@@ -173,24 +180,30 @@ class NlpdlCallback(Callback):
                 if gatherer.with_input:
                     gatherer.inputs[-1] = cut(gatherer.inputs[-1])
 
+    def after_loss(self) -> None:
+        if self._loader is not None and self.yb and torch.is_tensor(targets := self.yb[0]):
+            n_targets = count_targets(targets.as_subclass(torch.Tensor), self.loss_func).sum()
+            # A mean over no targets is NaN. Asking now would hold up a GPU's backward pass.
+            self._void = self.loss.as_subclass(torch.Tensor).isnan().all() & (n_targets == 0)
+            self.learn.loss = self.loss.masked_fill(self._void, 0)
+
     def before_backward(self) -> None:
         if self._loader is not None:
             for accumulation in find_callbacks(self.learn, GradientAccumulation):
                 reweigh(self.learn, accumulation, shared=is_shared(self._loader))
 
     def after_batch(self) -> None:
-        if self._loader is None or not self.yb or not torch.is_tensor(self.yb[0]):
+        void, self._void = self._void, False
+        if self.training and void:
+            _leave_unrecorded(self.learn)
+        if not (metrics := self._averaged()) or not self.yb or not torch.is_tensor(self.yb[0]):
             return
-        targets, loss, metrics = self.yb[0], vars(self.learn).get("loss"), self._averaged()
-        if loss is None or not (metrics or loss.isnan().any()):
-            return
+        targets, loss = self.yb[0], self.loss
         counts = count_targets(targets, self.loss_func)
-        if not (n_targets := int(counts.sum())):
-            self.learn.loss = torch.zeros_like(loss)  # It is NaN, which no small weight would hide.
-        elif loss.ndim and loss.numel() == targets.numel() and targets.dtype == torch.int64:
+        if loss.ndim and loss.numel() == targets.numel() and targets.dtype == torch.int64:
             # `get_preds(with_loss=True)` would average each row's losses over its padding too.
             self.learn.loss = loss.view(len(counts), -1).sum(1) / counts.clamp(min=1)
-        unit = max(n_targets, 1e-9) / len(counts)
+        unit = max(int(counts.sum()), 1e-9) / len(counts)
         rescale_averages(metrics, self._unit / unit)
         self._unit = unit
 
