@@ -1,7 +1,7 @@
 """Waiting for data on a GPU
 
 `Throughput` times one epoch in half precision, after a warm-up, from random weights. The
-classifiers and MiniLM-L6 read 24,000 IMDB reviews, the LSTM language model 8,000, and the tracker
+classifiers and MiniLM-L6 read 12,000 IMDB reviews, the LSTM language model 4,000, and the tracker
 2,000 synthetic dialogs. fastai's loaders get the same tokens, and its classifier keeps its default
 worker processes. nlpdl's use none. This benchmark needs a GPU, and skips without one.
 """
@@ -20,7 +20,7 @@ from benchmarks.harness import Result, require_equal
 from benchmarks.transformer_recipes import MINILM, reviews
 from nlpdl.dialog.synthetic import synthetic_dialogs
 
-N_TRAIN, N_STREAMED, N_VALID, N_DIALOGS = 24_000, 8000, 256, 2000
+N_TRAIN, N_STREAMED, N_VALID, N_DIALOGS = 12_000, 4000, 256, 2000
 BS, SEQ_LEN, MAX_TOKENS = 128, 80, 32_768
 
 
@@ -37,8 +37,8 @@ def fastai_loaders(corpus: Any, labels: list[int] | None) -> Any:
     "As fastai's factories build them, from tokens in memory."
     vocab, lengths = list(corpus.vocab), corpus.lengths.tolist()
     tokens = [[vocab[index] for index in ids.tolist()] for ids in corpus]
-    steps = [[tokens.__getitem__, fastai.Numericalize(vocab)]]
-    steps += [[labels.__getitem__, fastai.Categorize()]] if labels else []
+    steps = [[lambda row: tokens[row], fastai.Numericalize(vocab)]]
+    steps += [[lambda row: labels[row], fastai.Categorize()]] if labels else []
     rows = list(range(len(tokens)))
     datasets = fastai.Datasets(rows, steps, splits=[rows[:-N_VALID], rows[-N_VALID:]])
 
