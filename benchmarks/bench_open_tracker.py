@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from fastai.torch_core import set_seed
 
 import nlpdl
@@ -61,9 +60,7 @@ def figures(train: nlpdl.Dialogs, valid: nlpdl.Dialogs, learn: Any, seconds: flo
 def run() -> Iterator[Result]:
     dialogs = nlpdl.read_dialogs(data_path("sgd", "dev"))
     train, valid = dialogs[: (cut := len(dialogs) * 4 // 5)], dialogs[cut:]
-    torch.set_float32_matmul_precision("medium")  # In bfloat16, where the processor has it
     ours = figures(train, valid, *trained_t5(train))
-    torch.set_float32_matmul_precision("highest")
     closed = figures(train, valid, *trained(train, SEED, n_networks=1))
     rows = {"Joint goal": "accuracy", "Slots": "F1", "New and right": "values", "Training": "CPU s"}
     for (task, unit), value, peer_value in zip(rows.items(), ours, closed, strict=True):
