@@ -1690,6 +1690,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'nlpdl.models.lessons.LearnRequests.after_loss': ( 'models/lessons.html#learnrequests.after_loss',
                                                                                          'nlpdl/models/lessons.py'),
                                       'nlpdl.models.lessons.Proposals': ('models/lessons.html#proposals', 'nlpdl/models/lessons.py'),
+                                      'nlpdl.models.lessons.Proposals._rewrite': ( 'models/lessons.html#proposals._rewrite',
+                                                                                   'nlpdl/models/lessons.py'),
                                       'nlpdl.models.lessons.Proposals.before_batch': ( 'models/lessons.html#proposals.before_batch',
                                                                                        'nlpdl/models/lessons.py'),
                                       'nlpdl.models.lessons._any_of': ('models/lessons.html#_any_of', 'nlpdl/models/lessons.py'),

@@ -9,11 +9,13 @@ __all__ = ['LearnRequests', 'Proposals']
 import torch
 from fastai.callback.core import Callback
 from fastai.torch_core import get_model
+from torch import Tensor
 
 from ..dialog.labels import decode_state
 from ..dialog.records import Dialog, Turn
 from ..dialog.states import DONTCARE, Ontology, State
 from ..loaders.dialogs import DialogLoader
+from ..plans.batches import IGNORED
 
 # %% ../../nbs/models/05_lessons.ipynb #5778d457
 class LearnRequests(Callback):
@@ -44,7 +46,7 @@ def _any_of(choices: list) -> str:
 
 
 def _proposal(before: State, after: State, ontology: Ontology) -> Turn | None:
-    "A question and an answer that lead from one state to the other, if there are such."
+    "A question, and a yes that leads from one state to the other or a no if they are equal."
     changed = [slot for slot in ontology if before.get(slot) != after.get(slot)]
     slot = changed[0] if changed else _any_of(list(ontology))
     value = after.get(slot) if changed else _any_of([*ontology[slot], DONTCARE])
@@ -58,20 +60,32 @@ class Proposals(Callback):
     "Rewrite a share of the training turns as proposals of the system's."
 
     order = 100  # Late, so that other callbacks see the batch that the loader gave
-    run_valid, share = False, 0.06
+    run_valid, share = False, 0.08
+    refused = 0.25  # The share of them that are refusals whatever the turn did
 
     def before_batch(self) -> None:
         if not isinstance(dl := self.dl, DialogLoader) or "yes" not in dl.vocab:
             return
-        labels, turns = self.yb[0].cpu(), {}
-        chosen = (torch.rand(labels.shape[:2]) < self.share) & (labels >= 0).all(-1)
-        for row, number in chosen.nonzero().tolist():
-            before = decode_state(labels[row, number - 1].tolist(), dl.tracked) if number else {}
-            after = decode_state(labels[row, number].tolist(), dl.tracked) or {}
-            if before is not None and (turn := _proposal(before, after, dl.tracked)):
+        labels, turns = self.yb[0].to("cpu", copy=True), {}
+        for row, number in (torch.rand(labels.shape[:2]) < self.share).nonzero().tolist():
+            if turn := self._rewrite(labels[row], number, dl.tracked):
                 turns[row, number] = turn
         if turns:
+            self.learn.yb = (labels.to(self.yb[0].device),)
             places = tuple(torch.tensor(list(turns)).T)
             proposals = dl.inputs_of([Dialog("", list(turns.values()))])
             pairs = zip(self.xb, proposals, strict=True)
             self.learn.xb = tuple(x.index_put(places, new[0].to(x)) for x, new in pairs)
+
+    def _rewrite(self, labels: Tensor, number: int, ontology: Ontology) -> Turn | None:
+        "A proposal for one turn of the dialog with these labels, which are kept true in place."
+        nothing = torch.tensor([len(values) + 1 for values in ontology.values()])
+        before, after = labels[number - 1] if number else nothing, labels[number]
+        if min(before.min(), after.min()) < 0:
+            return None
+        after = before if torch.rand(()) < self.refused else after
+        old, new = (decode_state(state.tolist(), ontology) or {} for state in (before, after))
+        if turn := _proposal(old, new, ontology):
+            labels[number + 1 :, after != labels[number]] = IGNORED
+            labels[number] = after
+        return turn
