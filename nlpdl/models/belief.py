@@ -140,11 +140,12 @@ class BeliefTracker(nn.Module):
         n_words, n_values = index_of(vocab)[1], [len(values) for values in ontology.values()]
         networks = (_BeliefNetwork(n_words, n_values, size) for _ in range(n_networks))
         self.networks: Any = nn.ModuleList(networks)
-        self.requests = Requests(n_words, dialogs, size)
+        self.requests = Requests(n_words, dialogs, n_networks, size)
 
     def fit_to(self, weights: Mapping[str, Any], prefix: str = "") -> None:
         "Drop the later parts, if `weights` are those of a tracker of the first release."
-        is_old = f"{prefix}networks.0.slots" in weights and f"{prefix}requests.cues" not in weights
+        first = f"{prefix}networks.0."
+        is_old = f"{first}slots" in weights and f"{first}from_history.weight" not in weights
         if is_old and hasattr(self, "requests"):
             del self.requests
             self.evidence.drop_sounds()

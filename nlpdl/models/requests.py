@@ -19,38 +19,55 @@ from .evidence import BagEmbedding, Bags, Words
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/models/06_requests.ipynb #82d0de65
-class Requests(nn.Module):
+class _RequestNetwork(nn.Module):
     "Scores each requestable slot, and then each method, for every turn."
 
-    def __init__(self, n_words: int, dialogs: Iterable[Dialog], size: int) -> None:
+    def __init__(self, n_words: int, n_slots: int, n_methods: int, size: int) -> None:
         super().__init__()
-        turns = [turn for dialog in dialogs for turn in dialog.turns if turn.state is not None]
-        self.slots = sorted({slot for turn in turns for slot in turn.requested})
-        self.methods = sorted({turn.method for turn in turns if turn.method})
         self.user = BagEmbedding(n_words, size, 0.25)
         self.system = BagEmbedding(n_words, size // 2, 0.45)
-        self.cues = nn.Parameter(torch.randn(n_words, len(self.slots)) / 100)
+        self.cues = nn.Parameter(torch.randn(n_words, n_slots) / 100)
         self.read = nn.Sequential(nn.Dropout(0.3), nn.Linear(size + size // 2, size), nn.ReLU())
         self.recurrent = nn.GRUCell(size, size)
-        self.score = nn.Linear(2 * size, len(self.slots) + len(self.methods) + 1)
+        self.score = nn.Linear(2 * size, n_slots + n_methods + 1)
 
-    def scores(self, words: Words, memory: Memory) -> tuple[Tensor, Tensor]:
-        "Logits of `[bs, turns, slots]`, and of `[bs, turns, methods + 1]` with none last."
+    def forward(self, words: Words, memory: Memory) -> Tensor:
         turns = self.read(torch.cat([self.user(words.user), self.system(words.system)], -1))
         turns, history = turns.view(*words.shape, -1), []
         for turn in turns.unbind(1):
             memory[self] = self.recurrent(turn, memory.get(self))
             history.append(memory[self])
         scores = self.score(torch.cat([turns, torch.stack(history, 1)], -1))
-        requests, methods = scores.tensor_split([len(self.slots)], -1)
-        return requests + 6 * self._strongest(words.user).view_as(requests) - 3, methods
+        requests, methods = scores.tensor_split([self.cues.shape[1]], -1)
+        requests = requests + 6 * self._strongest(words.user).view_as(requests) - 3
+        return torch.cat([requests, methods], -1)
 
     def _strongest(self, bags: Bags) -> Tensor:
         cues = self.cues[bags.columns] * bags.weights[:, None]
         entries = torch.arange(len(cues), device=cues.device)
         turns = torch.searchsorted(bags.offsets, entries, right=True) - 1
-        best = cues.new_zeros(len(bags.offsets), len(self.slots))
+        best = cues.new_zeros(len(bags.offsets), self.cues.shape[1])
         return best.scatter_reduce(0, turns[:, None].expand_as(cues), cues, "amax")
+
+# %% ../../nbs/models/06_requests.ipynb #c41d9e02
+class Requests(nn.Module):
+    "Predicts the requested slots and the method in every turn."
+
+    def __init__(self, n_words: int, dialogs: Iterable[Dialog], n_networks: int, size: int) -> None:
+        super().__init__()
+        turns = [turn for dialog in dialogs for turn in dialog.turns if turn.state is not None]
+        self.slots = sorted({slot for turn in turns for slot in turn.requested})
+        self.methods = sorted({turn.method for turn in turns if turn.method})
+        sizes = n_words, len(self.slots), len(self.methods), size
+        self.networks = nn.ModuleList(_RequestNetwork(*sizes) for _ in range(n_networks))
+
+    def _each(self, words: Words, memory: Memory) -> tuple[Tensor, ...]:
+        scores = torch.stack([network(words, memory) for network in self.networks], -1)
+        return scores.tensor_split([len(self.slots)], -2)
+
+    def scores(self, words: Words, memory: Memory) -> list[Tensor]:
+        "Logits of `[bs, turns, slots]`, and of `[bs, turns, methods + 1]` with none last."
+        return [scores.mean(-1) for scores in self._each(words, memory)]
 
     def _labels(self, turn: Turn | None) -> list[int]:
         if turn is None or turn.state is None:
@@ -59,16 +76,17 @@ class Requests(nn.Module):
         return [*(slot in turn.requested for slot in self.slots), method % (len(self.methods) + 1)]
 
     def loss(self, words: Words, dialogs: Sequence[Dialog]) -> Tensor:
-        "The mean over the labelled turns of `dialogs`, whose `words` these are."
-        requests, methods = self.scores(words, {})
+        "The mean over the networks and the labelled turns of `dialogs`, with their `words`."
+        requests, methods = self._each(words, {})
         rows = [[*dialog.turns, *[None] * (words.shape[1] - len(dialog))] for dialog in dialogs]
         labels = torch.tensor([list(map(self._labels, row)) for row in rows], device=methods.device)
         counted = labels[..., -1] != IGNORED
         requests, methods, labels = requests[counted], methods[counted], labels[counted]
+        labels = labels[..., None].expand(-1, -1, len(self.networks))
         flags = labels[:, :-1].to(requests.dtype)
         total = functional.binary_cross_entropy_with_logits(requests, flags, reduction="sum")
         total = total + functional.cross_entropy(methods, labels[:, -1], reduction="sum")
-        return total / max(len(labels), 1)
+        return total / max(labels[:, -1].numel(), 1)
 
     def describe(self, state: TrackedState, requests: Tensor, methods: Tensor) -> None:
         "Add one turn's predictions to its state, as far as training had such labels."
