@@ -1,4 +1,4 @@
-"""Accuracy after fine-tuning
+"""Quality after fine-tuning
 
 MiniLM-L6 trains on the same recipe on both sides, with one seed. IMDB has 2,000 training and 1,000
 validation reviews, cut at 128 tokens, for one epoch at 1e-4.

@@ -1,8 +1,7 @@
-"""Chats after fine-tuning
+"""Quality after fine-tuning
 
 DistilGPT-2 trains for one epoch at 2e-4 on 96 chats from Schema-Guided dialogs, in a template that
-names each speaker. Perplexity is that of the assistant's turns in 24 other dialogs. The benchmark
-also prints the model's replies to three of those.
+names each speaker. Perplexity is that of the assistant's turns in 24 other dialogs.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""Entities after fine-tuning
+"""Quality after fine-tuning
 
-MiniLM-L6 trains on the same recipe on both sides, with one seed: the 3,394 training sentences of
-WNUT 17, 32 at a time, for three epochs at 3e-4. `SpanF1` scores the 1,009 development sentences.
+On WNUT 17, MiniLM-L6 reads the 3,394 training sentences, 32 at a time, for three epochs at 3e-4.
+`SpanF1` scores the 1,009 development sentences.
 """
 
 import warnings

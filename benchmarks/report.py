@@ -1,6 +1,8 @@
-"""Write the performance page, its plot and the README's table from benchmarks/results."""
+"""Write the pages of figures, their plot and the README's table from benchmarks/results."""
 
 import json
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,10 @@ from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).with_name("results")
 NBS = Path(__file__).parents[1] / "nbs"
-SECTIONS = [
-    *["tokenize", "subwords", "drop_in", "first_batch", "language_model", "batches"],
-    *["waiting", "transformers", "transformer_accuracy", "corpus", "scaling", "resume"],
-    *["tracker", "open_tracker", "dialog", "parallel", "import"],
+FOR_USERS = [  # In the page's order. The other benchmarks are on the contributors' page.
+    *["tokenize", "subwords", "drop_in", "first_batch", "import", "waiting", "transformers"],
+    *["transformer_accuracy", "transformer_tags", "transformer_chats", "corpus", "scaling"],
+    *["tracker", "open_tracker"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
@@ -21,16 +23,24 @@ HEADLINES = {  # What the README calls it: the benchmark, and the start of its r
     "GPT-2's tokens of IMDB": ("subwords", "GPT-2, IMDB"),
     "Fine-tuning MiniLM on reviews": ("transformers", "Classes"),
 }
+PERFORMANCE = "# Performance\n\n> How fast nlpdl is beside its peers, with each method."
 INTRODUCTION = """\
 ![How many times faster nlpdl is than its peers.](speedups.png)
 
 Each benchmark times nlpdl and its peer on the same work in one run, after checking that they agree.
 A faster loader speeds up training only where the model waits for data, which `Throughput` shows.
 The machine is shared, so times vary by a fifth or more. `make bench ARGS=tokenize` repeats one on
-the [public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks)."""
+the [public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks).
+Loaders and plans are [timed on their own](../contributing/03_parts.ipynb) too."""
+PARTS = "# Benchmarks of the parts\n\n> What loaders, plans and workers cost on their own."
+PARTS_INTRODUCTION = """\
+These figures show whether a change has slowed one part. They are taken in the same way as those on
+the [performance page](../guides/05_performance.ipynb), which times whole jobs."""
+COLUMNS = ["Task", "nlpdl", "Peer", "nlpdl is"]
 TIMES = ("s", "ms", "µs")
 
 Row = dict[str, Any]  # A `Result`
+Report = dict[str, Any]  # What a benchmark's run wrote
 
 
 def _gain(row: Row) -> float:
@@ -65,17 +75,17 @@ def _cells(row: Row) -> list[str]:
     return [_amount(row["value"], row["unit"]), peer, comparison(row)]
 
 
-def _table(columns: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])
+def _table(rows: list[list[str]]) -> str:
+    "A table with those of the columns that hold anything."
+    columns = zip(COLUMNS, *rows, strict=True)
+    filled = [[name, "---", *cells] for name, *cells in columns if any(cells)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*filled, strict=True))
 
 
-COLUMNS = ["Task", "nlpdl", "Peer", "nlpdl is"]
-
-
-def _section(report: dict[str, Any], machines: set[str]) -> str:
-    table = _table(COLUMNS, [[row["task"], *_cells(row)] for row in report["results"]])
-    where = f" Measured on {report['machine']}." if len(machines) > 1 else ""
-    return f"## {report['title']}\n\n{table}\n\n{report['method']}{where}"
+def _section(title: str, reports: list[Report], name_machines: bool) -> str:
+    rows = [[row["task"], *_cells(row)] for report in reports for row in report["results"]]
+    method = "{method} Measured on {machine}." if name_machines else "{method}"
+    return "\n\n".join([f"## {title}", _table(rows), *map(method.format_map, reports)])
 
 
 def _plot(headlines: dict[str, Row], path: Path) -> None:
@@ -91,36 +101,37 @@ def _plot(headlines: dict[str, Row], path: Path) -> None:
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
-def _write_page(reports: dict[str, dict[str, Any]]) -> None:
-    machines = {report["machine"] for report in reports.values()}
+def _write_page(path: Path, head: str, introduction: str, reports: list[Report]) -> None:
+    "Benchmarks that follow each other with one title share a section."
+    machines = {report["machine"] for report in reports}
     hardware = f"\n\nMeasured on {min(machines)}." if len(machines) == 1 else ""
-    texts = {
-        "title": "# Performance\n\n> How fast nlpdl is beside its peers, with each method.",
-        "introduction": INTRODUCTION + hardware,
-        **{name: _section(report, machines) for name, report in reports.items()},
-    }
-    cells = [nbformat.v4.new_markdown_cell(text, id=name) for name, text in texts.items()]
+    groups = groupby(reports, itemgetter("title"))
+    sections = (_section(title, list(group), not hardware) for title, group in groups)
+    texts = enumerate([head, introduction + hardware, *sections])
+    cells = [nbformat.v4.new_markdown_cell(text, id=f"part-{index}") for index, text in texts]
     metadata = nbformat.read(NBS / "index.ipynb", as_version=4).metadata
-    page = nbformat.v4.new_notebook(cells=cells, metadata=metadata)
-    nbformat.write(page, NBS / "guides" / "05_performance.ipynb")
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
 
 
 def _write_headlines(headlines: dict[str, Row]) -> None:
     index = nbformat.read(NBS / "index.ipynb", as_version=4)
     (cell,) = (cell for cell in index.cells if cell.source.startswith("| Task |"))
-    cell.source = _table(COLUMNS, [[name, *_cells(row)] for name, row in headlines.items()])
+    cell.source = _table([[name, *_cells(row)] for name, row in headlines.items()])
     nbformat.write(index, NBS / "index.ipynb")
 
 
 def write_report() -> None:
-    "Rewrite all three from the latest result of each benchmark."
-    paths = sorted(RESULTS.glob("*.json"), key=lambda path: [*SECTIONS, path.stem].index(path.stem))
+    "Rewrite them all from the latest result of each benchmark."
+    paths = sorted(RESULTS.glob("*.json"))
     reports = {path.stem: json.loads(path.read_text("utf-8")) for path in paths}
     headlines = {
         name: next(row for row in reports[source]["results"] if row["task"].startswith(start))
         for name, (source, start) in HEADLINES.items()
     }
-    _write_page(reports)
+    for_users = [reports.pop(name) for name in FOR_USERS if name in reports]
+    _write_page(NBS / "guides" / "05_performance.ipynb", PERFORMANCE, INTRODUCTION, for_users)
+    parts = list(reports.values())
+    _write_page(NBS / "contributing" / "03_parts.ipynb", PARTS, PARTS_INTRODUCTION, parts)
     _plot(headlines, NBS / "guides" / "speedups.png")
     _write_headlines(headlines)
 
