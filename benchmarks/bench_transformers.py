@@ -1,8 +1,9 @@
 """Fine-tuning transformers
 
 Each side goes from a table to the end of one epoch on the CPU, with the same model, optimizer and
-number of steps. MiniLM-L6 reads IMDB reviews and WikiText lines. A Llama of its size reads
-Schema-Guided dialogs, each up to a random answer. `Trainer` groups larger sets better than these.
+number of steps, and has its best of two runs. MiniLM-L6 reads IMDB reviews and WikiText lines. A
+Llama of its size reads Schema-Guided dialogs, each up to a random answer. `Trainer` groups larger
+sets better than these.
 """
 
 import time
@@ -30,6 +31,7 @@ from benchmarks.transformer_recipes import (
 )
 
 N_REVIEWS, N_LINES, N_CHATS, BS, LR = 128, 128, 96, 8, 1e-4
+PEERS = {"Trainer": "random", "Trainer, grouped by length": "group_by_length"}
 # SmolLM2's format, with the marks that transformers needs to find the answers
 MARKED = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
@@ -71,9 +73,11 @@ def compare(
         train(table, copy)
         return sum(lengths) / (time.perf_counter() - start)
 
-    own = rate(ours)
-    for peer, order in [("Trainer", "random"), ("Trainer, grouped by length", "group_by_length")]:
-        yield Result(name, own, "tokens/s", peer, rate(partial(theirs, order=order)))
+    sides = [ours, *(partial(theirs, order=order) for order in PEERS.values())]
+    # The sides take turns, since the first run in a process also pays for growing its heap.
+    own, *rates = map(max, *(list(map(rate, sides)) for _ in range(2)))
+    for peer, peer_rate in zip(PEERS, rates, strict=True):
+        yield Result(name, own, "tokens/s", peer, peer_rate)
 
 
 def classes(tok: Any) -> Iterator[Result]:
