@@ -1,9 +1,9 @@
 """Values that no ontology lists
 
-T5-small trains through `for_dialogs` for two epochs, and `dialog_learner` with one network, each
-with one seed on the first 190 Schema-Guided dialogs. Both are scored on the last 48. Of those, 41
-use a service that training lacks, which caps T5's joint goal at 0.36. A new value is in no training
-label, and counts once for each dialog and slot.
+The nlpdl column is T5-small, trained through `for_dialogs` for two epochs. `dialog_learner` has one
+network. Each trains with one seed on the first 190 Schema-Guided dialogs, and is scored on the last
+48. Of those, 41 use a service that training lacks, which caps T5's joint goal at 0.36. A new value
+is in no training label, and counts once for each dialog and slot.
 """
 
 import time

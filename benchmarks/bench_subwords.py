@@ -2,7 +2,8 @@
 
 Kernels and tokenizers are loaded, no word has been met, and each side has its best of two runs.
 The 330 MB go from a file to a store. Peers encode a sample in memory: 2,500 reviews for
-tokenizers 0.23, and otherwise 25,000. SentencePiece has T5's unigram model.
+tokenizers 0.23, and otherwise 25,000. SentencePiece has T5's unigram model. nlpdl encodes new words
+with tokenizers 1.0 in that peer's row, and otherwise with 0.23.
 """
 
 import os

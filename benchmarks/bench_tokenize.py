@@ -2,7 +2,8 @@
 
 Each figure is the median of three calls, each in a new process and after its imports. With the
 kernels loaded, spaCy's tokenizer is built too, as it is for fastai. fastai uses both cores on every
-fourth review. The large file is IMDB ten times, with 3.5 times the distinct words.
+fourth review, in memory. The large file is IMDB ten times, with 3.5 times the distinct words, and
+is read with the kernels loaded.
 """
 
 import hashlib

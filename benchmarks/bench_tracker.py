@@ -3,7 +3,7 @@
 `dialog_learner(dls).fit_default()` trains on each corpus's training split, and `score_dialogs`
 scores all turns of DSTC2's development set and WoZ 2.0's validation set. Each figure is the mean of
 three seeds. On DSTC2 the tracker reads only live hypotheses and system acts. Settings were chosen
-on held-out training dialogs, but earlier versions were scored on both of these sets.
+on held-out training dialogs, but both sets were scored in development, so they aren't test sets.
 """
 
 import time

@@ -18,7 +18,7 @@ FOR_USERS = [  # In the page's order. The other benchmarks are on the contributo
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
-    "The same for 330 MB, to disk": ("tokenize", "330 MB file"),
+    "330 MB to disk, with the kernels loaded": ("tokenize", "330 MB file"),
     "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time"),
     "GPT-2's tokens of IMDB": ("subwords", "GPT-2, IMDB"),
     "Fine-tuning MiniLM on reviews": ("transformers", "Classes"),
@@ -27,7 +27,7 @@ PERFORMANCE = "# Performance\n\n> How fast nlpdl is beside its peers, with each 
 INTRODUCTION = """\
 ![How many times faster nlpdl is than its peers.](speedups.png)
 
-Each benchmark times nlpdl and its peer on the same work in one run, after checking that they agree.
+Each benchmark checks that nlpdl and its peer agree, then times both on the same work or a sample.
 A faster loader speeds up training only where the model waits for data, which `Throughput` shows.
 The machine is shared, so times vary by a fifth or more. `make bench ARGS=tokenize` repeats one on
 the [public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks).

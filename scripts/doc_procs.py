@@ -14,6 +14,7 @@ from scripts.pages import home_of, internal, modules
 _MODULE_PATH = re.compile(
     r"(?<![\w/.])(?:collections\.abc|typing|(?:concurrent|nlpdl)(?:\.[a-z_]+)+)\."
 )
+_CELL = re.compile(r"<td[^>]*>.*?</td>", re.S)
 _SKIPPED_OR_NAME = re.compile(
     r"^ *(```+).*?^ *\1$|^#[^\n]*|\[[^\]\n]*\]\([^)]*\)|`(\w+)(?:\.\w+)?(?:\(\))?`|`[^`]*`",
     re.M | re.S,
@@ -36,6 +37,20 @@ def _entries(names: list[str]) -> list[NbCell]:
     paths = [name.split(".") for name in names if name.partition(".")[0] in nlpdl.__all__]
     texts = [show_doc(reduce(getattr, path, nlpdl))._repr_markdown_() for path in paths]
     return [mk_cell(_MODULE_PATH.sub("", text), "markdown") for text in texts]
+
+
+def _for_the_page(outputs: list[dict]) -> list[dict]:
+    "Outputs without progress bars' styles, and with tables that survive as Markdown."
+    kept = []
+    for output in outputs:
+        data = output.get("data", {})
+        if (html := "".join(data.get("text/html", ""))).lstrip().startswith("<style>"):
+            continue
+        if "<table" in html:
+            data.pop("text/markdown", None)  # A progress table's is its HTML as a block of code
+            data["text/html"] = [_CELL.sub(lambda cell: cell[0].replace("\n", "<br>"), html)]
+        kept.append(output)
+    return kept
 
 
 class Page(Processor):
@@ -61,4 +76,6 @@ class Page(Processor):
         elif cell.directives_.keys() & {"export", "exporti"} and not self.is_internal:
             cell.source = f'#| code-fold: true\n#| code-summary: "Source"\n{cell.source}'
             return [*_entries(re.findall(r"^(?:def|class) (\w+)", cell.source, re.M)), cell]
+        elif cell.get("outputs"):
+            cell.outputs = _for_the_page(cell.outputs)
         return [cell]

@@ -1,5 +1,7 @@
 """After nbdev-docs: settle the site's source links, write docs/ and the README, check all links."""
 
+import base64
+import hashlib
 import json
 import os
 import re
@@ -17,6 +19,7 @@ SITE, DOCS = ROOT / "_site", ROOT / "docs"
 INTERNAL = {nbpath2html(notebook): NBS / notebook for notebook in internal()}
 FOLDED_SOURCE = re.compile(r"<details[^>]*>\s*<summary>Source</summary>.*?\n</details>\n*", re.S)
 SOURCE_LINK = re.compile(r'(?:<p>)?<a href="[./]*(blob/[^"]+)"([^>]*>source</a>)(?:</p>)?\n*')
+INLINE_PNG = re.compile(r'(?<=<img src=")data:image/png;base64,([^"]+)')
 CODE_OR_LINK = re.compile(
     r'^ *(```+).*?^ *\1$|(?:(?<=\]\()|(?<=<img src="))(?![a-z]+:|#)([^)"\s]+)', re.M | re.S
 )
@@ -51,6 +54,15 @@ def relink(link: str, page: Path) -> str:
     return relative.as_posix() + mark + github_anchor(anchor)
 
 
+def image_file(encoded: str, page: Path) -> str:
+    "A link to a file with an image that was inline on `page`, since GitHub shows no such images."
+    content = base64.b64decode(encoded)
+    file = DOCS / "images" / f"{page.stem}-{hashlib.sha256(content).hexdigest()[:8]}.png"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content)
+    return Path(os.path.relpath(file, markdown_path(page).parent)).as_posix()
+
+
 def write_markdown(notebook: Path) -> None:
     "Copy a notebook's Markdown twin out of the site, with the summary that Quarto leaves out."
     page = nbpath2html(notebook)
@@ -58,6 +70,8 @@ def write_markdown(notebook: Path) -> None:
     text = (SITE / f"{page}.md").read_text("utf-8")
     text = SOURCE_LINK.sub("", text.partition("DO NOT EDIT! -->")[2]).strip()
     text = CODE_OR_LINK.sub(lambda found: relink(found[2], page) if found[2] else found[0], text)
+    text = INLINE_PNG.sub(lambda found: image_file(found[1], page), text)
+    text = text.replace(' {quarto-postprocess="true"}', "")  # After a table's caption
     text, n_folded = FOLDED_SOURCE.subn("", text.replace(" data-fig-alt=", " alt="))
     title = "".join(json.loads((NBS / notebook).read_text("utf-8"))["cells"][0]["source"])
     if n_folded:
