@@ -16,7 +16,7 @@ from fastai.torch_core import set_seed
 import nlpdl
 from benchmarks.dstc_baselines import focus, logs_of
 from benchmarks.harness import Result, data_path
-from nlpdl.models.tracker import DialogLearner
+from nlpdl.dialog.tracker.learner import DialogLearner
 
 SEEDS = range(3)
 

@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import Any
 
-from .moved import install as _keep_old_paths
+from .legacy.paths import install as _keep_old_paths
 
 # %% ../nbs/90_api.ipynb #7bbb9ce0
 _MODULES = {
@@ -30,24 +30,24 @@ _MODULES = {
     "loaders.language_model": ["LanguageModelType", "LanguageModelLoader"],
     "loaders.token_budget": ["TokenBudgetLoader"],
     "loaders.packed": ["PackedLoader", "packed_attention_mask"],
-    "loaders.dialogs": ["DialogLoader"],
-    "factories.dialogs": ["DialogDataLoaders"],
-    "loaders.turn_iter": ["DSTTurnIter"],
-    "factories.blocks": ["TextBlock"],
-    "factories.text": ["TextDataLoaders"],
+    "dialog.loader": ["DialogLoader"],
+    "dialog.dataloaders": ["DialogDataLoaders"],
+    "dialog.turn_iter": ["DSTTurnIter"],
+    "ulmfit.blocks": ["TextBlock"],
+    "ulmfit.dataloaders": ["TextDataLoaders"],
     "loaders.adapter.patching": ["patch_fastai"],
     "training.metrics": ["TokenPerplexity", "TokenAccuracy"],
     "training.callbacks": ["Throughput", "WindowLR"],
     "training.checkpoint": ["Checkpoint"],
-    "models.generation": ["generate"],
-    "models.bilm": ["bilm_learner"],
-    "models.tracker": ["dialog_learner", "JointGoalAccuracy"],
+    "ulmfit.generation": ["generate"],
+    "ulmfit.bilm": ["bilm_learner"],
+    "dialog.tracker.learner": ["dialog_learner", "JointGoalAccuracy"],
     "text.splitters.base": ["Splitter"],
     "loaders.base": ["Loader"],
     "loaders.fields": ["Field"],
-    "factories.transformers": ["TransformerDataLoaders"],
-    "models.transformer": ["transformer_learner"],
-    "models.scores": ["Bleu", "SpanF1"],
+    "pretrained.dataloaders": ["TransformerDataLoaders"],
+    "pretrained.learner": ["transformer_learner"],
+    "pretrained.scores": ["Bleu", "SpanF1"],
     "dialog.scores": ["score_dialogs"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -22,15 +22,15 @@ from fastai.text.all import (
 )
 
 from .corpus.core import TokenCorpus
+from .dialog.dataloaders import DialogDataLoaders
 from .dialog.synthetic import synthetic_dialogs
+from .dialog.tracker.learner import dialog_learner
 from .display import Table, shorten
-from .factories.dialogs import DialogDataLoaders
-from .factories.text import TextDataLoaders
 from .io.readers import as_source
-from .models.generation import generate
-from .models.tracker import dialog_learner
 from .text.tokenize import Tokenize
 from .training.metrics import TokenPerplexity
+from .ulmfit.dataloaders import TextDataLoaders
+from .ulmfit.generation import generate
 
 # %% ../nbs/80_demo.ipynb #3cd1d0de
 _SAMPLE = 500_000  # Characters to train on

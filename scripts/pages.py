@@ -58,9 +58,15 @@ def _in_folder(folder: str, paths: list[Path]) -> list[Path]:
 
 
 _LAYERS = [
-    *[".", "io", "text", "text/engine", "text/splitters", "corpus", "plans", "dialog"],
-    *["loaders", "loaders/adapter", "factories", "training", "models"],
+    *[".", "io", "text", "corpus", "plans", "loaders", "training"],
+    *["ulmfit", "dialog", "pretrained", "legacy"],
 ]
+
+
+def _folders() -> list[str]:
+    "The folders of the package's notebooks, each layer followed by its subfolders."
+    folders = sorted({path.parent.as_posix() for path in modules().values()})
+    return sorted(folders, key=lambda folder: _LAYERS.index(folder.split("/")[0]))
 
 
 def sidebar() -> list[dict]:
@@ -70,7 +76,7 @@ def sidebar() -> list[dict]:
     ]
     layers = [
         _section("Small modules" if folder == "." else f"`{folder}`", paths)
-        for folder in _LAYERS
+        for folder in _folders()
         if (paths := _in_folder(folder, internal()))
     ]
     return [

@@ -27,8 +27,8 @@ from nlpdl import (
 from nlpdl.dialog.labels import decode_state
 from nlpdl.dialog.scores import score_dialogs
 from nlpdl.dialog.synthetic import synthetic_dialogs
-from nlpdl.factories.transformers import TransformerDataLoaders
-from nlpdl.models.transformer import transformer_learner
+from nlpdl.pretrained.dataloaders import TransformerDataLoaders
+from nlpdl.pretrained.learner import transformer_learner
 
 DIALOGS = synthetic_dialogs(300)
 VALID = DIALOGS[260:]

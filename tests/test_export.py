@@ -27,10 +27,10 @@ from nlpdl import (
 FORMATS = Path(__file__).parent / "formats"
 REVIEWS = made_up_reviews()
 
-# Users' files name these, so one that moves needs a line in `nlpdl.moved`.
+# Users' files name these, so one that moves needs a line in `nlpdl.legacy.paths`.
 STORED_NAMES = {
-    "nlpdl.factories.inputs JoinFields",
-    "nlpdl.factories.inputs ReadFile",
+    "nlpdl.ulmfit.inputs JoinFields",
+    "nlpdl.ulmfit.inputs ReadFile",
     "nlpdl.loaders.adapter.callback NlpdlCallback",
     "nlpdl.loaders.datasets BareIds",
     "nlpdl.loaders.language_model LanguageModelLoader",
@@ -38,10 +38,10 @@ STORED_NAMES = {
     "nlpdl.loaders.numericalize Numericalize",
     "nlpdl.loaders.pipelines BulkLists",
     "nlpdl.loaders.token_budget TokenBudgetLoader",
-    "nlpdl.models.bilm BiLMLearner",
-    "nlpdl.models.bilm _BiLM",
-    "nlpdl.models.bilm _DirectionPerplexity",
-    "nlpdl.models.bilm _split_both",
+    "nlpdl.ulmfit.bilm BiLMLearner",
+    "nlpdl.ulmfit.bilm _BiLM",
+    "nlpdl.ulmfit.bilm _DirectionPerplexity",
+    "nlpdl.ulmfit.bilm _split_both",
     "nlpdl.text.tokenize Tokenize",
     "nlpdl.training.callbacks Throughput",
     "nlpdl.training.callbacks WindowLR",

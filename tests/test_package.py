@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 import nlpdl
-from nlpdl.moved import MOVED
+from nlpdl.legacy.paths import MOVED
 
 PACKAGE = Path(nlpdl.__file__).parent
 LAYERS = [
-    *["moved", "checks", "ragged", "kernels", "atomic", "display", "progress", "jobs", "parallel"],
-    *["io", "text", "corpus", "plans", "dialog"],
-    *["loaders", "factories", "training", "models", "demo", "cli"],
+    *["legacy", "checks", "ragged", "kernels", "atomic", "display", "progress", "jobs", "parallel"],
+    *["io", "text", "corpus", "plans"],
+    *["loaders", "training", "ulmfit", "dialog", "pretrained", "demo", "cli"],
 ]
 MODULES = {
     ".".join(["nlpdl", *path.relative_to(PACKAGE).with_suffix("").parts]): path
@@ -84,6 +84,7 @@ print(*tokenize_texts(["Fine", "dull!"], n_workers=2).concat(), *Tokenize()("Fin
 
 def test_imports_load_no_more_than_they_need():
     light = [module for module in MODULES if layer_of(module) < LAYERS.index("loaders")]
+    light += ["nlpdl.dialog.readers", "nlpdl.dialog.features", "nlpdl.dialog.scores"]
     script = f"""
 import sys
 import nlpdl

@@ -23,8 +23,8 @@ from training_cases import LOOPBACK
 from transformer_cases import TASKS, make_dls, make_learner, make_model, make_table, make_tokenizer
 
 from nlpdl import Checkpoint, Throughput
-from nlpdl.models.scores import Bleu
-from nlpdl.models.transformer import transformer_learner
+from nlpdl.pretrained.learner import transformer_learner
+from nlpdl.pretrained.scores import Bleu
 
 TABLE = make_table()
 QUIET = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}

@@ -16,8 +16,8 @@ from tokenizers import (
     trainers,
 )
 
-from nlpdl.factories.transformers import TransformerDataLoaders
-from nlpdl.models.transformer import transformer_learner
+from nlpdl.pretrained.dataloaders import TransformerDataLoaders
+from nlpdl.pretrained.learner import transformer_learner
 
 _TEXT = "the a cat dog sat ran on in Paris London yes no good bad film slowly unbelievable ,"
 WORDS = _TEXT.split()

@@ -17,7 +17,7 @@ from .dstc import call_part, listed_files, read_calls, statenet_turn
 from .ontology import OntologyFile, OntologySource, read_ontology
 from .parsing import expect, located, read_json, take
 from .records import Dialog, Dialogs, Turn, warn_of_unknown_values
-from .written import convlab_turns, schema_guided_turns, woz_turn
+from .text_corpora import convlab_turns, schema_guided_turns, woz_turn
 from ..display import printable
 from ..io.files import extension, is_folder, list_files, match_paths, unpacked
 
