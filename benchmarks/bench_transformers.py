@@ -42,7 +42,7 @@ MARKED = (
 
 def budget_for(dl: Any, n_steps: int) -> int:
     "The smallest budget under which an epoch of `dl` takes no more steps."
-    budgets = range(int(dl.item_lengths().max()), 2**16, 16)
+    budgets = range(int(dl._item_lengths().max()), 2**16, 16)
     return next(n for n in budgets if len(dl.new(max_tokens=n, bs=None)) <= n_steps)
 
 
@@ -56,7 +56,7 @@ def compare(
 ) -> Iterator[Result]:
     dl = factory(table, valid=0, seed=0).train
     lengths = [len(row["input_ids"]) for row in encode(table)]
-    require_equal(dl.item_lengths().tolist(), lengths, name)
+    require_equal(dl._item_lengths().tolist(), lengths, name)
     max_tokens = budget_for(dl, len(table) // BS)
 
     def ours(table: pd.DataFrame, model: Any) -> None:

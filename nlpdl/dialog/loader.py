@@ -155,9 +155,9 @@ class DialogLoader(Loader):
     def fingerprint(self) -> str:
         return self._features.fingerprint
 
-    def state_settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         features = {"slots": self.slots, "ngram": self.ngram, "fold": self.fold}
-        return super().state_settings() | features | ({"stress": True} if self.stress else {})
+        return super()._state_settings() | features | ({"stress": True} if self.stress else {})
 
     def set_stress(self, stress: bool) -> None:
         "Compute the features with or without `stress`. The loader stays where it is."
@@ -192,13 +192,13 @@ class DialogLoader(Loader):
     def _dialogs_in(self, b: Any, max_n: int) -> list[Dialog]:
         "The first `max_n` dialogs of a batch."
         batch = [tensor.cpu() for tensor in self.decode(b)]
-        if len(plan := self.current_plan()):
-            index = (self.cursor.share(len(plan), even=True, start=self.cursor.start) or [0])[0]
+        if len(plan := self._current_plan()):
+            index = (self._cursor.share(len(plan), even=True, start=self._cursor.start) or [0])[0]
             if all(map(torch.equal, batch[:2], self.gather(plan, index))):
                 return list(self.dataset[plan[index][:max_n]])
         return _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
 
-    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         dialogs = _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
         parts = ([(t.hypotheses[0], t.system, t.state) for t in dialog.turns] for dialog in dialogs)
         return L([tuple([turn[part] for turn in turns] for part in range(3)) for turns in parts])

@@ -59,7 +59,7 @@ class Loader(PlannedLoader):
         batch_size: int | None = None,  # PyTorch's name for `bs`
         **kwargs: Any,  # fastai's own, such as `num_workers`, `device` and `after_batch`
     ) -> None:
-        self.cursor = Cursor(seed, rank, world_size, split=self.shares == "batches")
+        self._cursor = Cursor(seed, rank, world_size, split=self.shares == "batches")
         self.training = training
         super().__init__(dataset, bs if batch_size is None else batch_size, shuffle, **kwargs)
         self.drop_last = drop_last
@@ -85,7 +85,7 @@ class Loader(PlannedLoader):
         "The cells that count in each row of the element at `position`; None to tell by value."
         return None
 
-    def transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
         "`batch` after a user's `after_item` and `before_batch`, which map items to items."
         items = transform(rows_of(batch))
         return retain_types(fa_collate(items), items[0])
@@ -98,7 +98,7 @@ class Loader(PlannedLoader):
     @property
     def padding_share(self) -> float:
         "The share of this epoch's cells that hold padding, from 0 to 1."
-        plan, n_padding, n_cells = self.current_plan(), 0, 0
+        plan, n_padding, n_cells = self._current_plan(), 0, 0
         for index, (rows, width) in enumerate(plan.shapes):
             if (lengths := self.row_lengths(plan, index, 0)) is not None:
                 n_padding += rows * width - int(lengths.sum())
@@ -106,14 +106,14 @@ class Loader(PlannedLoader):
         return n_padding / max(n_cells, 1)
 
     @property
-    def n_filler(self) -> int:
+    def _n_filler(self) -> int:
         "How many rows at the end of the latest batch only fill its shape."
         if self.latest is None or self.shares == "rows":
             return 0
         plan, index, _ = self.latest
         return int(plan.rows[index]) - len(plan[index])
 
-    def real_cells(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+    def _real_cells(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         "Which cells count in `tensor`, the element at `position` of the latest batch."
         tensor = tensor.as_subclass(torch.Tensor)
         field = self.fields[position] if position < len(self.fields) else Field("")
@@ -131,10 +131,10 @@ class Loader(PlannedLoader):
         transform, generator = item_transform(self), batch_generators(seeds)
         for index in indices:
             batch = self.gather(plan, index, generator(index))
-            yield self.transform_items(transform, batch, plan, index) if transform else batch
+            yield self._transform_items(transform, batch, plan, index) if transform else batch
 
     def _deliver(self, plan: Any, indices: Sequence[int], *, workers: bool) -> Iterator[tuple]:
-        load = partial(self._load, plan, self.cursor.batch_seeds(training=self.training))
+        load = partial(self._load, plan, self._cursor.batch_seeds(training=self.training))
         batches = in_workers(self, load, indices) if workers else load(indices)
         batches = to_loader_device(batches, self.device, self.pin_memory)
         if not user_transforms(self.after_batch).fs:
@@ -142,11 +142,11 @@ class Loader(PlannedLoader):
         return (self.after_batch(batch) for batch in batches)  # `map` would hide a StopIteration.
 
     def __len__(self) -> int:
-        return self.cursor.n_steps(len(self.current_plan()), even=self.training)
+        return self._cursor.n_steps(len(self._current_plan()), even=self.training)
 
     def __iter__(self) -> Iterator[tuple]:
         self.before_iter()
-        plan = self.current_plan()
+        plan = self._current_plan()
 
         def load(indices: list[int]) -> Iterator[tuple]:
             batches = self._deliver(plan, indices, workers=self.n_workers > 0)
@@ -156,13 +156,13 @@ class Loader(PlannedLoader):
             self.__dict__["latest"] = None
             self.after_iter()
 
-        return self.cursor.walk(len(plan), even=self.training, load=load)
+        return self._cursor.walk(len(plan), even=self.training, load=load)
 
     def one_batch(self) -> tuple:
         "The batch that the next pass starts with. The loader stays where it is."
-        plan = self.current_plan()
+        plan = self._current_plan()
         if not len(plan):
             raise ValueError("This DataLoader does not contain any batches")
         self.before_iter()
-        indices = self.cursor.share(len(plan), even=True, start=self.cursor.start)
+        indices = self._cursor.share(len(plan), even=True, start=self._cursor.start)
         return next(self._deliver(plan, indices[:1] or [0], workers=False))

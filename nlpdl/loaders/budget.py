@@ -40,12 +40,12 @@ class BudgetLoader(Loader):
         super().__init__(dataset, as_limit("bs", bs), **kwargs)
         self._planner()
 
-    def item_lengths(self) -> np.ndarray:
+    def _item_lengths(self) -> np.ndarray:
         "The tokens of each item, as the budget counts them."
         raise NotImplementedError
 
     @property
-    def segment(self) -> int | None:
+    def _segment(self) -> int | None:
         "For fastai's classifier, the number of which each width is a multiple."
         return None
 
@@ -55,11 +55,11 @@ class BudgetLoader(Loader):
 
     def _planner(self) -> BudgetPlanner:
         "The planner for the present settings, which keeps the sorted order from epoch to epoch."
-        budget = make_budget(self.max_tokens, self.bs, self.bsz_mult, self.shapes, self.segment)
+        budget = make_budget(self.max_tokens, self.bs, self.bsz_mult, self.shapes, self._segment)
         options = {name: getattr(self, name) for name in ("too_long", "shuffle", "drop_last")}
-        options["single_rows"] = not (self.segment and self.training)
+        options["single_rows"] = not (self._segment and self.training)
         if self._kept[0] != (budget, options):
-            self._kept = (budget, options), BudgetPlanner(self.item_lengths(), budget, **options)
+            self._kept = (budget, options), BudgetPlanner(self._item_lengths(), budget, **options)
         return self._kept[1]
 
     @property

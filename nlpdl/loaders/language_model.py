@@ -186,17 +186,17 @@ class LanguageModelLoader(Loader):
         "That of the corpus."
         return self._corpus.fingerprint()
 
-    def transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
         "A user's transforms see the targets in rows, even with `flatten_y`."
         x, y = batch
-        x, y, *rest = super().transform_items(transform, (x, y.view(x.shape)), plan, index)
+        x, y, *rest = super()._transform_items(transform, (x, y.view(x.shape)), plan, index)
         return x, y.flatten(0, 1) if self.flatten_y else y, *rest
 
     @property
     def _texts(self) -> Any:
         return self.dataset.tls[0] if isinstance(self.dataset, Datasets) else self.dataset
 
-    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "The input and the target of the first rows, as text."
         samples = L(batch_to_samples(_plain_rows(batch), max_n))
         samples = samples.map(self.before_batch.decode).map(self.after_item.decode)

@@ -143,7 +143,7 @@ class PackedLoader(Loader):
             lines.append((row, *(d.decode(x) for d, x in zip(decoders, values, strict=True))))
         return lines
 
-    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "An `(input, target)` for each document, not for each row."
         return L(line[1:] for line in self._documents(batch, max_n))
 

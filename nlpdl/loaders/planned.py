@@ -25,12 +25,12 @@ class PlannedLoader(ShownLoader):
 
     _planned: tuple[Any, Any, str | None] = (None, None, None)  # Key, plan, digest of the order
     _training: bool | None = None
-    cursor: Cursor
+    _cursor: Cursor
 
-    epoch = property(lambda self: self.cursor.epoch, doc="The epoch of the next pass.")
-    seed = property(lambda self: self.cursor.seed, doc="The seed, which all ranks share.")
-    rank = property(lambda self: self.cursor.rank, doc="This process's number.")
-    world_size = property(lambda self: self.cursor.world_size, doc="The number of processes.")
+    epoch = property(lambda self: self._cursor.epoch, doc="The epoch of the next pass.")
+    seed = property(lambda self: self._cursor.seed, doc="The seed, which all ranks share.")
+    rank = property(lambda self: self._cursor.rank, doc="This process's number.")
+    world_size = property(lambda self: self._cursor.world_size, doc="The number of processes.")
 
     @property
     def training(self) -> bool:
@@ -41,98 +41,103 @@ class PlannedLoader(ShownLoader):
     def training(self, training: bool | None) -> None:
         self._training = training
 
-    def setting_values(self) -> dict[str, Any]:
+    def _setting_values(self) -> dict[str, Any]:
         "The value of each setting."
         return {name: getattr(self, name) for name in ("shuffle", "drop_last", *self.settings)}
 
-    def state_settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         "All that must be the same for a state to load."
-        values = {"loader": type(self).__name__, "data": self.fingerprint()} | self.setting_values()
+        values = {
+            "loader": type(self).__name__,
+            "data": self.fingerprint(),
+        } | self._setting_values()
         if self.shares == "rows":
             values["bs * world_size"] = int(values.pop("bs")) * self.world_size
         return values
 
     def _plan_key(self) -> tuple:
         ranks = self.world_size if self.shares == "rows" else None
-        return self.seed, self.epoch, ranks, self.users_hook("get_idxs") or self.training
+        return self.seed, self.epoch, ranks, self._users_hook("get_idxs") or self.training
 
-    def current_plan(self) -> Any:
+    def _current_plan(self) -> Any:
         "The plan of the next pass."
         if self._planned[0] != (key := self._plan_key()):
             order = None
-            if get_idxs := self.users_hook("get_idxs"):
-                order = users_order(get_idxs, self.n_items, self.cursor.rng())
-            plan = self.plan(self.cursor.rng(), order)
+            if get_idxs := self._users_hook("get_idxs"):
+                order = users_order(get_idxs, self.n_items, self._cursor.rng())
+            plan = self.plan(self._cursor.rng(), order)
             self._planned = key, plan, None if order is None else digest(order)
         return self._planned[1]
 
     def _order_digest(self) -> str | None:
-        if not self.users_hook("get_idxs"):
+        if not self._users_hook("get_idxs"):
             return None
-        self.current_plan()
+        self._current_plan()
         return self._planned[2]
 
     def set_epoch(self, epoch: int) -> None:
         "Make the next pass that of `epoch`. A pending resume within that epoch is kept."
-        self.cursor.set_epoch(epoch)
+        self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         "The seed, the epoch and how many batches were handed out, as plain JSON data."
         order = self._order_digest()
-        return self.cursor.state_dict(self.state_settings()) | ({"order": order} if order else {})
+        return self._cursor.state_dict(self._state_settings()) | ({"order": order} if order else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next pass yield the rest of the epoch in which `state` was saved."
         resumed = self._stand_in()
-        resumed.cursor.load_state_dict(state, self.state_settings())
+        resumed._cursor.load_state_dict(state, self._state_settings())
         if state["batches"] and "order" in state and state["order"] != resumed._order_digest():
             raise ValueError(
                 "the state was saved for another order than get_idxs gives now; draw a random "
                 "order from the global generator of random, numpy or torch, which the loader seeds"
             )
-        self.cursor, self._planned = resumed.cursor, resumed._planned
+        self._cursor, self._planned = resumed._cursor, resumed._planned
 
     def _stand_in(self) -> Self:
         loader = object.__new__(type(self))
-        loader.__dict__.update(vars(self), cursor=copy(self.cursor))
+        loader.__dict__.update(vars(self), _cursor=copy(self._cursor))
         return loader
 
-    def for_validation(self) -> Self:
+    def _for_validation(self) -> Self:
         "A stand-in that gives each item of this epoch once, and leaves this loader where it is."
         if not self.training:
-            self.current_plan()  # Planned here, it serves later passes too.
+            self._current_plan()  # Planned here, it serves later passes too.
         loader = self._stand_in()
         loader.training = False
-        loader.cursor.rewind()
+        loader._cursor.rewind()
         return loader
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader with the same settings and seed, apart from `kwargs`, at the start of an epoch."
         same_data = dataset is None or dataset is self.dataset
         dataset = self.dataset if same_data else dataset
-        kept = self.setting_values() | {"seed": self.cursor.fixed_seed}
+        kept = self._setting_values() | {"seed": self._cursor.fixed_seed}
         if len(dataset):  # An exported learner belongs to no rank.
-            kept |= {"rank": self.cursor.fixed_rank, "world_size": self.cursor.fixed_size}
+            kept |= {"rank": self._cursor.fixed_rank, "world_size": self._cursor.fixed_size}
         if not same_data:
             kept["get_idxs"] = None
         elif not kwargs.keys() & {"shuffle", "drop_last"}:
             kept["training"] = self._training
         loader = super().new(dataset, cls, **kept | kwargs)
-        loader.cursor.drawn_seed = self.cursor.drawn_seed
+        loader._cursor.drawn_seed = self._cursor.drawn_seed
         loader.set_epoch(self.epoch if same_data else 0)
         if same_data and kwargs.get("get_idxs") and _repeats_order(loader, self):
-            loader._planned = loader._plan_key(), self.current_plan(), None
+            loader._planned = loader._plan_key(), self._current_plan(), None
         return loader
 
     def get_idxs(self) -> list[int]:
         "The item in each row that this rank gets in this epoch, in order."
         if self.shares == "rows":
             return list(range(self.n_items))
-        plan = self.current_plan()
-        return plan[np.array(self.cursor.share(len(plan), even=self.training), int)].order.tolist()
+        plan = self._current_plan()
+        return plan[np.array(self._cursor.share(len(plan), even=self.training), int)].order.tolist()
 
     def __repr__(self) -> str:
-        values = {name: value for name, value in self.setting_values().items() if value is not None}
+        values = {
+            name: value for name, value in self._setting_values().items() if value is not None
+        }
         settings = ", ".join(f"{name}={value}" for name, value in values.items())
         kind = type(self).__name__
         return f"<{kind} of {len(self.dataset):,} items, in epoch {self.epoch}: {settings}>"
@@ -140,24 +145,24 @@ class PlannedLoader(ShownLoader):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "dataset" and vars(self).get(name, value) is not value:
             raise AttributeError("a loader keeps its dataset; for other data call .new(dataset)")
-        if name in ("shuffle", "drop_last", *self.settings) and "cursor" in vars(self):
+        if name in ("shuffle", "drop_last", *self.settings) and "_cursor" in vars(self):
             self.__dict__.pop("_planned", None)
-            self.cursor.rewind()
+            self._cursor.rewind()
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         "The attributes, without anything that can be computed again. It names no class of ours."
-        computed = {"cursor", "_planned", "latest", *_cached_names(type(self))}
+        computed = {"_planned", "latest", *_cached_names(type(self))}
         state = {name: value for name, value in vars(self).items() if name not in computed}
-        return state | {"_cursor": dict(vars(self.cursor))}
+        return state | {"_cursor": dict(vars(self._cursor))}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self.__dict__.update(state, cursor=Cursor(seed=0))
-        self.cursor.__dict__.update(self.__dict__.pop("_cursor"))
+        self.__dict__.update(state, _cursor=Cursor(seed=0))
+        self._cursor.__dict__.update(state["_cursor"])
 
 # %% ../../nbs/loaders/08_planned.ipynb #78fdedba
 def _repeats_order(new: PlannedLoader, old: PlannedLoader) -> bool:
-    if type(new) is not type(old) or new.setting_values() != old.setting_values():
+    if type(new) is not type(old) or new._setting_values() != old._setting_values():
         return False
     if (new.rank, new.world_size) != (old.rank, old.world_size):
         return False

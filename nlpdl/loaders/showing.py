@@ -33,7 +33,7 @@ def as_cell(entry: Any, trunc_at: int | None) -> Any:
 class ShownLoader(AdaptedLoader):
     "The methods of `Loader` that show its batches."
 
-    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "The first items of a batch on the CPU, decoded without their padding and filler rows."
         tensors, items = [item_find(part)[:max_n] for part in batch], L()
         pads = {position: field.pad for position, field in enumerate(self.fields)}
@@ -97,7 +97,7 @@ class ShownLoader(AdaptedLoader):
         import matplotlib.pyplot as plt
 
         ax = ax or plt.subplots(figsize=(5, 3), layout="constrained")[1]
-        plan = self.current_plan()
+        plan = self._current_plan()
         shapes, counts = np.unique(np.reshape(plan.shapes, (-1, 2)), axis=0, return_counts=True)
         sizes = 10 + 90 * counts / counts.max(initial=1)
         ax.scatter(shapes[:, 1], shapes[:, 0], s=sizes, alpha=0.6)

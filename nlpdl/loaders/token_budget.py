@@ -31,7 +31,7 @@ from ..plans.batches import IGNORED, Batches
 from ..plans.cursor import digest
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #39c4a682
-def _item_lengths(columns: list[Column], *, shapes: bool, segments: bool) -> np.ndarray:
+def _longest_texts(columns: list[Column], *, shapes: bool, segments: bool) -> np.ndarray:
     "The length of each item's longest text, after checking that the columns suit the layout."
     texts = [column.lengths for column in columns if isinstance(column, TokenCorpus)]
     if not texts:
@@ -164,32 +164,32 @@ class TokenBudgetLoader(BudgetLoader):
         super().__init__(dataset, too_long=too_long, shuffle=shuffle, **kwargs)
 
     @cached_property
-    def columns(self) -> list[Column]:
+    def _columns(self) -> list[Column]:
         "The data of each element of an item."
         return as_columns(self.dataset)
 
     @cached_property
     def _labels(self) -> dict[int, np.ndarray]:
         "The columns of labels as arrays. Any method of fastai's tensors takes as long as a gather."
-        return {at: part.numpy() for at, part in enumerate(self.columns) if torch.is_tensor(part)}
+        return {at: part.numpy() for at, part in enumerate(self._columns) if torch.is_tensor(part)}
 
     @property
-    def segment(self) -> int | None:
+    def _segment(self) -> int | None:
         "`seq_len`, in the layout of fastai's classifier."
         if self.padding not in ("right", "left", "chunks"):
             raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
         seq_len = whole_number("seq_len", self.seq_len)
         return seq_len if self.padding == "chunks" else None
 
-    def item_lengths(self) -> np.ndarray:
+    def _item_lengths(self) -> np.ndarray:
         "The length of each item's longest text."
-        return _item_lengths(self.columns, shapes=bool(self.shapes), segments=bool(self.segment))
+        return _longest_texts(self._columns, shapes=bool(self.shapes), segments=bool(self._segment))
 
     def _field(self, position: int) -> Field:
         n_inputs = getattr(self.dataset, "n_inp", 1)
-        is_input, column = position < n_inputs, self.columns[position]
+        is_input, column = position < n_inputs, self._columns[position]
         pad = self.pad_idx if is_input else self.target_pad_idx
-        side = self.columns[:n_inputs] if is_input else self.columns[n_inputs:]
+        side = self._columns[:n_inputs] if is_input else self._columns[n_inputs:]
         if position in self._labels:
             pad = None
         elif len(side) > 1 and isinstance(column, TokenCorpus) and pad in _own_pads(side):
@@ -200,18 +200,18 @@ class TokenBudgetLoader(BudgetLoader):
     @property
     def fields(self) -> Sequence[Field]:
         "A field for each column."
-        return [self._field(position) for position in range(len(self.columns))]
+        return [self._field(position) for position in range(len(self._columns))]
 
     def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
         "The tokens of each text in a batch, after truncation."
-        if position >= len(self.columns) or position in self._labels:
+        if position >= len(self._columns) or position in self._labels:
             return None
         return np.minimum(
-            _corpus_of(self.columns[position]).lengths[plan[index]], plan.widths[index]
+            _corpus_of(self._columns[position]).lengths[plan[index]], plan.widths[index]
         )
 
     def _padded(self, plan: Batches, index: int, position: int) -> np.ndarray:
-        column, field = self.columns[position], self._field(position)
+        column, field = self._columns[position], self._field(position)
         corpus, name = _corpus_of(column), getattr(column, "field", None)
         items = plan[index]
         lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
@@ -226,7 +226,7 @@ class TokenBudgetLoader(BudgetLoader):
     def gather(self, plan: Batches, index: int, rng: np.random.Generator) -> tuple:
         "A tensor for each column."
         batch = []
-        for position, column in enumerate(self.columns):
+        for position, column in enumerate(self._columns):
             if isinstance(column, torch.Tensor):
                 labels = as_tensor(self._labels[position].take(plan[index], axis=0), type(column))
                 batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
@@ -234,7 +234,7 @@ class TokenBudgetLoader(BudgetLoader):
                 batch.append(as_tensor(self._padded(plan, index, position), TensorText))
         return tuple(batch)
 
-    def transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
         "A user's transforms see the items without padding and filler rows."
         columns, fields = [], list(self.fields)
         for position, part in enumerate(batch):
@@ -257,14 +257,14 @@ class TokenBudgetLoader(BudgetLoader):
         "Those of all columns."
         return "+".join(
             digest(self._labels[at]) if at in self._labels else _corpus_of(column).fingerprint()
-            for at, column in enumerate(self.columns)
+            for at, column in enumerate(self._columns)
         )
 
     @property
     def padding_share(self) -> float:
         "The share of the cells of this epoch's texts that hold padding, from 0 to 1."
-        plan, n_tokens, n_cells = self.current_plan(), 0, 0
-        for column in self.columns:
+        plan, n_tokens, n_cells = self._current_plan(), 0, 0
+        for column in self._columns:
             if isinstance(column, TokenCorpus) and len(plan):
                 limits = np.repeat(plan.widths, np.diff(plan.offsets))
                 lengths = np.minimum(column.lengths[plan.order], limits)

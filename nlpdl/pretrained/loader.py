@@ -43,7 +43,7 @@ class TaskLoader(BudgetLoader):
         pad = None if task.head == "SequenceClassification" else IGNORED
         return Field("text", task.tokenizer.pad_id), Field("target", pad)
 
-    def item_lengths(self) -> np.ndarray:
+    def _item_lengths(self) -> np.ndarray:
         return np.minimum(self.dataset.lengths, self.dataset.task.tokenizer.max_len)
 
     def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
@@ -64,7 +64,7 @@ class TaskLoader(BudgetLoader):
     def fingerprint(self) -> str:
         return f"{self.dataset.fingerprint()}, {self.dataset.task}"
 
-    def decode_items(self, batch: Any, max_n: int, full: bool) -> L:
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "The text of each item, with brackets around the tokens that count, and its targets."
         task, items = self.dataset.task, L()
         for row, ids in enumerate(batch[0]["input_ids"][:max_n].numpy()):

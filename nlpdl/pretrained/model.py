@@ -147,7 +147,7 @@ class ScoreTargets(Callback):
         if self.yb and not any(isinstance(cb, GatherPredsCallback) for cb in self.cbs):
             targets = self.yb[0][counted := self.yb[0] != IGNORED]
             # As many logits as rows would be taken for rows, and cut where some are filler.
-            if len(targets) not in (0, len(counted) * bool(getattr(self.dl, "n_filler", 0))):
+            if len(targets) not in (0, len(counted) * bool(getattr(self.dl, "_n_filler", 0))):
                 self.learn.xb, self._flat = (self.xb[0], counted), (targets,)
 
     def after_pred(self) -> None:

@@ -145,7 +145,7 @@ def _check_same_fit(path: Path, saved: dict[str, Any], own: dict[str, Any], trai
                     f"{path} is from another fit: {name} was {then} and is now {now}; {advice}"
                 )
     try:
-        train.for_validation().load_state_dict(saved["loader"])
+        train._for_validation().load_state_dict(saved["loader"])
     except ValueError as error:
         raise ValueError(f"{path} is from another fit: {error}; {advice}") from None
 

@@ -92,7 +92,7 @@ def _complete_order(dl: AdaptedLoader, order: list[int]) -> None:
 
 
 def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> None:
-    plan, n_ranks = dl.current_plan(), dl.world_size if is_shared(dl) else 1
+    plan, n_ranks = dl._current_plan(), dl.world_size if is_shared(dl) else 1
     if dl.shares == "rows":
         join_windows(gatherer, plan.shapes)
         if n_ranks > 1:
@@ -102,7 +102,7 @@ def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> Non
         if n_ranks > 1:
             merge_predictions(gatherer, streams=False)
         pad_predictions(gatherer, [field.pad for field in dl.fields])
-        batches = np.array(dl.cursor.share(len(plan), even=False), int)
+        batches = np.array(dl._cursor.share(len(plan), even=False), int)
         _complete_order(dl, (plan if n_ranks > 1 else plan[batches]).order.tolist())
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #40c46347
@@ -142,8 +142,8 @@ class NlpdlCallback(Callback):
             for skip in find_callbacks(self.learn, SkipToEpoch):
                 train.set_epoch(skip._skip_to)
             if find_callbacks(self.learn, LRFinder):
-                self._parked = copy(train.cursor)
-                train.cursor.rewind()
+                self._parked = copy(train._cursor)
+                train._cursor.rewind()
 
     def before_train(self) -> None:
         if isinstance(dl := self.learn.dl, AdaptedLoader):
@@ -153,7 +153,7 @@ class NlpdlCallback(Callback):
                 check_ranks_agree(dl)
             self._began, self._unit = dl.epoch, 1.0
             # Rounded down, or a state from other ranks could run past the schedule's end.
-            self._skipped = dl.cursor.start // dl.cursor.stride
+            self._skipped = dl._cursor.start // dl._cursor.stride
             if self._skipped:
                 self.learn.pct_train = _progress(self.epoch, self.n_epoch, self._skipped, len(dl))
 
@@ -172,9 +172,9 @@ class NlpdlCallback(Callback):
 
     def after_pred(self) -> None:
         learn = self.learn
-        if self._loader is not None and learn.dl.n_filler:
+        if self._loader is not None and learn.dl._n_filler:
             n_rows = find_bs(learn.xb)
-            cut = partial(without_filler, n_rows=n_rows, n_real=n_rows - learn.dl.n_filler)
+            cut = partial(without_filler, n_rows=n_rows, n_real=n_rows - learn.dl._n_filler)
             learn.pred, learn.yb = cut(learn.pred), cut(learn.yb)
             for gatherer in find_callbacks(learn, GatherPredsCallback):
                 if gatherer.with_input:
@@ -225,7 +225,7 @@ class NlpdlCallback(Callback):
 
     def after_fit(self) -> None:
         if self._parked and find_callbacks(self.learn, LRFinder):
-            self.dls.train.cursor = self._parked
+            self.dls.train._cursor = self._parked
         self._parked = None
 
     def _averaged(self) -> list[Metric]:

@@ -66,7 +66,7 @@ class AdaptedLoader(TfmdDL):
         "The `num_workers` that was asked for. fastai's attribute of that name is always 1."
         return self.fake_l.num_workers
 
-    def users_hook(self, name: str) -> Callable | None:
+    def _users_hook(self, name: str) -> Callable | None:
         "What the user put in place of the method `name`, if anything."
         hook = vars(self).get(name)
         inherited = isinstance(hook, MethodType) and hook.__func__ is getattr(type(self), name)
@@ -76,10 +76,10 @@ class AdaptedLoader(TfmdDL):
         "A loader of `dataset` with this one's hooks, workers, device and tensor types."
         kwargs.pop("shuffled", None)  # `Learner.tta` passes it
         kept = {name: getattr(self, name) for name in _KEPT}
-        kept |= {name: self.users_hook(name) for name in _HOOKS}
+        kept |= {name: self._users_hook(name) for name in _HOOKS}
         kept |= {"num_workers": self.n_workers, "do_setup": False}
         loader = (cls or type(self))(dataset, **kept | kwargs)
-        if "_types" not in vars(self) and len(self.dataset) and len(self.current_plan()):
+        if "_types" not in vars(self) and len(self.dataset) and len(self._current_plan()):
             self._one_pass()
         vars(loader).update({k: v for k, v in vars(self).items() if k in ("_n_inp", "_types")})
         return loader
@@ -92,6 +92,3 @@ class AdaptedLoader(TfmdDL):
         batch = self.one_batch()
         self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, tuple | list) else 1
         self._types = explode_types(batch)
-
-    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> Any:
-        return self.decode_items(b, max_n, full)
