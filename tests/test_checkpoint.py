@@ -280,7 +280,7 @@ def test_a_damaged_foreign_or_newer_file_is_refused_and_kept(sample):
             sample_fit(sample)
         assert sample.read_bytes() == damaged
     for other, message in [
-        (content | {"version": 2}, "format version 2.*upgrade nlpdl"),
+        (content | {"version": 3}, "format version 3.*upgrade nlpdl"),
         ({key: value for key, value in content.items() if key != "loader"}, "lacks loader"),
         (content | {"follows": "another"}, "belongs to a script's later fit"),
         (content["shared"]["model"], "not written by Checkpoint"),
@@ -331,6 +331,86 @@ def test_another_recipe_is_another_fit(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             change()
+
+
+class Tempered(torch.nn.Module):
+    def __init__(self, t=1.0, activation=torch.nn.Tanh, squash=torch.sin):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(6, 6), activation())
+        self.temperature, self.squash, self.n_calls = t, squash, 0
+
+    def forward(self, x):
+        self.n_calls += 1
+        return self.squash(self.layers(x)) / self.temperature
+
+
+def small_learner(model):
+    loader = LanguageModelLoader([[2, 3, 4, 5] * 5], bs=2, seq_len=3, seed=0)
+    return Learner(DataLoaders(loader, loader.new()), model, CrossEntropyLossFlat())
+
+
+def test_a_models_settings_are_compared_but_not_its_counters(tmp_path):
+    def two_fits(**settings):
+        learn = small_learner(Tempered(**settings))
+        for _ in range(2):
+            learn.fit(1, cbs=Checkpoint(tmp_path))
+        return weights(learn)
+
+    assert two_fits() == two_fits()
+    for settings, message in [
+        ({"t": 2.0}, "model.temperature was 1.0 and is now 2.0"),
+        ({"activation": torch.nn.Sigmoid}, "model.layers.1 was Tanh and is now Sigmoid"),
+        ({"squash": torch.cos}, "model.squash was sin and is now cos"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            two_fits(**settings)
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, transformer):
+        super().__init__()
+        self.transformer = transformer
+
+    def forward(self, x):
+        return self.transformer(input_ids=x.as_subclass(torch.Tensor)).logits
+
+
+def lora_fit(path, *callbacks, base_seed=0, n_head=2, **lora):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    set_seed(base_seed)
+    config = transformers.GPT2Config(
+        vocab_size=6, n_positions=8, n_embd=8, n_layer=2, n_head=n_head
+    )
+    base = transformers.GPT2LMHeadModel(config)
+    lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, **lora)
+    learn = small_learner(Logits(peft.get_peft_model(base, lora)))
+    with suppress(Interrupt):
+        learn.fit(2, 0.1, cbs=[Checkpoint(path, every=2), *callbacks])
+    return weights(learn)
+
+
+def test_a_checkpoint_of_adapters_holds_only_them_and_resumes_exactly(tmp_path):
+    lora_fit(path := tmp_path / "run.pth", StopAt(5))
+    saved = read_checkpoint(path)["shared"]["model"]
+    assert len(saved) == 4 and all("lora_" in name for name in saved)
+    for change, message in [
+        ({"base_seed": 1}, "the checksum of the frozen weight .*wte.weight was"),
+        ({"lora_alpha": 64}, "lora_alpha was 8 and is now 64"),
+        ({"use_rslora": True}, "use_rslora was False and is now True"),
+        ({"n_head": 4}, "n_head was 2 and is now 4"),
+    ]:
+        with pytest.raises(ValueError, match=f"another fit: .*{message}"):
+            lora_fit(path, **change)
+    assert lora_fit(path) == lora_fit(tmp_path / "unbroken.pth")
+
+
+def test_a_base_that_trains_for_a_while_is_saved(tmp_path):
+    class Thaw(Callback):
+        def before_batch(self):
+            self.model.transformer.get_input_embeddings().requires_grad_(self.train_iter == 0)
+
+    lora_fit(tmp_path / "run.pth", Thaw(), StopAt(5))
+    assert lora_fit(tmp_path / "run.pth", Thaw()) == lora_fit(tmp_path / "unbroken.pth", Thaw())
 
 
 def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(tmp_path):

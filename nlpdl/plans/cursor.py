@@ -9,7 +9,6 @@ __all__ = ['process_group', 'digest', 'Cursor', 'batch_generators']
 import hashlib
 import json
 import random
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import whole_number
+from ..legacy.formats import upgrade_state_settings
 
 # %% ../../nbs/plans/01_cursor.ipynb #af430fe4
 def process_group() -> ModuleType | None:
@@ -66,8 +66,7 @@ def _check_state(state: Any, settings: Mapping[str, Any]) -> None:
     saved, own = state["settings"], _as_json(settings)
     if not isinstance(saved, Mapping):
         raise ValueError(f"the state is damaged: its settings are {saved!r}")
-    if "data" in own and saved.get("data") == re.sub(r"-[0-9a-f]+", "", str(own["data"])):
-        own["data"] = saved["data"]
+    saved = upgrade_state_settings(saved, own)
     differences = [
         f"{name} was {saved.get(name)!r} and is now {own.get(name)!r}"
         for name in {**own, **saved}

@@ -6,31 +6,26 @@
 __all__ = ['read_checkpoint', 'Checkpoint']
 
 # %% ../../nbs/training/04_checkpoint.ipynb #9f682b47
-import inspect
 import os
-import re
 import uuid
 import zipfile
-from numbers import Real
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException
-from fastai.callback.rnn import RNNRegularizer
-from fastai.callback.schedule import LRFinder, ParamScheduler
-from fastai.callback.training import GradientAccumulation, GradientClip
-from fastai.learner import Learner
+from fastai.callback.schedule import LRFinder
 from fastai.torch_core import get_model
 
 from ..atomic import atomic_write
 from ..checks import whole_number
+from ..legacy.formats import upgrade_checkpoint
 from ..loaders.adapter.callback import NlpdlCallback, find_callbacks
 from ..loaders.adapter.merging import from_all_ranks
 from ..loaders.adapter.ranks import is_shared
 from ..loaders.base import Loader
-from .callbacks import WindowLR
+from .recipe import fit_settings, frozen_checksums, model_settings, recipe
 from nlpdl.training.snapshot import (
     process_state,
     restore_process_state,
@@ -39,8 +34,9 @@ from nlpdl.training.snapshot import (
 )
 
 # %% ../../nbs/training/04_checkpoint.ipynb #59b7754f
-_FORMAT, _VERSION = "nlpdl-checkpoint", 1
-_KEYS = ("run", "follows", "settings", "epoch", "loader", "shared", "processes")
+_FORMAT, _VERSION = "nlpdl-checkpoint", 2
+_COMPARED = ("settings", "recipe", "model", "frozen")
+_KEYS = ("run", "follows", *_COMPARED, "epoch", "loader", "shared", "processes")
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -84,66 +80,31 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} has format version {content['version']}, and this nlpdl reads up to "
             f"{_VERSION}; upgrade nlpdl"
         )
+    content = upgrade_checkpoint(content)
     if missing := [key for key in _KEYS if key not in content]:
         raise ValueError(f"{path} is incomplete: it lacks {', '.join(missing)}; {advice}")
     return content
 
-# %% ../../nbs/training/04_checkpoint.ipynb #36d2184a
-def _digits(values: Any) -> str:
-    return ", ".join(f"{value:.5g}" for value in np.ravel(values))
+# %% ../../nbs/training/04_checkpoint.ipynb #19e570ac
+def _differences(saved: dict[str, Any], own: dict[str, Any]) -> Iterator[str]:
+    for part in _COMPARED:
+        if (then := saved[part]) is None:
+            continue
+        now = own[part]
+        if part == "model":
+            names = [name for name in then if name in now]
+        else:
+            names = list(then if part == "frozen" else now | then)
+        for name in names:
+            if then.get(name) != now.get(name):
+                label = f"the checksum of the frozen weight {name}" if part == "frozen" else name
+                yield f"{label} was {then.get(name)} and is now {now.get(name)}"
 
 
-def _fit_settings(learn: Learner) -> dict[str, Any]:
-    settings: dict[str, Any] = {"n_epoch": int(learn.n_epoch)}
-    for name, value in learn.opt.hypers[0].items():
-        if isinstance(value, Real):
-            settings[name] = _digits([group[name] for group in learn.opt.hypers])
-    for scheduler in find_callbacks(learn, ParamScheduler):
-        for name, schedule in scheduler.scheds.items():
-            settings.pop(name, None)
-            settings[f"the schedule of {name}"] = _digits([schedule(at) for at in (0.0, 0.3, 0.9)])
-    for name, weight in get_model(learn.model).named_parameters():
-        settings[f"the shape of {name}"] = list(weight.shape)
-    return settings
-
-# %% ../../nbs/training/04_checkpoint.ipynb #ed198602
-_SHAPING_CALLBACKS = (GradientAccumulation, GradientClip, RNNRegularizer, WindowLR)
-
-
-def _described(thing: Any) -> str:
-    arguments = getattr(thing, "keywords", None) or {}  # Of a `partial`
-    thing = getattr(thing, "func", thing)  # That, or fastai's wrapper of a loss
-    if not inspect.isroutine(thing):
-        names = inspect.signature(type(thing).__init__).parameters
-        own = vars(thing) | vars(thing).get("_buffers", {})
-        arguments = {name: own[name] for name in names if name in own} | arguments
-    values = [
-        f"{name}={_digits(value.tolist()) if torch.is_tensor(value) else value}"
-        for name, value in arguments.items()
-        if isinstance(value, Real | str | torch.Tensor)
-    ]
-    return f"{getattr(thing, '__name__', type(thing).__name__)}({', '.join(values)})"
-
-
-def _recipe(learn: Learner) -> dict[str, Any]:
-    recipe = {"the loss": _described(learn.loss_func)}
-    for callback in find_callbacks(learn, _SHAPING_CALLBACKS):
-        recipe[f"the callback {callback.name}"] = _described(callback)
-    for path, module in get_model(learn.model).named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, Real) and re.fullmatch(r"p|.*_p|.*dropout.*", name):
-                recipe[f"the dropout {path}.{name}"] = _digits(value)
-    return recipe
-
-# %% ../../nbs/training/04_checkpoint.ipynb #b4232a92
 def _check_same_fit(path: Path, saved: dict[str, Any], own: dict[str, Any], train: Loader) -> None:
     advice = "delete it or choose another path"
-    for part in sorted(own.keys() & saved.keys(), reverse=True):
-        for name in {**own[part], **saved[part]}:
-            if (then := saved[part].get(name)) != (now := own[part].get(name)):
-                raise ValueError(
-                    f"{path} is from another fit: {name} was {then} and is now {now}; {advice}"
-                )
+    for difference in _differences(saved, own):
+        raise ValueError(f"{path} is from another fit: {difference}; {advice}")
     try:
         train._for_validation().load_state_dict(saved["loader"])
     except ValueError as error:
@@ -193,6 +154,10 @@ class Checkpoint(Callback):
         fits = self.learn.__dict__.setdefault("_checkpointed_fits", {})
         return fits.setdefault(str(self.file), [])
 
+    def _changing_names(self) -> set[str]:
+        "The model's attributes that training has been seen to change. They are not settings."
+        return self.learn.__dict__.setdefault("_changing_attributes", set())
+
     def _begin(self) -> None:
         train, earlier = self.dls.train, self._earlier_fits()
         if not isinstance(train, Loader):
@@ -200,13 +165,19 @@ class Checkpoint(Callback):
                 f"Checkpoint needs an nlpdl loader for training, since a {type(train).__name__} "
                 "can't resume an epoch"
             )
-        if not find_callbacks(self.learn, NlpdlCallback):  # The learner is older than its loaders.
+        if not find_callbacks(self.learn, NlpdlCallback):  # Made before nlpdl was imported
             self.learn.add_cb(callback := NlpdlCallback())
             callback.before_train()
         number = f"-{len(earlier) + 1}" if earlier else ""
         path = self.file.with_stem(self.file.stem + number)
         follows = earlier[-1] if earlier else None
-        settings = {"settings": _fit_settings(self.learn), "recipe": _recipe(self.learn)}
+        model = get_model(self.learn.model)
+        settings = {
+            "settings": fit_settings(self.learn),
+            "recipe": recipe(self.learn),
+            "model": model_settings(model),
+            "frozen": frozen_checksums(model),
+        }
         if saved := _latest(path, follows):
             _check_same_fit(path, saved, settings, train)
             if saved["epoch"] < self.epoch:
@@ -222,10 +193,23 @@ class Checkpoint(Callback):
         train.load_state_dict(saved["loader"])
         restore_shared_state(self.learn, saved["shared"])
         for callback in find_callbacks(self.learn, NlpdlCallback):
-            callback.before_train()  # It moves the schedule to the loader's new place.
+            callback.before_train()  # It moves the schedule to the loader's resumed position.
         if rank < len(processes):
             restore_process_state(self.learn, processes[rank], recurrent=n_ranks == len(processes))
         self._saved = None
+
+    def _unchanged(self) -> dict[str, dict[str, str]]:
+        "The model's settings and frozen weights that are still as they were when the fit began."
+        model, changing = get_model(self.learn.model), self._changing_names()
+        settings, checksums = model_settings(model), frozen_checksums(model)
+        began, frozen = self._header["model"], self._header["frozen"]
+        changing.update(name for name in began if settings.get(name) != began[name])
+        return {
+            "model": {name: began[name] for name in began if name not in changing},
+            "frozen": {
+                name: frozen[name] for name in frozen if checksums.get(name) == frozen[name]
+            },
+        }
 
     def _save(self, epoch: int) -> None:
         train, process = self.dls.train, process_state(self.learn)
@@ -233,7 +217,9 @@ class Checkpoint(Callback):
         processes = from_all_ranks(process) if shared else [process]
         if self._target and not (shared and train.rank):
             place = {"epoch": int(epoch), "loader": train.state_dict(), "processes": processes}
-            _write(self._target, {**self._header, **place, "shared": shared_state(self.learn)})
+            header = self._header | self._unchanged()
+            state = shared_state(self.learn, leave_out=header["frozen"])
+            _write(self._target, {**header, **place, "shared": state})
         if shared:
             torch.distributed.barrier()
 

@@ -7,7 +7,7 @@ __all__ = ['process_state', 'restore_process_state', 'shared_state', 'restore_sh
 
 # %% ../../nbs/training/03_snapshot.ipynb #eb5e1823
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -113,9 +113,10 @@ def _named_callbacks(learn: Learner) -> Iterator[tuple[str, Any]]:
 
 
 def _stateful(callback: Any) -> Any:
-    "The part of `callback` that has a `state_dict`. Its own would come from the learner's model."
+    "The part of `callback` that has a `state_dict`, if any."
     if isinstance(callback, MixedPrecision):
         return vars(callback.learn).get("scaler")
+    # An instance would pass the question on to the learner's model, which has one.
     return callback if hasattr(type(callback), "load_state_dict") else None
 
 
@@ -151,11 +152,21 @@ def _gradient(parameter: nn.Parameter) -> torch.Tensor | None:
     return _plain(parameter.grad) if parameter.grad.any() else torch.zeros(())
 
 
-def shared_state(learn: Learner) -> dict[str, Any]:
+def shared_state(
+    learn: Learner,
+    leave_out: Iterable[str] = (),  # Names of weights that the next run will have already
+) -> dict[str, Any]:
     "The model, the optimizer, the callbacks and the number of steps taken."
     model = get_model(learn.model)
+    omitted = {id(model.get_parameter(name)) for name in leave_out}  # A tied weight has two names.
+    weights = model.state_dict(keep_vars=True)
+    for name, weight in list(weights.items()):
+        if id(weight) in omitted:
+            del weights[name]
+        elif isinstance(weight, torch.Tensor):
+            weights[name] = weight.detach()
     return {
-        "model": model.state_dict(),
+        "model": weights,
         "parameters": [(part.requires_grad, _gradient(part)) for part in model.parameters()],
         "optimizer": _plain(learn.opt.state_dict()),
         "callbacks": {name: _callback_state(cb) for name, cb in _named_callbacks(learn)},
@@ -166,7 +177,9 @@ def shared_state(learn: Learner) -> dict[str, Any]:
 def restore_shared_state(learn: Learner, state: Mapping[str, Any]) -> None:
     "Put back what `shared_state` took."
     model = get_model(learn.model)
-    model.load_state_dict(state["model"])
+    weights = model.state_dict()  # For those that were left out
+    weights.update(state["model"])
+    model.load_state_dict(weights)
     for part, (trained, gradient) in zip(model.parameters(), state["parameters"], strict=True):
         part.requires_grad_(trained)
         part.grad = None if gradient is None else torch.empty_like(part).copy_(gradient)
