@@ -47,4 +47,6 @@ $(INSTALLED): settings.ini setup.py
 	$(BIN)/pip install --quiet -e ".[hf,sentencepiece,transformers,s3,dask,ddp,dev]"
 	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_TOKENIZERS_1)" "tokenizers>=1,<2"
 	$(BIN)/pip install --quiet --upgrade --no-deps --target "$(NLPDL_NEWEST_FASTCORE)" fastcore
+# The tests read TRL's chat templates and never import it, so it needs none of its dependencies.
+	$(BIN)/pip install --quiet --no-deps trl
 	touch $@

@@ -14,7 +14,7 @@ import transformers as tf
 import nlpdl
 from benchmarks.harness import Result, data_path
 from benchmarks.transformer_recipes import MINILM, as_rows, fit_learner, fit_trainer
-from nlpdl.io.conll import read_conll
+from nlpdl.pretrained.entities.conll import read_conll
 
 SEED = 0
 

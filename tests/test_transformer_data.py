@@ -13,7 +13,7 @@ import torch
 from transformer_cases import TASKS, make_dls, make_table, make_tokenizer, rows_of
 
 from nlpdl import TokenCorpus, Tokenize
-from nlpdl.io.conll import read_conll
+from nlpdl.pretrained.entities.conll import read_conll
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
 from nlpdl.pretrained.tasks.tags import find_spans
 

@@ -17,9 +17,9 @@ import numpy as np
 import pandas as pd
 
 from ...corpus.core import TokenCorpus
-from ...io.conll import read_conll
 from ...io.files import extension
 from ...plans.batches import IGNORED
+from ..entities.conll import read_conll
 from ..task import Examples, Task, as_list, as_text, each_row
 from .labels import class_id, declared_classes, find_classes
 
