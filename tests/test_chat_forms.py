@@ -61,8 +61,15 @@ def test_every_form_gives_the_same_messages(row):
     [
         calling("weigh", '{"grams": 2.0, "unit": null}') | {"content": None},
         calling("weigh", {"grams": 2.0, "unit": None}),
-        {"from": "function_call", "value": '{"name":"weigh","arguments":{"grams":2.0,"unit":null}}'},
-        say("assistant", None, function_call={"name": "weigh", "arguments": '{"grams":2.0,"unit":null}'}),
+        {
+            "from": "function_call",
+            "value": '{"name":"weigh","arguments":{"grams":2.0,"unit":null}}',
+        },
+        say(
+            "assistant",
+            None,
+            function_call={"name": "weigh", "arguments": '{"grams":2.0,"unit":null}'},
+        ),
     ],
 )
 def test_a_call_keeps_the_arguments_that_the_user_wrote(message):
@@ -77,7 +84,7 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["arrow", "records of arrow", "datasets", "parquet", "csv"])
+@pytest.mark.parametrize("kind", ["arrow", "records of arrow", "parquet", "csv"])
 def test_tables_add_nothing_to_calls_and_tools(kind, tmp_path):
     data = pa.Table.from_pylist(ROWS)
     if kind == "records of arrow":

@@ -31,7 +31,11 @@ def call(number, name, **arguments):
 
 
 SYSTEM = say("system", "Rules0")
-PLAIN = [say(role, f"{text}{n}") for n in (1, 2) for role, text in [("user", "Ask"), ("assistant", "Say")]]
+PLAIN = [
+    say(role, f"{text}{n}")
+    for n in (1, 2)
+    for role, text in [("user", "Ask"), ("assistant", "Say")]
+]
 WITH_CALLS = [PLAIN[0], *call(1, "gauge", at="Pier1"), *call(2, "gauge", at="Pier2"), *PLAIN[1:]]
 _PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}}
 _GAUGE = {"name": "gauge", "description": "Offer0", "parameters": _PARAMETERS}

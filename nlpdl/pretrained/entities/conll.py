@@ -45,9 +45,10 @@ def _without_comments(lines: _Lines) -> _Lines:
     is_above_sentence = True
     for number, cells in lines.items():
         if cells and cells[0].startswith("#"):
+            fits = len(cells) in widths or not words
             has_tag = cells[0] != "#" or cells[-1] in tags or _ENTITY_TAG.fullmatch(cells[-1])
-            is_word = (len(cells) in widths or not words) and has_tag
-            if " " in cells[0] or (is_above_sentence and not is_word):
+            is_prose = " " in cells[0] or (cells[0] == "#" and len(cells) > 2 and not fits)
+            if is_prose or (is_above_sentence and not (fits and has_tag)):
                 continue
         kept[number], is_above_sentence = cells, not cells
     return kept

@@ -71,10 +71,10 @@ def doubtful_tag(counts: Counter[str]) -> tuple[str, str] | None:
     "A tag that may be a slip, and the reason. `counts` says how often each tag occurs."
     names = [name for name, _ in counts.most_common()]
     pattern, usual = _pattern_of(names), dict[tuple[str, str], tuple[str, str]]()
-    has_kinds = any(kind for kind in TagScheme(names).kinds if kind not in names)
-    for name in names:
-        match = pattern.fullmatch(name) if pattern else None
-        kind = match["kind"] if match else None
+    matches = [pattern.fullmatch(name) if pattern else None for name in names]
+    kinds = [match["kind"] if match else None for match in matches]
+    has_kinds = any(kinds)
+    for name, kind in zip(names, kinds, strict=True):
         if not name or (has_kinds and not kind and name not in _OUTSIDE):
             return name, "doesn't fit the scheme of the other tags"
         for part, spelling in [("tag", name), ("kind", kind or "")]:
