@@ -40,7 +40,7 @@ def _read(args: argparse.Namespace) -> Any:
         keep_blank=args.keep_blank,
         on_error=args.on_error,
     )
-    # Said outright, --unit line holds for a folder's files too.
+    # An explicit --unit line applies to the files of a folder too.
     texts = FileSource(list(find_files(args.source, options, by_line=args.unit == "line")))
     is_cheap = os.path.exists(texts.paths[0]) or texts.size < 2**20  # No large download
     if is_cheap and next(iter(texts), None) is None:  # Or empty files would replace a good store
@@ -80,6 +80,12 @@ def _work_options(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, Any
     return options | {"min_freq": args.min_freq, "max_vocab": args.max_vocab}
 
 # %% ../nbs/81_cli.ipynb #2b081b99
+def _announce(result: str) -> None:
+    from nlpdl.display import printable
+
+    print(printable(result))  # A file's name may hold a terminal's escape codes.
+
+
 def _prepare(args: argparse.Namespace) -> None:
     from nlpdl.corpus.core import TokenCorpus
 
@@ -95,7 +101,7 @@ def _prepare(args: argparse.Namespace) -> None:
         corpus = TokenCorpus.from_texts(
             texts, tok, vocab=vocab, path=args.out, eos=args.eos, **options
         )
-    print(f"{args.out}: {len(corpus):,} documents, {corpus.n_tokens:,} tokens")
+    _announce(f"{args.out}: {len(corpus):,} documents, {corpus.n_tokens:,} tokens")
 
 
 def _check_is_no_source(out: str, sources: list[str], files: list[str]) -> None:
@@ -121,7 +127,7 @@ def _vocab(args: argparse.Namespace) -> None:
     with ExitStack() as cleanup:
         vocab = Vocab.build(texts, _tokenizer(args), **special, **_work_options(args, cleanup))
     vocab.save(args.out, args.vocab_format)
-    print(f"{args.out}: {len(vocab):,} tokens")
+    _announce(f"{args.out}: {len(vocab):,} tokens")
 
 
 def _info(args: argparse.Namespace) -> None:
@@ -139,8 +145,8 @@ def _export(args: argparse.Namespace) -> None:
     from nlpdl.corpus.core import TokenCorpus
 
     corpus = TokenCorpus.open(args.store)
-    corpus.export(args.prefix, args.format)
-    print(f"{args.prefix}.bin: {len(corpus):,} documents, {corpus.n_tokens:,} tokens")
+    corpus.export(args.prefix, args.format, drop_fields=args.drop_fields)
+    _announce(f"{args.prefix}.bin: {len(corpus):,} documents, {corpus.n_tokens:,} tokens")
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -160,7 +166,9 @@ def _demo(args: argparse.Namespace) -> None:
 # %% ../nbs/81_cli.ipynb #bbee1792
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        from nlpdl.display import printable
+
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def _column(value: str) -> str | int:
@@ -254,6 +262,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prefix", metavar="PREFIX", help="the path to write, without .bin or .idx")
     formats, about = ["megatron", "fairseq", "nanogpt"], "whose files (default: %(default)s)"
     parser.add_argument("--format", choices=formats, default="megatron", help=about)
+    parser.add_argument("--drop-fields", action="store_true", help="write the ids without fields")
 
 
 def _add_demo(parser: argparse.ArgumentParser) -> None:
@@ -291,7 +300,8 @@ def _parser() -> argparse.ArgumentParser:
 _QUOTED = r"""(?<!\w)b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _KEYWORD = (
     r"(?<!\S)(?:read_texts\(\.\.\., )?(text_col|unit|missing|on_error|encoding|format|delimiter"
-    r"|header|quoting|min_freq|max_vocab|n_workers|unk|pad|lang|eos|keep_blank)="
+    r"|header|quoting|min_freq|max_vocab|n_workers|unk|pad|lang|eos|keep_blank"
+    r"|drop_fields)="
     r'(?:"([^"]*)"\)?|(?:csv\.QUOTE_)?(-?\w*))'
 )
 

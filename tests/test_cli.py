@@ -239,3 +239,17 @@ def test_the_installed_command_exits_with_the_status():
     narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
     assert subprocess.check_output(command, env=narrow).startswith(rb"\xe9.txt: ")
     assert subprocess.run([*command, "--encoding", "utf-9"], capture_output=True).returncode == 1
+
+
+def test_escape_codes_in_output_names_do_not_reach_the_terminal(capsys):
+    Path("words.txt").write_text("one two\n")
+    for command in (
+        ["vocab", "words.txt", "v\x1b[2J"],
+        ["prepare", "words.txt", "s\x1b[2J", "--tok", "space"],
+        ["export", "s\x1b[2J", "e\x1b[2J"],
+    ):
+        assert main(command) == 0
+        assert capsys.readouterr().out[1:].startswith("\\x1b[2J")
+    with pytest.raises(SystemExit):
+        main(["info", "store", "\x1b[2J"])
+    assert "\x1b" not in capsys.readouterr().err

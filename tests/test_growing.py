@@ -109,13 +109,19 @@ def test_an_interrupted_build_goes_on_where_it_stopped(crawl, vocab):
         assert crawl.tokenizes(vocab=vocab, executor=threads if vocab else None) == "bf"
 
 
-def test_a_cut_shard_is_made_again(crawl):
+def flipped(content):
+    middle = len(content) // 2
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[:-20], lambda _: b"", flipped])
+def test_a_damaged_shard_is_made_again(crawl, damage):
     crawl.fails_at = "d"
     with pytest.raises(KeyboardInterrupt):
         crawl.build()
     crawl.fails_at = None
     (shard,) = crawl.store.rglob("*.shard")
-    shard.write_bytes(shard.read_bytes()[:-20])
+    shard.write_bytes(damage(shard.read_bytes()))
     assert crawl.tokenizes() == "bdf"
 
 
@@ -136,7 +142,7 @@ def test_a_backup_of_hard_links_is_left_as_it_is(crawl):
 
 
 def test_a_failed_append_leaves_the_old_store_and_no_trace_in_the_next(crawl):
-    before = as_lists(crawl.build())
+    before, size = as_lists(crawl.build()), crawl.ids_file.stat().st_size
     for name in "gh":
         crawl.write(name)
     crawl.fails_at = "h"
@@ -144,6 +150,7 @@ def test_a_failed_append_leaves_the_old_store_and_no_trace_in_the_next(crawl):
         crawl.build()
     verify_store(crawl.store)
     assert as_lists(TokenCorpus.open(crawl.store)) == before
+    assert crawl.ids_file.stat().st_size == size
     crawl.fails_at = None
     crawl.file("g").unlink()
     assert crawl.tokenizes() == "h"

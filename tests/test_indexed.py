@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import shutil
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
@@ -175,6 +177,50 @@ def test_an_id_that_does_not_fit_is_refused_and_the_old_files_stay(tmp_path, for
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-def test_an_export_warns_of_fields_that_it_leaves_out(tmp_path):
-    with pytest.warns(UserWarning, match="tags"):
-        TokenCorpus.from_ids([[1]], fields={"tags": [[0]]}).export(tmp_path / "a")
+def test_an_export_leaves_out_fields_only_if_asked(tmp_path):
+    corpus = TokenCorpus.from_ids([[1]], fields={"tags": [[0]]})
+    with pytest.raises(ValueError, match="tags.*drop_fields=True"):
+        corpus.export(tmp_path / "a")
+    corpus.export(tmp_path / "a", drop_fields=True)
+    assert TokenCorpus.open_indexed(tmp_path / "a")[0].tolist() == [1]
+
+
+def test_at_no_step_of_an_export_does_an_index_describe_other_ids(tmp_path, monkeypatch):
+    old, out, moments = TokenCorpus.from_ids([[7], [8, 9]]), tmp_path / "out", []
+    old.export(out / "a")
+
+    def watched(call):
+        def step(*args, **kwargs):
+            moments.append(shutil.copytree(out, tmp_path / str(len(moments))))
+            return call(*args, **kwargs)
+
+        return step
+
+    with monkeypatch.context() as patch:
+        for name in ["replace", "unlink", "fsync"]:
+            patch.setattr(os, name, watched(getattr(os, name)))
+        old[::-1].export(out / "a")
+    found = set()
+    for folder in moments:
+        if (folder / "a.idx").exists():
+            found.add(str([doc.tolist() for doc in TokenCorpus.open_indexed(folder / "a")]))
+        old.export(folder / "a")
+        assert sorted(os.listdir(folder)) == ["a.bin", "a.idx"]
+    assert found == {"[[7], [8, 9]]", "[[8, 9], [7]]"}
+
+
+@pytest.mark.parametrize("kind", ["ids", "field.tags"])
+def test_damage_in_a_store_is_not_passed_on(tmp_path, kind):
+    sound = TokenCorpus.from_ids([[1, 2], [3]], fields={"tags": [[0, 1], [2]]})
+    sound.save(tmp_path / "store")
+    next((tmp_path / "store").glob(f"{kind}-*")).write_bytes(bytes([1, 1, 1]))
+    stored = TokenCorpus.open(tmp_path / "store")
+    for corpus in (stored, stored[:1], TokenCorpus.concat([sound, stored])):
+        for copy in (
+            partial(corpus.save, tmp_path / "copy"),
+            partial(corpus.export, tmp_path / "copy", drop_fields=True),
+            corpus.with_fields,
+        ):
+            with pytest.raises(ValueError, match=f"damaged: .*{kind}-"):
+                copy()
+    assert os.listdir(tmp_path) == ["store"]

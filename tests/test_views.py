@@ -35,8 +35,15 @@ def test_a_document_keeps_its_side_in_any_corpus_and_any_type():
     grown = TokenCorpus.from_ids([*docs[::-1], [70_000], *docs])
     held_out = [doc for doc in as_lists(grown.split(0.1)[1]) if len(doc) == 2]
     assert held_out == as_lists(valid[::-1]) + as_lists(valid)
-    with pytest.warns(UserWarning, match="its whole corpus.*use export"):
-        assert np.shares_memory(train.ids, valid.ids)
+
+
+def test_the_ids_of_a_view_are_those_of_its_documents():
+    corpus = TokenCorpus.from_ids([[1, 2], [], [3], [4, 5, 6]])
+    joined = TokenCorpus.concat([corpus, TokenCorpus.from_ids([[700]])])
+    for view in (corpus, corpus[:1], corpus[::-1], corpus[[3, 3]], corpus[:0], joined):
+        assert view.ids.tolist() == [id for doc in as_lists(view) for id in doc]
+        spans = zip(view.starts, view.lengths, strict=True)
+        assert [view.ids[at : at + n].tolist() for at, n in spans] == as_lists(view)
 
 
 @pytest.mark.parametrize("min_freq", [1, 3])
@@ -111,8 +118,6 @@ def test_joined_stores_keep_their_tokenizer_and_pickle_as_paths(tmp_path):
     for corpus in [pickle.loads(sent), both.unique(), TokenCorpus.open(tmp_path / "both")]:
         assert (corpus.decode(0), corpus.decode(-1)) == ("abxxeos", "ccxxeos")
         assert corpus.tokenizer("ba") == ["b", "a"] and corpus.special_ids.eos == 1 and corpus.eos
-    with pytest.raises(AttributeError, match="no one array"):
-        both.ids.tofile(tmp_path / "ids")
 
 
 @pytest.mark.parametrize("make", [TokenCorpus.concat, lambda both: TokenCorpus.mix(both, [1, 1])])
@@ -127,10 +132,10 @@ def test_different_vocabs_and_fields_are_refused(make):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make", [TokenCorpus.concat, lambda both: TokenCorpus.mix(both, [1, 1])])
-def test_joining_documents_with_and_without_an_end_token_warns(make):
+def test_joining_documents_with_and_without_an_end_token_is_refused(make):
     options = {"tok": "space", "vocab": ["<unk>", "</s>", "a"]}
     ended = TokenCorpus.from_texts(["a"], eos=True, **options)
-    with pytest.warns(UserWarning, match="corpus 0 lack the end token.*eos=True"):
+    with pytest.raises(ValueError, match="corpus 0 lack the end token.*eos=True"):
         make([TokenCorpus.from_texts(["a a"], **options), ended])
     assert as_lists(make([TokenCorpus.from_ids([[2, 1]], ended.vocab), ended])) == [[2, 1]] * 2
 
@@ -159,8 +164,8 @@ def test_a_mixture_depends_on_its_seed_alone_and_leaves_out_a_weight_of_zero():
     assert Counter(marks(first).tolist()).keys() == {0}
 
 
-def test_a_mixture_that_misses_its_shares_says_so():
-    with pytest.warns(UserWarning, match="not 50.00%"):
+def test_a_mixture_that_misses_its_shares_is_refused():
+    with pytest.raises(ValueError, match="not 50.00%"):
         TokenCorpus.mix([source(0, 1, 900), source(1, 100, 5)], [1, 1], n_tokens=50)
 
 
@@ -263,10 +268,10 @@ def test_windows_train_and_resume_under_the_trainer_of_transformers(tmp_path):
     assert all(map(torch.equal, unbroken.parameters(), resumed.parameters()))
 
 
-def test_splitting_a_side_again_with_its_seed_warns():
+def test_splitting_a_side_again_with_its_seed_is_refused():
     train, _ = TokenCorpus.from_ids([[n] for n in range(200)]).split(0.2)
-    with pytest.warns(UserWarning, match="another seed="):
-        assert len(train.split(0.2)[1]) == 0
+    with pytest.raises(ValueError, match="another seed="):
+        train.split(0.2)
     assert len(train.split(0.2, seed=1)[1]) > 10
 
 

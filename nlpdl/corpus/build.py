@@ -24,8 +24,8 @@ import pyarrow as pa
 from .contents import Contents, Run, data_fingerprint
 from nlpdl.corpus.shards import (
     Block,
+    FinishedPart,
     OldStore,
-    Part,
     assemble,
     finished_shard,
     listed_parts,
@@ -126,7 +126,7 @@ class _Work:
         part: SourcePart,
         batches: Iterable[TokenBatch],
         skipped: Skipped,
-    ) -> Part:
+    ) -> FinishedPart:
         if not scratch.is_dir():
             raise FileNotFoundError(
                 f"a worker can't see {scratch.parent}; path= must be shared storage"
@@ -263,7 +263,7 @@ class Build:
         return contents
 
     def _write_counted(self, scratch: Path, entries: dict[str, Any]) -> None:
-        parts, work = list[Part](), partial(self._work.on_disk, scratch, None)
+        parts, work = list[FinishedPart](), partial(self._work.on_disk, scratch, None)
         with closing(self._map(work)) as results, (scratch / "spool").open("w+b") as spool:
             first = read_back(scratch, _noting(results, parts))
             vocab, runs = self._counted(first, read_back(scratch, parts), spool)
@@ -273,7 +273,7 @@ class Build:
     def _write_fixed(self, scratch: Path, entries: dict[str, Any]) -> None:
         old = OldStore.find(scratch.parent, self._settings, self.progress)
         parts, work = (
-            list[Part](),
+            list[FinishedPart](),
             partial(self._work.on_disk, scratch, old.parts_file if old else None),
         )
         # Keys depend on the size of the parts, so that must not depend on the size of the source.

@@ -87,9 +87,10 @@ class Contents:
     fields: dict[str, np.ndarray] = field(default_factory=dict)
     settings: dict[str, Any] | None = None  # Of a stored tokenizer, which is made when needed
     eos: bool = False  # Whether the tokenizer's end token was added to each document
-    make_vocab: Callable[[], Vocab] | None = None  # Likewise for a stored vocab
+    make_vocab: Callable[[], Vocab] | None = None  # Parses a stored vocab when it is needed
     origin: tuple[Any, ...] = ()  # For files: the function that opens them, and its arguments
     stamp: str = ""  # For files: changes when they do, and is known without reading them
+    check: Callable[[str, np.ndarray], None] | None = None  # For a store: refuses a changed array
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -121,12 +122,20 @@ class Contents:
             self.vocab = self.make_vocab()
         return self.vocab
 
+    def _arrays(self) -> dict[str, np.ndarray]:
+        fields = {f"field.{name}": values for name, values in self.fields.items()}
+        return {"ids": self.ids, "offsets": self.offsets} | fields
+
+    def verify(self) -> None:
+        "Read a store's arrays in full, and raise an error if they have changed on the disk."
+        if self.check:
+            for name, array in self._arrays().items():
+                self.check(name, array)
+
     @cached_property
     def digests(self) -> dict[str, str]:
         "The SHA-256 of each array. A store has them in its manifest."
-        fields = {f"field.{name}": values for name, values in self.fields.items()}
-        arrays = {"ids": self.ids, "offsets": self.offsets} | fields
-        return {name: array_digest(array) for name, array in arrays.items()}
+        return {name: array_digest(array) for name, array in self._arrays().items()}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -135,12 +144,12 @@ class Contents:
 
     @cached_property
     def short_fingerprint(self) -> str:
-        "A digest of the ids and offsets alone, which is all that older states and pickles hold."
+        "A digest of the ids and offsets alone."
         return data_fingerprint(self.digests["ids"], self.digests["offsets"])
 
     @cached_property
     def splitter(self) -> Splitter:
-        "Joins tokens and knows the special ones. A store has it even without a user's rules."
+        "The tokenizer's splitter, which joins tokens. A store keeps it, unlike a user's rules."
         if self.tokenizer is not None:
             return self.tokenizer.splitter
         plain = Splitter()
@@ -149,7 +158,7 @@ class Contents:
 
     @cached_property
     def special_ids(self) -> SpecialIds:
-        "By the splitter's word or, where it can't be restored, by the usual spellings."
+        "The splitter's special ids or, if it can't be restored, those with the usual spellings."
         roles = None
         with suppress(ValueError, ImportError):  # The ids are of use without the tokenizer
             roles = self.splitter.roles()
@@ -163,7 +172,7 @@ class Contents:
         if not self.origin:
             text = self.read_vocab(), self.tokenizer
             return Contents, (self.ids, self.offsets, *text, self.fields, self.settings, self.eos)
-        # A store can't hold a user's own rules, so a tokenizer that has some travels along.
+        # A store can't hold a user's own rules, so a tokenizer that has some is pickled too.
         is_custom = bool(self.settings and self.settings.get("custom"))
         return _reopen, (self.stamp, self.tokenizer if is_custom else None, *self.origin)
 

@@ -207,6 +207,7 @@ class TokenCorpus(View):
         "Write a store, whole or not at all. It may replace another store, but nothing else."
         contents, fields = self._contents, self.fields
         settings = contents.tokenizer.settings() if contents.tokenizer else contents.settings
+        contents.verify()
         with scratch_folder(as_folder(path)) as scratch:
             runs = runs_of(self, list(fields))
             write_store(scratch, runs, contents.types[None], self.vocab, settings, fields, self.eos)
@@ -215,9 +216,11 @@ class TokenCorpus(View):
         self,
         prefix: str | os.PathLike,  # The path without `.bin` or `.idx`
         format: str = "megatron",  # Or "fairseq", or "nanogpt"
+        *,
+        drop_fields: bool = False,  # Allow a corpus with fields, which no format holds
     ) -> None:
         "Write these documents' ids in another trainer's files, a little at a time."
-        export(self, as_folder(prefix), format)
+        export(self, as_folder(prefix), format, drop_fields)
 
     @property
     def tokenizer(self) -> Tokenize | None:
@@ -247,13 +250,14 @@ class TokenCorpus(View):
         **fields: Iterable[Any],  # For each document, an integer for each of its tokens
     ) -> Self:
         "These documents in memory, with more values for each token, such as tags."
+        self._contents.verify()  # The copy has no checksums to tell later.
         rows = np.arange(len(self))
         arrays = {name: self.gather(rows, field=name) for name in self.fields}
         for name, docs in fields.items():
             values, lengths = flatten(docs)
             _check_aligned(name, lengths, self.lengths)
             arrays[name] = field_array(values, name, self.n_tokens)
-        ids = self.ids if self._is_whole and hasattr(self, "ids") else self.gather(rows)
+        ids = self.ids if self._is_whole else self.gather(rows)
         text = self.vocab, self._contents.tokenizer
         contents = Contents(ids, offsets_of(self.lengths), *text, dict(sorted(arrays.items())))
         contents.settings, contents.eos = self._contents.settings, self.eos

@@ -6,17 +6,19 @@
 __all__ = ['export']
 
 # %% ../../nbs/corpus/10_export.ipynb #7c0de660
-import warnings
+import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from filelock import FileLock
 
 from ..atomic import atomic_write
 from .indexed import write_index
 from .views import View, runs_of
 
-# %% ../../nbs/corpus/10_export.ipynb #e3fca21e
+# %% ../../nbs/corpus/10_export.ipynb #bb8fbc41
 _WIDE_TYPES = {"megatron": "<i4", "fairseq": "<u4", "nanogpt": "<u2"}
 _WIDE_FROM = 65_500  # Tokens in the vocab
 
@@ -31,23 +33,42 @@ def _write_ids(stream: BinaryIO, view: View, dtype: np.dtype, format: str) -> No
                 )
         stream.write(ids.astype(dtype, copy=False).data)
 
+# %% ../../nbs/corpus/10_export.ipynb #7a550282
+def _write_files(view: View, stem: str, dtype: np.dtype, format: str) -> None:
+    with ExitStack() as renames:  # In reverse order
+        if format != "nanogpt":
+            index = renames.enter_context(atomic_write(f"{stem}.idx", sole_writer=True))
+            write_index(index, view.lengths, dtype, has_documents=format == "megatron")
+            _sync(index)
+        ids = renames.enter_context(atomic_write(f"{stem}.bin", sole_writer=True))
+        _write_ids(ids, view, dtype, format)
+        _sync(ids)
+        Path(f"{stem}.idx").resolve().unlink(missing_ok=True)
 
-def export(view: View, prefix: Path, format: str) -> None:
+
+def _sync(stream: BinaryIO) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def export(view: View, prefix: Path, format: str, drop_fields: bool) -> None:
     "The work of `TokenCorpus.export`. After an error, any earlier files are as they were."
     if format not in _WIDE_TYPES:
         raise ValueError(f'format={format!r} must be "megatron", "fairseq" or "nanogpt"')
-    if view.fields:
-        warnings.warn(f"only ids are exported, not the fields {list(view.fields)}", stacklevel=3)
+    if view.fields and not drop_fields:
+        raise ValueError(
+            f"only ids can be exported, not the fields {list(view.fields)}; pass drop_fields=True"
+        )
+    view._contents.verify()
     if view.vocab is None:
         vocab_size = max((int(ids.max(initial=0)) + 1 for ids, _ in runs_of(view)), default=0)
     else:
         vocab_size = len(view.vocab)
     dtype = np.dtype("<u2" if vocab_size < _WIDE_FROM else _WIDE_TYPES[format])
     stem = str(prefix).removesuffix(".bin")
-    with atomic_write(f"{stem}.bin") as stream:
-        _write_ids(stream, view, dtype, format)
-        if format != "nanogpt":
-            with atomic_write(f"{stem}.idx") as index:
-                write_index(index, view.lengths, dtype, has_documents=format == "megatron")
-    if format == "nanogpt":  # An earlier export's index would describe other ids.
-        Path(f"{stem}.idx").unlink(missing_ok=True)
+    with FileLock(lock := Path(f"{stem}.bin.lock")):
+        try:
+            _write_files(view, stem, dtype, format)
+        finally:
+            with suppress(OSError):
+                lock.unlink()

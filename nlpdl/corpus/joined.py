@@ -6,7 +6,6 @@
 __all__ = ['Joined', 'join', 'end_to_end']
 
 # %% ../../nbs/corpus/08_joined.ipynb #6af1a898
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .contents import Contents, data_fingerprint, stretches
-from .views import Rows, View, row_array
+from .views import RowNumbers, View, row_array
 from ..ragged import offsets_of
 
 # %% ../../nbs/corpus/08_joined.ipynb #9f133509
@@ -33,9 +32,9 @@ class Joined(Contents):
         self.tokenizer, self.settings = known.tokenizer, known.settings
         self.eos = all(member.eos for member in members)
 
-    @property
-    def ids(self) -> np.ndarray:  # type: ignore[override]
-        raise AttributeError("joined corpora have no one array of ids; use gather, save or export")
+    def verify(self) -> None:
+        for member in self.members:
+            member.verify()
 
     @cached_property
     def types(self) -> dict[str | None, np.dtype]:
@@ -85,14 +84,13 @@ def _check_alike(first: Contents, other: Contents, position: int) -> None:
         raise ValueError(f"corpora 0 and {position} have different fields: {names[0]}, {names[1]}")
 
 
-def _warn_if_some_lack_ends(views: Sequence[View]) -> None:
+def _check_end_tokens(views: Sequence[View]) -> None:
     ends = [view[0][-1] for view in views if view._contents.eos and len(view)]
     for position, view in enumerate(views if ends else ()):
         if not view._contents.eos and any(ends[0] not in ids[-1:] for ids in view[:10]):
-            warnings.warn(
+            raise ValueError(
                 f"the documents of corpus {position} lack the end token that the others have, so"
-                " they run into each other; build it with eos=True",
-                stacklevel=4,
+                " they would run into each other; build it with eos=True"
             )
 
 
@@ -100,13 +98,13 @@ def _members(contents: Contents) -> list[Contents]:
     return contents.members if isinstance(contents, Joined) else [contents]
 
 # %% ../../nbs/corpus/08_joined.ipynb #156ba2eb
-def join(views: Sequence[View]) -> tuple[Contents, list[Rows]]:
+def join(views: Sequence[View]) -> tuple[Contents, list[RowNumbers]]:
     "Contents that hold all these views, and the rows that each view has in them."
     if not views or not all(isinstance(view, View) for view in views):
         raise TypeError("corpora must be a list of one or more TokenCorpus")
     for position, view in enumerate(views):
         _check_alike(views[0]._contents, view._contents, position)
-    _warn_if_some_lack_ends(views)
+    _check_end_tokens(views)
     members = list(dict.fromkeys(m for view in views for m in _members(view._contents)))
     sizes = np.array([len(member.offsets) - 1 for member in members])
     first_rows = dict(zip(members, offsets_of(sizes).tolist(), strict=False))
@@ -114,7 +112,7 @@ def join(views: Sequence[View]) -> tuple[Contents, list[Rows]]:
     return contents, [_moved(view, first_rows) for view in views]
 
 
-def _moved(view: View, first_rows: dict[Contents, int]) -> Rows:
+def _moved(view: View, first_rows: dict[Contents, int]) -> RowNumbers:
     contents, rows = view._contents, view._rows
     if isinstance(contents, Joined):
         shifts = [first_rows[member] for member in contents.members] - contents.first_rows[:-1]
@@ -126,7 +124,7 @@ def _moved(view: View, first_rows: dict[Contents, int]) -> Rows:
     return rows + shift
 
 
-def end_to_end(runs: list[Rows]) -> Rows:
+def end_to_end(runs: list[RowNumbers]) -> RowNumbers:
     "These rows one after another. Ranges that adjoin stay a range, which pickles small."
     ranges = [rows for rows in runs if isinstance(rows, range) and rows.step == 1 and len(rows)]
     if len(ranges) == len(runs) and all(a.stop == b.start for a, b in pairwise(ranges)):

@@ -6,7 +6,6 @@
 __all__ = ['document_hashes', 'is_held_out', 'is_first', 'mixture']
 
 # %% ../../nbs/corpus/09_sampling.ipynb #fa114f0c
-import warnings
 import zlib
 from collections.abc import Sequence
 from numbers import Real
@@ -51,10 +50,9 @@ def is_held_out(view: View, share: float, seed: int) -> np.ndarray:
     hashes = document_hashes(view, whole_number("seed", seed, least=0))
     mask = hashes >> 11 < float(share) * 2**53
     if len(mask) and 0 < float(share) < 1 and (mask.all() or not mask.any()):
-        warnings.warn(
-            f"valid={share} leaves one side of {len(mask):,} documents empty; if they come from an"
-            " earlier split, pass another seed=",
-            stacklevel=3,
+        raise ValueError(
+            f"valid={share} leaves one side of {len(mask):,} documents empty; pass another valid="
+            " or, if they come from an earlier split, another seed="
         )
     return mask
 
@@ -97,22 +95,22 @@ def _shuffled_passes(n_rows: int, n_passes: int, rng: np.random.Generator) -> np
     return keys.view(np.int64).ravel()
 
 
-def _best_fits(sizes: np.ndarray, owed: int) -> list[int]:
-    "The positions of some sizes whose sum is near `owed`."
+def _best_fits(sizes: np.ndarray, wanted: int) -> list[int]:
+    "The positions of some sizes whose sum is near `wanted`."
     sizes, picked = sizes.astype(np.int64), []
-    while len(sizes) and 0 < sizes[best := int(np.abs(sizes - owed).argmin())] < 2 * owed:
+    while len(sizes) and 0 < sizes[best := int(np.abs(sizes - wanted).argmin())] < 2 * wanted:
         picked.append(best)
-        owed, sizes[best] = owed - sizes[best], 0
+        wanted, sizes[best] = wanted - sizes[best], 0
     return picked
 
 
-def _draw(view: View, owed: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _draw(view: View, wanted: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     "The rows and lengths of documents that hold as nearly as possible this number of tokens."
-    rows = _shuffled_passes(len(view), -(-owed // max(view.n_tokens, 1)), rng)
+    rows = _shuffled_passes(len(view), -(-wanted // max(view.n_tokens, 1)), rng)
     narrow = view.lengths.astype(np.min_scalar_type(view.lengths.max(initial=0)))  # For the caches
     totals = offsets_of(sizes := narrow.take(rows))
-    n_whole = int(totals.searchsorted(owed, "right")) - 1
-    fits = _best_fits(sizes[n_whole : n_whole + _CANDIDATES], owed - totals[n_whole])
+    n_whole = int(totals.searchsorted(wanted, "right")) - 1
+    fits = _best_fits(sizes[n_whole : n_whole + _CANDIDATES], wanted - totals[n_whole])
     stop = n_whole + len(fits)
     for array in (rows, sizes):
         array[n_whole:stop] = array[n_whole:][fits]
@@ -131,13 +129,12 @@ def _shares(weights: Sequence[float], views: Sequence[View]) -> np.ndarray:
     return shares / shares.sum()
 
 
-def _warn_of_misses(paid: np.ndarray, shares: np.ndarray) -> None:
-    found = paid / max(paid.sum(), 1)
+def _check_shares(supplied: np.ndarray, shares: np.ndarray) -> None:
+    found = supplied / max(supplied.sum(), 1)
     for position in np.flatnonzero(np.abs(found - shares) > shares / 100)[:1]:
-        warnings.warn(
-            f"corpus {position} has {found[position]:.2%} of the mixture's tokens, not"
-            f" {shares[position]:.2%}, since documents aren't cut; a larger n_tokens comes closer",
-            stacklevel=4,
+        raise ValueError(
+            f"corpus {position} would have {found[position]:.2%} of the mixture's tokens, not"
+            f" {shares[position]:.2%}, since documents aren't cut; pass a larger n_tokens="
         )
 
 # %% ../../nbs/corpus/09_sampling.ipynb #a2629f41
@@ -147,14 +144,14 @@ def mixture(
     "The documents drawn from each view, the order of them all, and each view's tokens."
     shares, seed = _shares(weights, views), whole_number("seed", seed, least=0)
     total = sum(view.n_tokens for view in views) if n_tokens is None else n_tokens
-    owed = shares * whole_number("n_tokens", total)
-    drawn, places, paid = [], [], np.zeros(len(views), np.int64)
+    wanted = shares * whole_number("n_tokens", total)
+    drawn, places, supplied = [], [], np.zeros(len(views), np.int64)
     for position, view in enumerate(views):
         rng = np.random.default_rng([seed, position])
-        rows, lengths = _draw(view, round(owed[position]), rng)
+        rows, lengths = _draw(view, round(wanted[position]), rng)
         middles = lengths.cumsum(dtype=float) - lengths / 2
-        paid[position] = lengths.sum()
+        supplied[position] = lengths.sum()
         drawn.append(rows)
-        places.append(middles / max(paid[position], 1))
-    _warn_of_misses(paid, shares)
-    return drawn, np.concatenate(places).argsort(kind="stable"), paid
+        places.append(middles / max(supplied[position], 1))
+    _check_shares(supplied, shares)
+    return drawn, np.concatenate(places).argsort(kind="stable"), supplied

@@ -22,7 +22,7 @@ import numpy as np
 from filelock import FileLock
 
 from ..atomic import atomic_write, sync_names
-from .contents import Contents, Run, data_fingerprint, map_array
+from .contents import Contents, Run, array_digest, data_fingerprint, map_array
 from nlpdl.corpus.manifest import (
     DATA_FILE,
     Manifest,
@@ -30,6 +30,7 @@ from nlpdl.corpus.manifest import (
     check_not_newer,
     damaged,
     file_names,
+    is_as_written,
     read_manifest,
     write_manifest,
 )
@@ -61,7 +62,7 @@ def _parse_vocab(content: bytes, file: Path) -> Vocab:
 
 def _map_arrays(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
     types = {"ids": manifest["id_type"], "offsets": "int64"}
-    types |= {f"field.{name}": dtype for name, dtype in manifest.get("fields", {}).items()}
+    types |= {f"field.{name}": dtype for name, dtype in manifest["fields"].items()}
     arrays, names = {}, file_names(manifest)
     for kind, type_name in types.items():
         file, dtype = folder / names[kind], np.dtype(type_name).newbyteorder("<")
@@ -75,12 +76,23 @@ def _map_arrays(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
         raise damaged(folder / names["offsets"], "doesn't span the ids")
     return arrays
 
-# %% ../../nbs/corpus/03_store.ipynb #d1f32181
+# %% ../../nbs/corpus/03_store.ipynb #eb7dc22f
+def _spoiled(file: Path) -> ValueError:
+    with suppress(OSError):
+        os.utime(file)
+    return damaged(file, "doesn't match its checksum")
+
+
+def _check_array(folder: Path, manifest: Manifest, kind: str, array: np.ndarray) -> None:
+    if array_digest(array) != manifest["sha256"][kind]:
+        raise _spoiled(folder / file_names(manifest)[kind])
+
+# %% ../../nbs/corpus/03_store.ipynb #800ba080
 def _open_files(folder: Path, manifest: Manifest) -> Contents:
     arrays, digests = _map_arrays(folder, manifest), manifest["sha256"]
     contents = Contents(arrays["ids"], arrays["offsets"], origin=(open_store, folder))
-    contents.fields = {name: arrays[f"field.{name}"] for name in manifest.get("fields", {})}
-    contents.eos = bool(manifest.get("eos"))
+    contents.fields = {name: arrays[f"field.{name}"] for name in manifest["fields"]}
+    contents.eos, contents.check = bool(manifest["eos"]), partial(_check_array, folder, manifest)
     contents.digests = {kind: digests[kind] for kind in arrays}
     contents.stamp = data_fingerprint(json.dumps(digests | {"parts": None}, sort_keys=True))
     if "vocab" in digests:
@@ -104,29 +116,31 @@ def open_store(folder: Path) -> Contents:
     "Map the store in `folder`. This takes no lock, and needs no permission to write."
     return _open_newest(folder)[0]
 
-# %% ../../nbs/corpus/03_store.ipynb #b729d15e
+# %% ../../nbs/corpus/03_store.ipynb #b36df8cc
+def _id_bytes(manifest: Manifest) -> int:
+    return manifest["n_tokens"] * np.dtype(manifest["id_type"]).itemsize
+
+
 def checked_digest(folder: Path, manifest: Manifest, kind: str, progress: bool = False) -> Any:
     "Read one file in full, and refuse it if it has changed. More can be added to the digest."
     file, digest = folder / file_names(manifest)[kind], hashlib.sha256()
     left = file.stat().st_size
     if kind == "ids":
-        left = manifest["n_tokens"] * np.dtype(manifest["id_type"]).itemsize
+        left = _id_bytes(manifest)
     with file.open("rb") as stream, Progress(left / 1e6, progress, "MB") as bar:
         while block := stream.read(min(left, 2**20)):
             digest.update(block)
             left -= len(block)
             bar.advance(len(block) / 1e6)
     if digest.hexdigest() != manifest["sha256"][kind]:
-        with suppress(OSError):
-            os.utime(file)
-        raise damaged(file, "doesn't match its checksum")
+        raise _spoiled(file)
     return digest
 
 
 def verify_store(path: str | os.PathLike, progress: bool = True) -> None:
     "Raise a `ValueError` that names the file, if any byte of the store has changed."
     _, manifest = _open_newest(folder := as_folder(path))
-    if (folder / STORE_MANIFEST).read_bytes() != as_json(manifest):
+    if not is_as_written(folder):
         raise damaged(folder / STORE_MANIFEST, "has been edited")
     for kind in manifest["sha256"]:
         checked_digest(folder, manifest, kind, progress)
@@ -137,7 +151,7 @@ def open_if_current(folder: Path, recipe: str | None) -> Contents | None:
     with suppress(FileNotFoundError, ValueError):
         contents, manifest = _open_newest(folder)
         file = folder / STORE_MANIFEST
-        if recipe and manifest.get("recipe") == recipe and file.read_bytes() == as_json(manifest):
+        if recipe and manifest.get("recipe") == recipe and is_as_written(folder):
             for kind, name in file_names(manifest).items():
                 if (folder / name).stat().st_mtime_ns >= file.stat().st_mtime_ns:
                     checked_digest(folder, manifest, kind)
@@ -159,6 +173,22 @@ def _check_writable(folder: Path) -> None:
     raise FileExistsError(f"{folder} exists and is not a store; choose a new or empty folder")
 
 
+def _unlisted(folder: Path, manifest: Manifest) -> set[str]:
+    return set(filter(DATA_FILE.fullmatch, os.listdir(folder))) - {*file_names(manifest).values()}
+
+
+def _trim_to_manifest(folder: Path) -> None:
+    "Remove the files that the manifest doesn't name, and the ids past those that it counts."
+    manifest = read_manifest(folder)
+    for name in _unlisted(folder, manifest):
+        with suppress(PermissionError):  # Windows keeps a file that is still mapped
+            (folder / name).unlink()
+    ids = folder / file_names(manifest)["ids"]
+    # A file that has another name may be the longer ids of another store.
+    if ids.stat().st_size > _id_bytes(manifest) and ids.stat().st_nlink == 1:
+        os.truncate(ids, _id_bytes(manifest))
+
+
 def _clear(folder: Path, keep: Path | None) -> None:
     "Remove what writers left, except the shards in the scratch folder `keep`."
     for scratch in folder.glob(".nlpdl-build-*"):
@@ -166,13 +196,15 @@ def _clear(folder: Path, keep: Path | None) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
     for file in [*folder.glob(".nlpdl-*.partial"), *folder.glob(".nlpdl-build-*/*")]:
         if file.suffix != ".shard":
-            with suppress(OSError):  # A dead build's workers may still be at it
+            with suppress(OSError):  # The workers of a killed build may still be running.
                 file.unlink()
+    with suppress(OSError, ValueError):  # There may be no store yet, or a damaged one.
+        _trim_to_manifest(folder)
 
-
+# %% ../../nbs/corpus/03_store.ipynb #43ebf999
 @contextmanager
 def scratch_folder(folder: Path, name: str | None = None) -> Iterator[Path]:
-    "Wait to be the store's only writer, and lend a folder inside it."
+    "Wait to be the store's only writer, and give a scratch folder inside it."
     _check_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     scratch = folder / f".nlpdl-build-{name or uuid.uuid4().hex}"
@@ -186,24 +218,13 @@ def scratch_folder(folder: Path, name: str | None = None) -> Iterator[Path]:
             raise
         _clear(folder, keep=None)
 
-# %% ../../nbs/corpus/03_store.ipynb #25b1ac60
-def _unlisted(folder: Path, manifest: Manifest) -> set[str]:
-    return set(filter(DATA_FILE.fullmatch, os.listdir(folder))) - {*file_names(manifest).values()}
-
-
-def _remove_unlisted(folder: Path, manifest: Manifest) -> None:
-    for name in _unlisted(folder, manifest):
-        with suppress(PermissionError):  # Windows keeps a file that is still mapped
-            (folder / name).unlink()
-
-
+# %% ../../nbs/corpus/03_store.ipynb #a97e0625
 def tidy(folder: Path) -> None:
     "Remove what a finished store doesn't need, if that is allowed and takes no waiting."
-    with suppress(OSError):  # Which a lock's timeout is too
+    with suppress(OSError):  # The lock's timeout is an OSError too.
         if _unlisted(folder, read_manifest(folder)) or any(folder.glob(".nlpdl-build-*")):
             with FileLock(folder / ".nlpdl-lock", timeout=0):
                 _clear(folder, keep=None)
-                _remove_unlisted(folder, read_manifest(folder))
 
 # %% ../../nbs/corpus/03_store.ipynb #eb5196f4
 def _write(stream: BinaryIO, digest: Any, array: np.ndarray, dtype: np.dtype) -> None:
@@ -278,7 +299,6 @@ def publish(
             (scratch / kind).replace(folder / name)
     sync_names(folder)
     write_manifest(folder, manifest)
-    _remove_unlisted(folder, manifest)
 
 
 def write_store(
