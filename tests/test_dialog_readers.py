@@ -277,7 +277,6 @@ ROWS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:the user says nothing in 1 of 2 dialogs")
 def test_a_table_has_a_row_for_each_turn(tmp_path):
     first = Turn(["For two, at the café"], [1], "", {"people": "2"})
     second = Turn(["NA"], [1], "When?", {"people": "2", "day": "dontcare"}, ["phone"])
@@ -301,6 +300,7 @@ def test_a_table_has_a_row_for_each_turn(tmp_path):
         ({"turn": [0, 0, 0]}, {}, "row 2: dialog 007 has turn 0 twice"),
         ({"state": "people=2"}, {}, "row 2: the state should be an object, not 'people=2'"),
         ({"user": [["a", "b"]] * 3}, {}, "2 hypotheses, but 0 scores"),
+        ({"score": [None, None, 0.4]}, {}, "row 0: the score is missing"),
         ({}, {"state_col": "belief"}, "state_col: .*belief"),
         ({}, {"text_col": "user"}, "no text_col="),
     ],
@@ -318,7 +318,7 @@ def test_a_spreadsheets_slots_and_values_are_those_of_the_clean_table(tmp_path):
     states = [{"food": "café"}, {"food": "café", "people": "2"}]
     assert [turn.state for turn in dialog.turns] == states
     path.write_text(rows + "Total,,,2\n", encoding="utf-8")
-    with pytest.warns(UserWarning, match="says nothing in 1 of 2 dialogs, first 'Total'"):
+    with pytest.raises(ValueError, match="row 2: 'Total' marks a total"):
         Dialogs.from_df(path, slot_cols=["food", "people"])
 
 

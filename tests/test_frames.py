@@ -1,12 +1,16 @@
-"""`read_table` and its helpers, which stand behind `TextDataLoaders.from_csv`."""
+"""`as_frame`, which gives every factory its table."""
 
 import csv
+import json
+import zipfile
 
 import pandas as pd
 import pytest
 
+from nlpdl import read_texts
 from nlpdl.io.columns import find_column
-from nlpdl.io.frames import as_frame, drop_missing, parse_flags, read_table
+from nlpdl.io.frames import as_frame
+from nlpdl.io.rows import parse_flags
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -27,36 +31,24 @@ def test_other_columns_have_the_names_and_types_that_pandas_gives(save):
         "1,NA,2,02,1e3,false,7,3,NA\n"
         "2,a\0b,3,03,2,True,neg,4,\n"
     )
-    ours, theirs = read_table(path, "text"), pd.read_csv(path)
+    ours, theirs = as_frame(path, "text"), pd.read_csv(path)
     assert list(ours.pop("text")) == ["007", "NA", "a\0b"]
     pd.testing.assert_frame_equal(ours, theirs.drop(columns="text"))
 
 
 def test_labels_lose_their_spaces_and_na_is_a_label_among_words(save):
-    frame = read_table(save("text,region\na, EU \nb,NA\nc,None\n"))
+    frame = as_frame(save("text,region\na, EU \nb,NA\nc,None\n"))
     assert list(frame["region"]) == ["EU", "NA", "None"]
 
 
 def test_accents_are_composed_in_labels_and_left_alone_in_texts(save):
-    frame = read_table(save("text,label\ne\u0301,e\u0301\nb,é\n"), columns=[1])
+    frame = as_frame(save("text,label\ne\u0301,e\u0301\nb,é\n"), 0, other_cols=[1])
     assert frame.to_numpy().tolist() == [["e\u0301", "é"], ["b", "é"]]
 
 
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        (["pos", "neg", "POS"], "'pos' and 'POS' are different labels"),
-        (["pos", "neg", "pos."], "'pos' and 'pos.' are different labels"),
-        (["1", "2", "\uff11"], "'1' and '\uff11' are different labels"),
-        (["1", "2", "1", "2", "#DIV/0!"], "'#DIV/0!' is no number"),
-        (["1", "2", "1", "2", "1,200"], "'1,200' is no number"),
-        (["1", "2", "1", "2", "\uff15"], "'\uff15' is no number"),
-    ],
-)
-def test_a_mistyped_label_is_kept_with_a_warning(save, labels, message):
-    path = save("text,label\n" + "".join(f'a,"{label}"\n' for label in labels))
-    with pytest.warns(UserWarning, match=f"column 'label' .*{message}"):
-        assert list(read_table(path, columns=[1])["label"]) == labels
+def test_labels_stay_as_written_and_codes_stay_apart(save):
+    frame = as_frame(save("text,label,code\na,007,1.1\nb,,1.10\n"), "text", label_cols="label")
+    assert frame.to_numpy().tolist() == [["a", "007", "1.1"], ["b", "", "1.10"]]
 
 
 @pytest.mark.parametrize(
@@ -71,20 +63,20 @@ def test_a_mistyped_label_is_kept_with_a_warning(save, labels, message):
     ],
 )
 def test_columns_by_position(save, content, options):
-    frame = read_table(save(content), 0, columns=[1], **options)
+    frame = as_frame(save(content), 0, other_cols=[1], **options)
     assert frame.to_numpy().tolist() == [["Warm", 5], ["Dull", 1]]
 
 
 def test_a_first_row_of_data_is_not_lost_to_the_header(save):
     with pytest.raises(ValueError, match="header=None"):
-        read_table(save("Warm,pos\nDull,neg\nFine,pos\n"), 0, columns=[1])
+        as_frame(save("Warm,pos\nDull,neg\nFine,pos\n"), 0, other_cols=[1])
 
 
 def test_a_table_without_rows_or_a_needed_column_is_refused(save):
     with pytest.raises(ValueError, match="a header but no rows"):
-        read_table(save("text,label\n"))
+        as_frame(save("text,label\n"))
     with pytest.raises(ValueError, match="no column 'stars'; the columns are 'text', 'label'"):
-        read_table(save("text,label\na,b\n"), "text", columns=["stars"])
+        as_frame(save("text,label\na,b\n"), "stars")
 
 
 def test_an_exact_name_wins_and_a_tie_is_refused():
@@ -97,7 +89,7 @@ def test_an_exact_name_wins_and_a_tie_is_refused():
 def test_flags_in_every_spelling(save):
     spellings = ["True", "TRUE", " true", "1", "yes", "False", "FALSE", "false", "0", "no"]
     path = save("text,is_valid\n" + "".join(f"a,{flag}\n" for flag in spellings))
-    frame = read_table(path, columns=["is_valid"])
+    frame = as_frame(path, other_cols=["is_valid"])
     assert parse_flags(frame["is_valid"]).tolist() == [True] * 5 + [False] * 5
     assert parse_flags(pd.Series([1.0, 0.0])).tolist() == [True, False]
     with pytest.raises(ValueError, match="row 1, 'is_valid' is 'valid'"):
@@ -106,13 +98,64 @@ def test_flags_in_every_spelling(save):
         parse_flags(pd.Series([True, None], name="is_valid"))
 
 
-def test_skipping_gives_the_frame_of_a_file_without_those_rows(save):
-    clean = read_table(save("text,label,ok\na,1,True\nd,0,False\n"))
-    gappy = read_table(save("text,label,ok\na,1,True\n,0,True\nc\nd,0,False\n"), columns=[1])
-    with pytest.raises(ValueError, match=r"row 1, column 'text' \(and in 1 more\)"):
-        drop_missing(gappy, [0, 1])
-    with pytest.warns(UserWarning, match="skipped 2 rows"):
-        pd.testing.assert_frame_equal(drop_missing(gappy, [0, "Label"], "skip"), clean)
+def test_a_text_with_a_line_break_and_no_quotes_is_refused(save):
+    with pytest.raises(ValueError, match="line 2 .* has 1 cell, "):
+        as_frame(save("text,label\nTwo\nlines,a b\n"), "text", label_cols="label")
+
+
+def test_several_files_are_one_table(tmp_path):
+    folder = tmp_path / "shards"
+    folder.mkdir()
+    (folder / "a.csv").write_text("text,label\nWarm,pos\n")
+    (folder / "b.tsv").write_text("Label\tText\nneg\tDull\n")
+    (folder / "c.jsonl").write_text('{"text": "Fine", "label": "pos"}\n')
+    paths = sorted(folder.iterdir())
+    with zipfile.ZipFile(tmp_path / "shards.zip", "w") as archive:
+        for path in paths:
+            archive.write(path, path.name)
+    for source in folder, folder / "*", paths, list(map(str, paths)), tmp_path / "shards.zip":
+        frame = as_frame(source, "text", label_cols="label")
+        assert frame.to_numpy().tolist() == [["Warm", "pos"], ["Dull", "neg"], ["Fine", "pos"]]
+
+
+RECORDS = [{"text": "Warm", "label": "pos"}, {"text": "Dull", "label": "neg"}]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "value",
+    [RECORDS, {"version": "1", "names": ["a"], "data": RECORDS}, pd.DataFrame(RECORDS).to_dict()],
+    ids=["array", "under a key", "pandas' default"],
+)
+def test_the_records_of_a_json_file_are_found(tmp_path, value, indent):
+    (path := tmp_path / "a.json").write_text(json.dumps(value, indent=indent))
+    assert as_frame(path, "text").to_dict("records") == RECORDS
+    assert list(read_texts(path)) == ["Warm", "Dull"]
+
+
+def test_json_that_is_one_record_or_several_tables(tmp_path):
+    path, chat = tmp_path / "a.json", [{"role": "user", "content": "Hi"}]
+    for record in {"messages": chat}, {"text": "Rome", "spans": [[0, 4, "city"]]}:
+        path.write_text(json.dumps(record))
+        assert as_frame(path, "text").to_dict("records") == [record]
+    path.write_text(json.dumps([chat, chat]))
+    assert as_frame(path).to_numpy().tolist() == [chat, chat]
+    path.write_text(json.dumps({"train": RECORDS, "test": RECORDS}))
+    with pytest.raises(ValueError, match=r"under each of \['train', 'test'\]"):
+        as_frame(path, "text")
+
+
+def test_columns_are_found_inside_objects_and_the_table_is_left_alone():
+    table = pd.DataFrame({"translation": [{"en": "Yes", "de": "Ja"}, {"en": "No"}]})
+    frame = as_frame(table, ["en", "de"])
+    assert frame["en"].tolist() == ["Yes", "No"] and frame["de"].isna().tolist() == [False, True]
+    assert list(table.columns) == ["translation"]
+
+
+def test_a_workbook_is_called_one(tmp_path):
+    (tmp_path / "a.xlsx").write_bytes(b"PK\x03\x04")
+    with pytest.raises(ValueError, match="workbook; save it as CSV"):
+        as_frame(tmp_path / "a.xlsx")
 
 
 def test_every_kind_of_table_is_the_same_frame(tmp_path):

@@ -161,7 +161,6 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.csv", 'id,body\n1,"Hi\n\nText\nso"\n2,ok\n', ["Hi\n\nText\nso", "ok"]),
         ("a.csv", "id,body\n1,| text | n |\n2,a;text\n", ["| text | n |", "a;text"]),
         ("a.csv", "id,body\n1,ok\n\n2,Text\n3,so\n", ["ok", "Text", "so"]),
-        ("a.csv", "word\napple\ntext\nzoo\n", ["apple", "text", "zoo"]),
         ("a.csv", "text\nWarm\nx;text\ny;z\n", ["Warm", "x;text", "y;z"]),
         ("a.csv", 'body,n\n"' + "line\n" * 300 + '",1\n', ["line\n" * 300]),
         ("a.csv", "\ufeffid,text\n1,a\n\ufeffid,text\n2,b\n", ["a", "b"]),
@@ -205,11 +204,16 @@ def test_files_that_invite_a_misread(save, name, content, expected):
         ("a.csv", "1,Warm\n0,Dull\n", "line 1 .* looks like data.*header=None"),
         ("a.csv", "It was a fine film\nDull\n", "looks like data"),
         ("a.csv", "Details,Values\nbody,stars\nWarm,5\n", "line 1 .* a title above.*header=1"),
-        ("a.csv", "Reviews\n\nbody\nWarm\nDull\n", "a title above the header"),
-        ("a.csv", "May reviews\nbody\nWarm\n", "a title above the header"),
+        ("a.csv", "Reviews\n\nbody\nWarm\nDull\n", "a title above line"),
+        ("a.csv", "May reviews\nbody\nWarm\n", "a title above line"),
         ("a.csv", 'body,title\n"' + "line\n" * 300 + '",Hi\n', "several text columns"),
         ("a.tsv", 'id\ttext\n1\t"Tiny\n2\t6"\n3\n', r"missing in row 2 \(line 4\)"),
         ("a.csv", "title,body\nHi,There\n", "'title', 'body': pass text_col="),
+        ("a.csv", "word\napple\ntext\nzoo\n", "may be the header, or a title above line 3"),
+        ("a.csv", "note,spam\nWin a car,spam\nSee you,ham\n", "looks like data.*header=0"),
+        ("a.csv", "note,n\nr1,Warm,5\nr2,Dull,1\n", "line 2 .* has 3 cells"),
+        ("a.csv", "id,text,by\n1,Warm,me\n2,Dull\n", "line 3 .* has 2 cells"),
+        ("a.csv", "a,b;c\nd,e;f\n", "pass delimiter="),
         ("a.csv", "a,b\n1,2\n", "no text column"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
         ("a.csv", "\n\n", "is empty"),
@@ -221,7 +225,7 @@ def test_files_that_invite_a_misread(save, name, content, expected):
         ("a.jsonl", '{"text": "a"}\n{"text": 7}', r"row 1 \(line 2\) .* the int 7, not a text"),
         ("a.jsonl", '{"a": "x", "b": "y"}', "'a', 'b': pass text_col="),
         ("a.parquet", "PAR1 cut short", "can't be read as Parquet"),
-        ("a.xlsx", "PK", "save it as text or CSV"),
+        ("a.xlsx", "PK", "workbook; save it as CSV"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -245,7 +249,7 @@ def test_options_settle_what_is_ambiguous(save):
 
 
 def test_a_name_among_the_data_is_not_taken_for_the_header(save):
-    with pytest.raises(ValueError, match="no column 'review'; the columns are 'kind', 'text'"):
+    with pytest.raises(ValueError, match="may be the header, or a title above line 2.*header=0"):
         read_texts(save("a.csv", "kind,text\nreview,Warm\nnote,Dull\n"), "review")
 
 
@@ -431,19 +435,6 @@ def test_a_build_says_that_it_left_out_blank_lines_unless_told_what_to_do(save):
         )
 
 
-@pytest.mark.parametrize(
-    ("content", "expected", "message"),
-    [
-        ("note,spam\nWin a car,spam\nSee you,ham\n", ["Win a car", "See you"], "may be data"),
-        ("note,n\nr1,Warm,5\nr2,Dull,1\n", ["Warm", "Dull"], "the row's name"),
-        ("id,note,by\n1,Warm,me\n2,Dull\n", ["Warm", "Dull"], "line 3 .* has 2 cells"),
-    ],
-)
-def test_what_pandas_reads_but_may_misread_is_read_with_a_warning(save, content, expected, message):
-    with pytest.warns(UserWarning, match=message):
-        assert list(read_texts(save("a.csv", content), 1 if content[0] == "i" else 0)) == expected
-
-
 def test_quoted_cells_may_span_blocks_and_lines_are_still_counted(save):
     texts = [f'{n}\n"a",\n' + "word " * 200 for n in range(3000)]
     path = save("a.csv", table(texts=[*texts, None]))
@@ -568,6 +559,16 @@ def test_a_folder_says_what_it_left_out(save, tmp_path):
     assert list(read_texts(tmp_path / "mixed")) == [""]
 
 
+def test_a_folder_with_two_kinds_of_texts_needs_a_format(save, tmp_path):
+    save("a.txt", "Fog")
+    save("b.jsonl", json_lines(["Rain"]))
+    with pytest.raises(ValueError, match=r"both .*a\.txt and .*b\.jsonl.*format="):
+        read_texts(tmp_path)
+    for format, expected in ("text", ["Fog"]), ("jsonl", ["Rain"]):
+        with pytest.warns(UserWarning, match="left out 1 of the 2 files"):
+            assert list(read_texts(tmp_path, format=format)) == expected
+
+
 def test_paths_that_give_nothing_are_errors(tmp_path):
     with pytest.raises(FileNotFoundError, match="no file or folder"):
         read_texts(tmp_path / "absent.txt")
@@ -584,10 +585,10 @@ def test_many_paths(save, monkeypatch, tmp_path):
     paths = [save("b.txt", "one\ntwo"), save("a.csv", "text\nthree")]
     names, expected = [str(path) for path in paths], ["one", "two", "three"]
     assert list(as_source(paths)) == list(as_source(iter(paths))) == expected
-    with pytest.warns(UserWarning, match="taken as a text"):
-        assert list(as_source(names)) == names
-    with pytest.warns(UserWarning, match="taken as a text"):
-        as_source([str(tmp_path / "*.txt"), str(tmp_path / "**" / "*.csv"), "s3://a/*.jsonl.gz"])
+    for strings in names, [str(tmp_path / "*"), "**/*.csv", "s3://a/*.jsonl.gz"]:
+        with pytest.raises(ValueError, match=r"name files; pass read_texts\(paths\)"):
+            as_source(strings)
+    assert list(read_texts(pd.Series(names))) == names
     assert list(as_source(["*", "Why?"])) == ["*", "Why?"]
     monkeypatch.chdir(tmp_path)
     source = read_texts(["b.txt", "a.csv"])

@@ -116,3 +116,42 @@ def test_what_fastai_reads_is_read_alike(tmp_path, content, options):
     (tmp_path / "labels.csv").write_bytes(content.encode())
     ours = TextDataLoaders.from_csv(tmp_path, bs=2, seed=0, **options)
     assert_same_data(ours, stock.TextDataLoaders.from_csv(tmp_path, bs=2, seed=0, **options))
+
+
+def with_labels(*cells):
+    rows = (f'text {n},"{cell}",{int(n >= len(cells))}\n' for n, cell in enumerate(cells * 2))
+    return "review,label,is_valid\n" + "".join(rows)
+
+
+@pytest.mark.parametrize(
+    "cells, options, classes, targets",
+    [
+        (["1.1", "1.10"], {}, ["1.1", "1.10"], [0, 1]),
+        (["-1", "0", "1"], {}, [-1, 0, 1], [0, 1, 2]),
+        (["['hot' 'dry']", "['hot']"], {}, ["dry", "hot"], [[1, 1], [0, 1]]),
+        (["{'a': 1, 'b': 0}", "{'b': 1, 'a': 0}"], {}, ["a", "b"], [[1, 0], [0, 1]]),
+        (["a", "A"], {"y_block": stock.CategoryBlock}, ["A", "a"], [1, 0]),
+        (["0,25", "3,5"], {"y_block": stock.RegressionBlock}, None, [0.25, 3.5]),
+    ],
+)
+def test_labels_are_read_as_they_were_meant(tmp_path, cells, options, classes, targets):
+    dls = from_bytes(tmp_path, with_labels(*cells), **options)
+    assert [target for _, target in items_of(dls.train_ds)] == targets
+    assert classes is None or list(dls.vocab[1]) == classes
+
+
+@pytest.mark.parametrize("odd", ["POS", "-", "pos;neg"])
+def test_a_label_in_doubt_makes_no_class(tmp_path, odd):
+    with pytest.raises(ValueError, match=f"row 3, the label '{odd}'.*y_block="):
+        from_bytes(tmp_path, with_labels("pos", "neg", "pos", odd))
+
+
+def test_a_flag_that_nobody_rated_is_refused_or_stays_unrated(tmp_path):
+    content = "review,a,b,is_valid\none,1,0,0\ntwo,,1,0\nthree,0,1,1\n"
+    with pytest.raises(ValueError, match="row 1, column 'a'"):
+        from_bytes(tmp_path, content, label_col=["a", "b"])
+    block = stock.MultiCategoryBlock(encoded=True, vocab=["a", "b"])
+    with pytest.warns(UserWarning, match="stay as NaN"):
+        dls = from_bytes(tmp_path, content, label_col=["a", "b"], y_block=block)
+    assert dls.train_ds[1][1].isnan().tolist() == [True, False]
+    assert sum(int(y.isnan().sum()) for _, y in dls.train) == 1

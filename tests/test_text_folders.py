@@ -128,7 +128,7 @@ def test_a_store_of_the_users_own_rules_is_reused_only_under_its_key(folder, tmp
     assert [n_tokenized(cache_key=key) for key in (None, None, "a", "a")] == [41, 41, 41, 0]
 
 
-def test_files_at_another_depth_are_left_out_with_a_warning(folder):
+def test_files_without_a_label_are_counted_and_deeper_ones_refused(folder):
     expected = from_folder(folder)
     write(folder / "train" / "urls.txt", "")
     write(folder / "train" / "pos" / ".ipynb_checkpoints" / "0-checkpoint.txt", "the the the")
@@ -136,6 +136,9 @@ def test_files_at_another_depth_are_left_out_with_a_warning(folder):
         dls = from_folder(folder)
     assert dls.vocab[1] == ["mixed", "neg", "pos"]
     assert by_name(dls.train_ds).keys() == by_name(expected.train_ds).keys()
+    write(folder / "train" / "pos" / "more" / "0.txt", "A fine film.")
+    with pytest.raises(ValueError, match="0.txt is deeper than train/LABEL/NAME"):
+        from_folder(folder)
 
 
 def test_a_language_model_needs_no_label_folders(tmp_path):

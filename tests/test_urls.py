@@ -17,6 +17,7 @@ from pyarrow import parquet
 
 from nlpdl import TokenCorpus, read_texts
 from nlpdl.io.columns import Skipped
+from nlpdl.io.files import read_text
 from nlpdl.io.frames import as_frame
 
 TEXTS = [f"shard {n // 50} café {n}" for n in range(200)]
@@ -185,7 +186,22 @@ def test_an_archive_is_its_one_file_or_a_folder(web, shards, dask):
         assert built(f"{folder}/one.zip", executor=dask) == ["Warm", "Dull"]
         assert list(read_texts(f"{folder}/many.zip")) == ["Fog", "Rain\non the roof"]
     with pytest.raises(ValueError, match="holds 2 files"):
-        as_frame(shards / "many.zip")
+        read_text(shards / "many.zip")
     (shards / "one.zip").write_bytes((shards / "one.zip").read_bytes()[:-30])
     with pytest.raises(ValueError, match=r"one\.zip is truncated or damaged"):
         read_texts(shards / "one.zip")
+
+
+def test_odd_names_are_read_from_a_bucket_and_an_archive(bucket, tmp_path):
+    files, options = bucket
+    names = ["#general.txt", "?why.txt", "a.txt", "x//b.txt", "x/c.txt"]
+    with zipfile.ZipFile(tmp_path / "logs.zip", "w") as archive:
+        for name in names:
+            files.call_s3("put_object", Bucket="crawl", Key=f"logs/{name}", Body=name.encode())
+            archive.writestr(name.replace("//", "/"), name)
+    assert list(read_texts("s3://crawl/logs/", storage_options=options)) == names
+    assert list(read_texts(tmp_path / "logs.zip")) == names
+    with zipfile.ZipFile(tmp_path / "logs.zip", "a") as archive:
+        archive.writestr("x//d.txt", "")
+    with pytest.raises(ValueError, match="two slashes"):
+        read_texts(tmp_path / "logs.zip")

@@ -9,7 +9,6 @@ __all__ = ['table_turns']
 import json
 import re
 import unicodedata
-import warnings
 from ast import literal_eval
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,6 +22,7 @@ from .parsing import expect, located, scored_hypotheses
 from .states import State, steady_state, value_text
 from ..io.columns import find_column
 from ..io.frames import as_frame
+from ..io.rows import is_total
 
 # %% ../../nbs/dialog/04_tables.ipynb #544641b8
 def _plain(cell: Any) -> Any:
@@ -57,6 +57,8 @@ def _label(cell: Any) -> str:
 # %% ../../nbs/dialog/04_tables.ipynb #9fc7cee0
 def _heard(user: Any, scores: Any) -> tuple[list[str], list[float]]:
     if not isinstance(user, list) and not str(scores).lstrip().startswith("["):
+        if scores in (None, "") and _text(user).strip():
+            raise ValueError("the score is missing, though other rows have one")
         user, scores = [user], [1.0 if scores in (None, "") else scores]
     user, scores = _nested(user, list, "the hypotheses"), _nested(scores, list, "the scores")
     if len(user or []) != len(scores or []):
@@ -66,7 +68,9 @@ def _heard(user: Any, scores: Any) -> tuple[list[str], list[float]]:
 
 def _turn_fields(row: dict[str, Any], before: State) -> dict[str, Any]:
     "The arguments of a `Turn`."
-    hypotheses, scores = _heard(row["user"], row.get("scores"))
+    hypotheses, scores = _heard(
+        row["user"], row.get("scores", None if isinstance(row["user"], list) else 1.0)
+    )
     requested = _nested(row.get("requested"), list, "the requested slots") or []
     turn: dict[str, Any] = {"hypotheses": hypotheses, "scores": scores}
     turn |= {"system": _text(row.get("system")), "requested": list(map(_label, requested))}
@@ -107,11 +111,14 @@ def _find_columns(frame: pd.DataFrame, given: dict[str, str]) -> dict[str, Any]:
 
 def _rows(data: Any, given: dict[str, str], slot_cols: Sequence[str]) -> list[dict[str, Any]]:
     "The rows, with each cell under the kind of its column."
-    frame = as_frame(data)
+    expected = [*given.values(), *slot_cols, *_COLUMNS["dialog"], *_COLUMNS["user"]]
+    frame = as_frame(data, other_cols=expected)
     if isinstance(data, str | PathLike):  # Again, so that an id such as 007 stays as it is
         frame = as_frame(data, text_cols=list(frame.columns))
     columns = _find_columns(frame, given)
     cells = {key: _plain(frame[name].tolist()) for key, name in columns.items()}
+    if all(score in (None, "") for score in cells.get("scores", ())):
+        cells.pop("scores", None)
     if slot_cols:
         slots = frame[[find_column(frame.columns, name) for name in slot_cols]]
         cells["state"] = _plain(slots.set_axis(list(slot_cols), axis=1).to_dict("records"))
@@ -129,6 +136,8 @@ def table_turns(
         with located(f"row {position}"):
             if not (name := _text(row["dialog"]).strip()):
                 raise ValueError("the dialog's id is missing")
+            if is_total(name) and not row["user"]:
+                raise ValueError(f"{name!r} marks a total, not a dialog; delete the row")
             turns = numbered.setdefault(name, {})
             number = _text(row.get("turn", position)).strip()
             if not number.replace(".", "", 1).isdecimal():
@@ -143,7 +152,4 @@ def table_turns(
             with located(f"row {position}"):
                 dialogs[name].append(_turn_fields(row, state))
             state = dialogs[name][-1].get("state", state)
-    if mute := [name for name, said in dialogs.items() if not any(t["hypotheses"] for t in said)]:
-        count = f"{len(mute):,} of {len(dialogs):,} dialogs"
-        warnings.warn(f"the user says nothing in {count}, first {mute[0]!r}", stacklevel=3)
     return dialogs

@@ -9,33 +9,86 @@ __all__ = ['DelimitedFile']
 import csv
 import io
 import re
-import warnings
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
 from ..display import shorten
-from . import layout as layouts
 from .columns import is_blank, plain_name, text_position
 from .files import extension, naming_faults, read_blocks
-from .layout import ONE_COLUMN, QUOTED, Layout, extent, has_name_above, looks_like_data
+from .layout import ONE_COLUMN, QUOTED, find_header, is_word
 from .options import ReadOptions
 from .remote import shown
 
+# %% ../../nbs/io/06_delimited.ipynb #68838416
+_ESCAPE = b"\x01"
+
+
+def _parse_rows(
+    block: bytes,  # Whole rows, in UTF-8
+    delimiter: str,
+    is_quoted: bool,  # Whether quotes are syntax
+    width: int,  # The usual number of cells
+) -> tuple[pa.Table, np.ndarray]:  # Null where a cell is absent, or empty and not in quotes
+    "The rows of `block`, blank ones too, and the number of cells in each."
+    others = defaultdict(list)
+
+    def put_aside(row: arrow_csv.InvalidRow) -> str:
+        others[row.actual_columns].append(row)
+        return "skip"
+
+    names = [str(position) for position in range(width)]
+    table = arrow_csv.read_csv(
+        pa.BufferReader(block),
+        arrow_csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter,
+            quote_char=is_quoted and '"',
+            escape_char=_ESCAPE.decode(),
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=put_aside,
+        ),
+        arrow_csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.large_string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    tables, widths = [table], np.full(len(table) + sum(map(len, others.values())), width)
+    for count, rows in others.items():
+        lines = "".join(row.text + "\n" for row in rows).encode()
+        tables.append(_parse_rows(lines, delimiter, is_quoted, count)[0])
+        widths[[row.number - 1 for row in rows]] = count
+    if others:
+        order = np.concatenate([np.flatnonzero(widths == count) for count in (width, *others)])
+        table = pa.concat_tables(tables, promote_options="default").take(order.argsort())
+    return table, widths
+
+
+def _escaped(block: bytes) -> bytes:
+    "`block` for `_parse_rows`. Arrow would end a row at a stray carriage return."
+    block = block.replace(_ESCAPE, _ESCAPE * 2)
+    return re.sub(rb"\r(?!\r?\n)", _ESCAPE + b"\r", block) if b"\r" in block else block
+
 # %% ../../nbs/io/06_delimited.ipynb #3e21f80e
 _LONGEST_ROW = 100_000_000  # Bytes; bounds the memory that an unclosed quote can take
-_SAMPLE_LINES = 200  # To judge the layout by
+_SAMPLE_LINES = 200  # In which the header is sought
+_QUOTED = QUOTED.encode()
 
 
 def _whole_rows(blocks: Iterator[bytes], delimiter: str, line: int, path: str) -> Iterator[bytes]:
     "`blocks`, cut again so that none ends inside quotes."
     d = re.escape(delimiter).encode()
-    cells = rb'(?>(?:[^"\n]++|(?<=[^%b\n])"|%b"(?=%b|\r*\n))*)' % (d, QUOTED, d)
-    rows, open_row = re.compile(rb"(?:%b\n)*" % cells), re.compile(cells + QUOTED + rb"\Z")
+    cells = rb'(?>(?:[^"\n]++|(?<=[^%b\n])"|%b"(?=%b|\r*\n))*)' % (d, _QUOTED, d)
+    rows, open_row = re.compile(rb"(?:%b\n)*" % cells), re.compile(cells + _QUOTED + rb"\Z")
     rest, fault = b"", "opens a quote that is never closed"
     for block in blocks:
         block = rest + block
@@ -65,45 +118,35 @@ def _separated(block: bytes, pattern: str) -> bytes:
         split.sub(ONE_COLUMN.encode(), line.strip()) + b"\n" for line in io.BytesIO(block)
     )
 
-# %% ../../nbs/io/06_delimited.ipynb #efef6645
-def _check_header(layout: Layout, names: Collection[str], path: str) -> None:
-    rows, place = layout.rows, f"line {layout.skip + 1} of {shown(path)}"
-    first, *second = (shorten(repr(row), 80) for row in rows[:2])
-    if looks_like_data(rows):
-        fix = "pass header=None if the file has none, or else its row's number, such as header=0"
-        is_above_phrases = len(layout.first) > 1 and has_name_above(rows, re.compile(" ").search)
-        if not (is_above_phrases or has_name_above(rows)):
-            raise ValueError(f"{place} looks like data, not like a header: {first}; {fix}")
-        warnings.warn(f"{place}, taken as header, may be data: {first}; {fix}", stacklevel=2)
-    elif len(rows) > 2 and not looks_like_data(rows[1:]):
-        is_title = has_name_above(rows[1:])
-        if len(layout.first) == 1:
-            gaps = [not extent(row) for row in layout.below[:3]]
-            is_phrase = " " in layout.first[0].strip() and rows[1][0].strip().isidentifier()
-            is_title = gaps == [True, False, False] or is_phrase or plain_name(rows[1][0]) in names
-        if is_title:
-            raise ValueError(
-                f"{place} may be the header, {first}, or a title above the header {second[0]}; "
-                "pass the number of the header's row, such as header=0 or header=1"
-            )
+# %% ../../nbs/io/06_delimited.ipynb #2efd76ef
+_MOST_QUOTED_LINES = 1000  # Enough to judge by
 
 
-def _is_padded(layout: Layout) -> bool:
-    "Whether a space follows each delimiter in most rows, as well as in the first."
-    later = [cell[0] == " " for row in layout.rows[1:] for cell in row[1:] if cell]
-    return layouts.is_spaced(layout.first) and 2 * sum(later) >= len(later)
+def _quotes_are_syntax(
+    lines: Iterable[bytes],  # Of a TSV
+) -> bool:
+    "Whether a TSV was written with CSV's quoting."
+    is_stray = is_ragged = is_needed = is_open = is_bare = False
+    width = n_quoted = 0
+    for number, line in enumerate(dropwhile(lambda line: b"\t" not in line, lines)):
+        width = width or line.count(b"\t")
+        # Only near a quote can a line's width be a sign of quoting.
+        if (is_open or b'"' in line) and line.strip():
+            is_ragged |= not line.rstrip().count(b"\t") <= width <= line.count(b"\t")
+        if b'"' not in line:
+            is_bare |= number > 0 and bool(line.strip())
+            continue
+        if (n_quoted := n_quoted + 1) > _MOST_QUOTED_LINES:
+            break
+        is_open ^= line.count(b'"') % 2 == 1
+        for cell in (cell for cell in line.rstrip(b"\r\n").split(b"\t") if b'"' in cell):
+            is_stray |= not re.fullmatch(_QUOTED + b'"', cell)
+            is_needed |= number == 0 or b'""' in cell or b"," in cell
+    return is_ragged if is_stray else is_needed or not is_bare
 
-
-def _has_row_names(layout: Layout) -> bool:
-    "Whether each row starts with a name of its own that the header leaves out, as R writes them."
-    width, rows = len(layout.first), layout.rows[1:]
-    is_wider = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
-    is_prose = any(cell.startswith(" ") for row in rows for cell in row)
-    return is_wider and not is_prose and len({row[0] for row in rows}) == len(rows) > 1
-
-# %% ../../nbs/io/06_delimited.ipynb #6f158cc0
+# %% ../../nbs/io/06_delimited.ipynb #8d7d7b56
 class DelimitedFile:
-    "A CSV or TSV file whose layout is known."
+    "A CSV or TSV file whose header has been found."
 
     def __init__(
         self,
@@ -118,18 +161,17 @@ class DelimitedFile:
         self.pattern = options.delimiter if len((options.delimiter or "").encode()) > 1 else None
         if self.pattern:
             delimiters, self.is_quoted = ONE_COLUMN, self.is_quoted or self.pattern == r"\s+"
-        names = {plain_name(name) for name in wanted if isinstance(name, str)} or {"text"}
-        header = options.header
-        layout = layouts.find_layout(self._sample(), delimiters, header, names, self.is_quoted)
-        if layout is None:
-            fault = f"has no row {header} near its top" if header not in ("infer", None, 0) else ""
-            raise ValueError(f"{shown(path)} {fault or 'is empty'}")
-        if header == "infer" and not layout.is_named:
-            _check_header(layout, names, path)
-        self.layout = layout
-        self.columns: list = list(range(len(layout.first)))
-        if self.has_header:
-            self.columns = [name.strip() for name in layout.first]
+        names = {plain_name(name) for name in wanted if isinstance(name, str)} or {"text", "label"}
+        sample, may_be_quoted = self._sample(), self.is_quoted is not False
+        try:
+            rows, delimiter = find_header(sample, delimiters, options.header, names, may_be_quoted)
+        except ValueError as error:
+            raise ValueError(f"in {shown(path)}, {error}") from None
+        self.first, self.delimiter = rows[0], delimiter
+        self.is_padded = 2 * sum(row.is_spaced(delimiter) for row in rows[1:]) >= len(rows) - 1
+        self.is_padded &= self.has_header and self.first.is_spaced(delimiter)
+        cells = [cell.strip() for cell in self.first.cells(delimiter)]
+        self.columns: list = cells if self.has_header else list(range(len(cells)))
 
     def _blocks(self, skip: int = 0, n_bytes: int = 2**20) -> Iterator[bytes]:
         for block in read_blocks(self.path, self.options.encoding, n_bytes):
@@ -137,40 +179,40 @@ class DelimitedFile:
                 block.decode()
             *above, block = block.split(b"\n", skip)
             skip -= len(above)
-            yield layouts.escaped(_separated(block, self.pattern) if self.pattern else block)
+            yield _separated(block, self.pattern) if self.pattern else block
 
-    def _sample(self) -> bytes:
-        "Enough lines to find the layout by, not ending inside quotes if that can be helped."
+    def _sample(self) -> str:
+        "Enough lines to find the header by, not ending inside quotes if that can be helped."
         lines = chain.from_iterable(map(io.BytesIO, self._blocks(n_bytes=2**16)))
         sample = bytearray().join(islice(lines, _SAMPLE_LINES))
         is_open = sample.count(b'"') % 2
         while is_open and len(sample) < 2**20 and (line := next(lines, b"")):
             sample += line
             is_open ^= line.count(b'"') % 2
-        return bytes(sample) or b"\n"
+        return sample.decode()
 
     def _has_quoting(self) -> bool:
-        if self.is_quoted is not None or self.layout.delimiter != "\t":
+        if self.is_quoted is not None or self.delimiter != "\t":
             return self.is_quoted is not False
-        blocks = self._blocks(self.layout.skip)
+        blocks = self._blocks(self.first.line - 1)
         if len(self.columns) > 1:
-            return layouts.quotes_are_syntax(chain.from_iterable(map(io.BytesIO, blocks)))
+            return _quotes_are_syntax(chain.from_iterable(map(io.BytesIO, blocks)))
         with suppress(ValueError):  # With no tabs to count, it only tells whether quotes pair up
             return all(_whole_rows(blocks, "\t", 0, self.path))
         return False
 
-    def _parsed(self, width: int, is_plain: bool) -> Iterator[tuple]:
+    def _parsed(self, is_plain: bool) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
         "Each block's rows, their widths, and the lines at which they start."
-        layout, is_quoted, line = self.layout, self._has_quoting(), self.layout.skip + 1
-        blocks = self._blocks(layout.skip)
-        if self.has_header and _is_padded(layout):
-            spaces = rb'(?m)(^|%b) *(%b"?)?' % (re.escape(layout.delimiter).encode(), QUOTED)
+        is_quoted, line = self._has_quoting(), self.first.line
+        blocks: Iterator[bytes] = map(_escaped, self._blocks(line - 1))
+        if self.is_padded:  # A space follows each delimiter, and is no part of the cell
+            spaces = rb'(?m)(^|%b) *(%b"?)?' % (re.escape(self.delimiter).encode(), _QUOTED)
             blocks = (re.sub(spaces, rb"\1\2", block) for block in blocks)
         if is_quoted:
-            blocks = _whole_rows(blocks, layout.delimiter, line, self.path)
+            blocks = _whole_rows(blocks, self.delimiter, line, self.path)
         for block in filter(None, blocks):
             block = block.replace(b"\r\n", b"\n") if is_plain and b"\r" in block else block
-            table, widths = layouts.parse_rows(block, layout.delimiter, is_quoted, width)
+            table, widths = _parse_rows(block, self.delimiter, is_quoted, len(self.columns))
             heights = np.ones(len(table), np.int64)
             for column in table.columns if block.count(b"\n") != len(table) else ():
                 heights += pc.count_substring(column, "\n").fill_null(0).to_numpy()
@@ -180,35 +222,27 @@ class DelimitedFile:
     def tables(
         self,
         text: int | None = None,  # A column; a row that stops at it may be a text cut at a line end
-        is_plain: bool = False,  # CRLF in a cell is LF, and a row of only its text is refused
+        is_plain: bool = False,  # Whether CRLF in a cell becomes LF
     ) -> Iterator[tuple[pa.Table, np.ndarray]]:
         "The rows of data, as wide as the header, and their lines. Blank rows are left out."
-        start, width = int(self.has_header and _has_row_names(self.layout)), len(self.columns)
-        if start:
-            fault = "has a cell more in each row than in its header, taken as the row's name"
-            warnings.warn(f"{shown(self.path)} {fault}", stacklevel=2)
-        for table, widths, lines in self._parsed(start + width, is_plain):
+        width = len(self.columns)
+        for table, widths, lines in self._parsed(is_plain):
             is_filled = ~np.array([is_blank(column) for column in table.columns])
             is_data = is_filled.any(axis=0)
             if width == 1:  # `""` is how a missing value differs from a blank line
                 is_data |= pc.equal(table[0], "").fill_null(False).to_numpy()
             if self.has_header:
-                is_data &= (lines > self.layout.skip + 1) & ~self._repeats_header(table)
-            is_short = widths < start + extent(self.layout.first)
-            is_cut = is_data & is_short & (widths - start - 1 == text)
-            is_wrong = is_filled[start + width :].any(axis=0) | (is_cut & (widths == 1) & is_plain)
-            if is_wrong.any():
+                is_data &= (lines > self.first.line) & ~self._repeats_header(table)
+            is_cut = is_data & (widths < self.first.width(self.delimiter)) & (widths - 1 == text)
+            if (is_wrong := is_cut | is_filled[width:].any(axis=0)).any():
                 raise ValueError(self._ragged(table, widths, lines, is_wrong.argmax()))
-            if is_cut.any():
-                warnings.warn(self._ragged(table, widths, lines, is_cut.argmax()), stacklevel=2)
-                text = None
-            table = table.select(range(start, start + width))
+            table = table.select(range(width))
             yield table if is_data.all() else table.filter(is_data), lines[is_data]
 
     def _repeats_header(self, table: pa.Table) -> np.ndarray:
         "Files that were joined repeat their header, and with it their byte-order mark."
         same = np.full(len(table), len(self.columns) > 1)
-        for name, column in zip(self.layout.first, table.columns, strict=False):
+        for name, column in zip(self.first.cells(self.delimiter), table.columns, strict=False):
             if name and same.any():
                 spellings = pa.array([name, name.lstrip(), "\ufeff" + name])
                 same &= pc.is_in(column, spellings).to_numpy()
@@ -220,15 +254,14 @@ class DelimitedFile:
             f"line {lines[row]} of {shown(self.path)} has {len(cells)} "
             f"cell{'s' * (len(cells) > 1)}, but the {'header' if self.has_header else 'first row'} "
             f"has {len(self.columns)}: {shorten(repr(cells), 80)}; put quotes around a text that "
-            f"holds a line break or {self.layout.delimiter!r}, or check delimiter= and header="
+            f"holds a line break or {self.delimiter!r}, or check delimiter= and header="
         )
 
     def _textual(self) -> Iterator[int]:
         "The positions of the columns that have words in their first rows."
         for table in islice(filter(len, (table for table, _ in self.tables())), 1):
             for position, column in enumerate(table[:_SAMPLE_LINES]):
-                words = filter(layouts.is_text, column.drop_null().to_pylist())
-                if not all(map(layouts.NO_VALUE.fullmatch, words)):
+                if any(map(is_word, column.drop_null().to_pylist())):
                     yield position
 
     def texts(self) -> Iterator[tuple[pa.Array, np.ndarray]]:

@@ -227,7 +227,10 @@ def unpacked(path: str) -> list[str]:
     if kind == "tar":
         where["compression"] = _COMPRESSIONS.get(os.path.splitext(path)[1].lower())
     with naming_faults(path):
-        members = list(_walk(remote(fsspec.filesystem(kind, **where), "", True, (path, stamp))))
+        archive = fsspec.filesystem(kind, **where)
+        members = list(_walk(remote(archive, "", True, (path, stamp))))
+    if odd := [name for name in archive.dir_cache if "//" in name]:  # Which fsspec doesn't list
+        raise ValueError(f"{shown(path)} holds {odd[0]!r}, with two slashes in its name; unpack it")
     if not members or (kind == "tar" and len(members) > 1):  # Whose files can't be read at once
         raise ValueError(f"{shown(path)} holds {len(members):,} files, not one; unpack it")
     # `zip` gives piped input no extension, and pandas gives a file that of the whole archive.

@@ -23,7 +23,8 @@ TABLE_EXTENSIONS = {
     ".parquet": "parquet",
     ".pq": "parquet",
 }
-_UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".tgz", ".7z", ".rar", ".lz4", ".arrow"}
+_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
+_UNREADABLE = {".docx", ".pdf", ".tgz", ".7z", ".rar", ".lz4", ".arrow"}
 
 
 def check_choice(name: str, value: object, choices: tuple = ("error", "skip")) -> None:
@@ -64,7 +65,9 @@ class ReadOptions:
         "The format that was asked for, or else that of the file's extension."
         ending, is_table = extension(path), isinstance(self.text_col, str) or self.delimiter
         format = self.format or TABLE_EXTENSIONS.get(ending, "csv" if is_table else "text")
-        if self.format is None and ending in _UNREADABLE:
+        if self.format is None and ending in _WORKBOOKS:
+            fault = "is a spreadsheet's workbook; save it as CSV, or pass pandas.read_excel(path)"
+        elif self.format is None and ending in _UNREADABLE:
             fault = f"is a {ending} file; unpack it, or save it as text or CSV"
         elif format == "text" and self.text_col is not None:
             fault = 'is read as plain text, with no columns; pass format="csv"'

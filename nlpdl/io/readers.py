@@ -7,8 +7,8 @@ __all__ = ['find_files', 'read_texts', 'as_source', 'read_files']
 
 # %% ../../nbs/io/09_readers.ipynb #5f2a7350
 import csv
-import glob
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -21,20 +21,32 @@ from .columns import arrow_text_name, text_position
 from .files import PathLike, extension, is_folder, list_files, match_paths, unpacked
 from .formats import TextFile
 from .options import TABLE_EXTENSIONS, ReadOptions
-from .remote import is_url, shown
+from .remote import shown
 from .sources import FileSource, TextSource, ValueSource
 
-# %% ../../nbs/io/09_readers.ipynb #7b145070
+# %% ../../nbs/io/09_readers.ipynb #89c7708d
+_TEXT_EXTENSIONS = (".txt", ".md", *TABLE_EXTENSIONS)
+_NOTES = re.compile(r"(?:^|[/\\_])(?:readme|licen[cs]e|infos?|state|meta\w*|config)\.\w+$", re.I)
+
+
 def _chosen(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
+    "The files of a folder or an archive that hold its texts."
     if not paths:
         raise ValueError(f"the folder {shown(folder)} has no files")
-    chosen = [path for path in paths if options.text_col is None and extension(path) == ".txt"]
+    wants_table = options.text_col is not None or options.format not in (None, "text")
+    texts = [path for path in paths if extension(path) == ".txt" and not wants_table]
     tables = [path for path in paths if extension(path) in TABLE_EXTENSIONS]
-    # Beside other tables, a .json file describes them.
-    chosen = chosen or [path for path in tables if extension(path) != ".json"] or tables or paths
-    if others := len(paths) - len(chosen):
-        example = shown(min(set(paths) - set(chosen)).removeprefix(folder).lstrip("/\\"))
-        message = f"left out {others:,} of the {len(paths):,} files in {shown(folder)}"
+    tables = [p for p in tables if options.format in (None, TABLE_EXTENSIONS[extension(p)])]
+    chosen = texts or [path for path in tables if not _NOTES.search(path)] or tables or paths
+    others = sorted(set(paths) - set(chosen))
+    kinds = TABLE_EXTENSIONS if wants_table else _TEXT_EXTENSIONS
+    doubtful = [path for path in others if extension(path) in kinds and not _NOTES.search(path)]
+    if doubtful and not options.format:
+        both = f"{shown(folder)} has both {shown(chosen[0])} and {shown(doubtful[0])}"
+        raise ValueError(f'{both}; say which to read with format=, such as "text", or with a glob')
+    if others:
+        example = shown(others[0].removeprefix(folder).lstrip("/\\"))
+        message = f"left out {len(others):,} of the {len(paths):,} files in {shown(folder)}"
         warnings.warn(f"{message}, such as {example}; a glob chooses files by name", stacklevel=5)
     return chosen
 
@@ -126,15 +138,10 @@ def read_texts(
 
 # %% ../../nbs/io/09_readers.ipynb #bd773e19
 def _names_files(text: object) -> bool:
-    if not isinstance(text, str) or len(text) > 1000 or "\0" in text:
+    if not isinstance(text, str) or len(text) > 1000:
         return False
-    if is_url(text):  # Which isn't looked up, since it may be a text after all
-        return " " not in text and extension(text) in (".txt", *TABLE_EXTENSIONS)
-    text = os.path.expanduser(text)
-    has_name = any(map(str.isalnum, text)) and ("." in text or "/" in text)
-    # Unless it names a kind of file, a text such as "/**/a" would search the whole disk.
-    is_deep = extension(text) in (".txt", *TABLE_EXTENSIONS)
-    return os.path.isfile(text) or (has_name and any(glob.iglob(text, recursive=is_deep)))
+    is_name = extension(text) in (".txt", *TABLE_EXTENSIONS) or text.endswith("/*")
+    return (is_name and " " not in text) or os.path.isfile(os.path.expanduser(text))
 
 
 def as_source(
@@ -142,8 +149,8 @@ def as_source(
 ) -> TextSource:
     "`source` as a `TextSource`."
     if isinstance(source, list | tuple) and source and all(map(_names_files, source[:100])):
-        message = f"{source[0]!r} is taken as a text, though it names files"
-        warnings.warn(f"{message}; to read files, pass read_texts(paths)", stacklevel=3)
+        fix = "pass read_texts(paths) to read them, or a pandas.Series if they are texts"
+        raise ValueError(f"{source[0]!r} and the other strings name files; {fix}")
     return _source(source, ReadOptions(), os.PathLike, None)
 
 

@@ -73,14 +73,18 @@ class Remote(str):
     def entries(self) -> list["Remote"]:
         "What a folder holds. fsspec's own walk would pass over a listing that fails."
         start, listing = self.path.rstrip("/"), self.request(self.fs.ls, detail=True)
-        kinds = {info["name"].rstrip("/"): info["type"] for info in listing}
-        # A web page also links to itself, to its parent and to other ways of sorting it.
-        inside = re.compile(re.escape(start + "/" if start else "") + "[^/?#][^/]*")
-        return [
-            remote(self.fs, path, kind == "directory", self.archive)
-            for path, kind in kinds.items()
-            if inside.fullmatch(path)
-        ]
+        start += "/" if start else ""
+        # A listing may name the folder itself. A web page also links to other ways of sorting it.
+        is_page = "http" in self.fs.protocol
+        inside = re.compile(re.escape(start) + ("[^/?#][^/]*" if is_page else "[^/]+"))
+        folders = {info["name"] for info in listing if info["type"] == "directory"}
+        names = [info["name"] for info in listing if inside.fullmatch(info["name"].rstrip("/"))]
+        if start in folders and not is_page:  # Keys with two slashes are in a folder with no name
+            names += filter(
+                re.compile(re.escape(start) + "/.*[^/]$").match, self.request(self.fs.find)
+            )
+        kinds = {name.rstrip("/"): name in folders for name in names}
+        return [remote(self.fs, path, is_folder, self.archive) for path, is_folder in kinds.items()]
 
 # %% ../../nbs/io/01_remote.ipynb #3507c65b
 def remote(fs: Any, path: str, is_folder: bool, archive: tuple | None = None) -> Remote:

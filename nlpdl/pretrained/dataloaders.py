@@ -20,7 +20,7 @@ from fastai.torch_core import default_device
 from ..checks import as_limit
 from ..io.columns import find_column
 from ..io.files import extension
-from ..io.frames import parse_flags
+from ..io.rows import parse_flags
 from .loader import TaskLoader
 from .task import Examples, Task
 from .tasks.chats import Chats

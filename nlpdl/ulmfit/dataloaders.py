@@ -26,8 +26,9 @@ from fasttransform import Transform
 from ..corpus.core import TokenCorpus
 from ..io.columns import find_column
 from ..io.files import list_files
-from ..io.frames import as_frame, parse_flags, read_table
+from ..io.frames import as_frame
 from ..io.remote import is_url
+from ..io.rows import parse_flags
 from ..loaders.arrays import as_corpus, as_targets
 from ..loaders.datasets import as_splits
 from ..loaders.fields import TokenLabels
@@ -71,10 +72,6 @@ def _column_keys(df: pd.DataFrame, wanted: Any) -> list[str | int]:
     return [label if isinstance(label, str) else df.columns.get_loc(label) for label in labels]
 
 
-def _tidy_labels(cell: str, delimiter: str) -> str:
-    return delimiter.join(filter(None, map(str.strip, cell.split(delimiter))))
-
-
 def _flag_splits(column: pd.Series) -> list[list[int]]:
     flags = parse_flags(column)
     return [np.flatnonzero(part).tolist() for part in (~flags, flags)]
@@ -87,6 +84,9 @@ def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: 
     if is_lm and not set(folders) & set(train):  # It needs no folder for a label.
         folders = [part[-2] for part in parts]
     if stray := [name for name, at in zip(files, folders, strict=True) if at not in train + valid]:
+        if deep := [name for name in stray if name.split(os.sep)[-2] not in train + valid]:
+            fix = "move it, or pass splitter= or valid_pct="
+            raise ValueError(f"{deep[0]} is deeper than {train[0]}/LABEL/NAME; {fix}")
         warnings.warn(
             f"left out {len(stray):,} of {len(files):,} files, such as {stray[0]}, since they are "
             f"not at {train[0]}/LABEL/NAME or its like for validation",
@@ -152,7 +152,7 @@ class TextDataLoaders(DataLoaders):
             raise ValueError(
                 "a classifier needs a label_col; for a language model, pass is_lm=True"
             )
-        df = without_gaps(df, texts, labels, y_block, missing)
+        df = without_gaps(df, texts, labels, label_delim, y_block, missing)
         # Each split is a copy of the frame, and would copy Arrow's strings but shares Python's.
         df = df.astype({find_column(df.columns, key): object for key in texts})
         if splitter is None and valid_col is not None:
@@ -179,21 +179,17 @@ class TextDataLoaders(DataLoaders):
         **kwargs: Any,  # As for `from_df`
     ) -> DataLoaders:
         "Loaders for the texts and labels in a CSV file."
-        texts = list(L(kwargs.get("text_col", 0)))
         labels = [] if kwargs.get("is_lm") else list(L(kwargs.get("label_col", 1)))
-        lists_of_labels = labels if kwargs.get("label_delim") else []
-        df = read_table(
+        df = as_frame(
             os.path.join(path, csv_fname),
-            texts + lists_of_labels,
-            columns=[*labels, *L(kwargs.get("valid_col"))],
+            list(L(kwargs.get("text_col", 0))),
+            label_cols=labels if kwargs.get("label_delim") else [],  # Others get pandas' types
+            other_cols=[*labels, *L(kwargs.get("valid_col"))],
             header=header,
             delimiter=delimiter,
             quoting=quoting,
             encoding=encoding,
         )
-        for name in (find_column(df.columns, column) for column in lists_of_labels):
-            cells = df[name].fillna("")  # An empty list of labels is not a missing one.
-            df[name] = [_tidy_labels(cell, kwargs["label_delim"]) for cell in cells]
         return cls.from_df(df, "." if is_url(str(path)) else Path(path).expanduser(), **kwargs)
 
     @classmethod
