@@ -9,7 +9,7 @@ __all__ = ['NO_FORK', 'compiled', 'run_kernel']
 import os
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,24 @@ def compiled(
     kernel: Callable[..., Any],
     signature: tuple | None = None,  # numba's types of the arguments, to compile it at once
 ) -> Callable[..., Any]:
-    "`kernel` under numba, which compiles it at its first call or loads it from a cache."
+    "`kernel` under numba, which loads it from a cache, or else compiles it at its first call."
     import numba
 
-    signatures = None if signature is None else [signature]
+    jit = partial(numba.njit, None if signature is None else [signature], nogil=True)
     try:
-        return numba.njit(signatures, nogil=True, cache=kernel.__module__ != "__main__")(kernel)
-    except RuntimeError:  # numba found no place for the cache.
-        return numba.njit(signatures, nogil=True)(kernel)
+        dispatcher = jit(cache=kernel.__module__ != "__main__")(kernel)
+    except (OSError, RuntimeError):  # The cache can't be written, or numba found no place for it
+        return jit()(kernel)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal dispatcher
+        try:
+            return dispatcher(*arguments)
+        except OSError:  # A kernel opens no file, so this comes from the cache
+            dispatcher = jit()(kernel)
+            return dispatcher(*arguments)
+
+    return call if signature is None else dispatcher
 
 
 def run_kernel(kernel: Callable[..., int], items: np.ndarray, *arguments: Any) -> int:

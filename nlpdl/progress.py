@@ -5,57 +5,33 @@
 # %% auto #0
 __all__ = ['Progress']
 
-# %% ../nbs/06_progress.ipynb #aeea8e4b
+# %% ../nbs/06_progress.ipynb #acb516b9
 import sys
-import time
-from typing import Any, Self
+import threading
 
-# %% ../nbs/06_progress.ipynb #2227b086
-_QUIET_SECONDS = 1.0
+from tqdm import tqdm
 
-
+# %% ../nbs/06_progress.ipynb #50e1a9b6
 def _is_watched() -> bool:
     "Whether output goes to a notebook or a terminal."
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel") or (sys.stdout is not None and sys.stdout.isatty())
 
 
-class Progress:
-    "A context manager that counts finished work, and removes its bar at the end."
+class Progress(tqdm):
+    "A context manager that counts finished work."
+
+    # By default tqdm starts a thread, and makes a lock that fixes multiprocessing's start method.
+    monitor_interval, _lock = 0, threading.RLock()
 
     def __init__(
         self,
         total: float | None,  # All the work, if known
         show: bool = True,
-        unit: str = "",  # Shown beside the count, such as "MB"
+        unit: str = "items",  # Shown beside the rate, such as "MB"
     ) -> None:
-        self.done = 0.0
-        self._total = None if total is None else max(round(total), 1)
-        self._show, self._unit = show and _is_watched(), unit
-        self._started = time.time()
-        self._bar: Any = None
+        options = {"unit": f" {unit}", "unit_scale": True, "delay": 1, "leave": False}
+        is_shown = show and _is_watched()
+        super().__init__(total=total, file=sys.stdout, disable=not is_shown, **options)
 
-    def advance(self, amount: float = 1) -> None:
-        "Count `amount` more work as done."
-        self.done += amount
-        # fastprogress restarts a bar at 0 and closes it at the total; both are left to us.
-        count = int(self.done if self._total is None else min(self.done, self._total - 1))
-        if self._show and count and time.time() - self._started >= _QUIET_SECONDS:
-            self._bar = self._bar or self._new_bar()
-            self._bar.update(count)
-
-    def _new_bar(self) -> Any:
-        from fastprogress.fastprogress import progress_bar
-
-        bar = progress_bar([], total=self._total or "noinfer", leave=False)
-        bar.comment = self._unit
-        bar.update(0)
-        bar.start_t = self._started
-        return bar
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.on_iter_end()
+    advance = tqdm.update

@@ -271,3 +271,25 @@ assert not any(statuses), statuses
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system doesn't fork")
 def test_a_process_forked_while_another_thread_tokenizes_can_tokenize():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=200)
+
+
+WITHOUT_ROOM = """
+import resource
+from numba import int64
+from nlpdl.kernels import compiled
+from some_kernels import double, triple
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+assert compiled(double)(2) == 4 and compiled(triple, (int64,))(2) == 6
+"""
+
+
+def test_kernels_run_when_their_cache_cannot_be_written(tmp_path):
+    pytest.importorskip("resource")
+    (tmp_path / "some_kernels.py").write_text(
+        "def double(n): return 2 * n\ndef triple(n): return 3 * n\n"
+    )
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{WITHOUT_ROOM}"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
+    assert not list(tmp_path.rglob("*.nbc"))

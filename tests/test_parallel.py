@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import termios
 import textwrap
 import threading
 import time
@@ -335,7 +336,7 @@ BAR_SCRIPT = """
 
     nap = lambda chunk: [time.sleep(0.55)]
     parallel_chunks(nap, range(2), 0, progress=False)
-    assert "fastprogress" not in sys.modules and "numpy" not in sys.modules
+    assert "numpy" not in sys.modules
     print("long job:")
     parallel_chunks(nap, range(3), 0)
 """
@@ -344,9 +345,10 @@ BAR_SCRIPT = """
 def test_a_bar_shows_in_a_terminal_and_not_in_a_log():
     assert run_script(BAR_SCRIPT).stdout == "long job:\n"
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
     command = [sys.executable, "-c", textwrap.dedent(BAR_SCRIPT)]
     subprocess.run(command, stdout=terminal, check=True, timeout=PATIENCE)
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
     os.close(terminal)
-    assert shown.startswith("long job:") and "[2/3 " in shown
+    assert shown.startswith("long job:") and "67%" in shown

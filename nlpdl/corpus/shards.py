@@ -36,7 +36,7 @@ class Block(NamedTuple):
 
 
 class FinishedPart(NamedTuple):
-    "What is known of a part once it has been tokenized."
+    "The record of a part of the source that has been tokenized."
 
     key: str
     n_documents: int

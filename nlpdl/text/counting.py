@@ -70,9 +70,9 @@ class _Worker:
     def advance(self, n_bytes: int) -> int:
         "Count these bytes if there is a bar here, and give how many were counted."
         with self.lock:
-            if self.bar:
+            if self.bar is not None:
                 self.bar.advance(n_bytes / 1e6)
-            return n_bytes if self.bar else 0
+            return 0 if self.bar is None else n_bytes
 
 
 def _remote_worker(tok: Tokenize, work: Work) -> _Worker:
