@@ -46,8 +46,11 @@ _MODULES = {
     "loaders.base": ["Loader"],
     "loaders.fields": ["Field"],
     "pretrained.dataloaders": ["TransformerDataLoaders"],
-    "pretrained.learner": ["transformer_learner"],
-    "pretrained.scores": ["Bleu", "SpanF1"],
+    "pretrained.learner": ["transformer_learner", "load_pretrained"],
+    "pretrained.bleu": ["Bleu"],
+    "pretrained.entities.span_f1": ["SpanF1"],
+    "pretrained.task": ["Task"],
+    "pretrained.examples": ["Examples"],
     "dialog.scores": ["score_dialogs"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -126,13 +126,13 @@ def make_model(family, head, n_outputs):
     return getattr(tf, f"AutoModelFor{head}").from_config(config)
 
 
-def transformer_learner(kind, folder=None):
+def transformer_learner(kind, folder=None, **options):
     "A learner with new weights, or with the model and the tokenizer of a saved folder."
     factory, arguments, family, head, n_outputs = TRANSFORMERS[kind]
     data = DIALOGS if kind == "dialogs" else TABLE
     common = {"valid": data, "max_len": MAX_LEN, "bs": 8, "seed": 0, "device": "cpu"}
     make_dls = getattr(nlpdl.TransformerDataLoaders, factory)
-    dls = make_dls(data, folder or make_tokenizer(family), **arguments, **common)
+    dls = make_dls(data, folder or make_tokenizer(family), **arguments, **common, **options)
     metrics = {"metrics": nlpdl.Bleu(max_new_tokens=4)} if kind == "seq2seq" else {}
     return nlpdl.transformer_learner(dls, folder or make_model(family, head, n_outputs), **metrics)
 
@@ -166,7 +166,7 @@ def _entities(learn, text):
     return [[*map(found.get, keys), float(found["score"])] for found in learn.predict(text)]
 
 
-def _predictions(kind, learn):
+def predictions(kind, learn):
     if kind in ("classes", "multi_label", "regression", "ulmfit_classifier"):
         return [_label(learn, text) for text in TEXTS]
     if kind == "pairs":
@@ -187,7 +187,7 @@ def _predictions(kind, learn):
 def answers(kind, learn):
     "What a learner predicts, and for most kinds its loss and first metric on labelled rows."
     with learn.no_bar(), learn.no_logging():
-        found = {"predictions": _predictions(kind, learn)}
+        found = {"predictions": predictions(kind, learn)}
         if kind == "tracker" or (kind in TRANSFORMERS and kind != "dialogs"):
             rows = DIALOGS if kind == "tracker" else TABLE[:8]
             labelled = learn.dls.test_dl(rows, with_labels=True)

@@ -15,8 +15,11 @@ from stored_learners import (
     answers,
     as_lists,
     checkpointed_losses,
+    predictions,
     transformer_learner,
 )
+
+from nlpdl import load_pretrained
 
 SAMPLES = Path(__file__).parent / "formats" / "0e10d92"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -55,7 +58,17 @@ def test_an_export_predicts_what_it_did(kind):
 
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_a_saved_folder_predicts_what_its_learner_did(kind):
-    assert answers(kind, transformer_learner(kind, SAMPLES / kind)) == roughly(EXPECTED[kind])
+    learn = transformer_learner(kind, SAMPLES / kind, too_long="truncate")
+    assert answers(kind, learn) == roughly(EXPECTED[kind])
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_load_pretrained_opens_a_saved_folder(kind):
+    "The folder knows neither the limit on length nor the prefix, so only short texts can agree."
+    learn = load_pretrained(SAMPLES / kind)
+    if kind == "seq2seq":
+        learn.task.prefix = "state : "
+    assert predictions(kind, learn)[:2] == roughly(EXPECTED[kind]["predictions"][:2])
 
 
 def test_a_transformers_run_resumes_from_its_checkpoint(tmp_path):

@@ -28,6 +28,8 @@ MODULES = {
 
 
 def layer_of(module):
+    if module == "nlpdl.legacy.transformers":  # Only pickle imports it, and it builds a learner.
+        return len(LAYERS)
     return LAYERS.index(module.split(".")[1])
 
 

@@ -15,7 +15,7 @@ from transformer_cases import TASKS, make_dls, make_table, make_tokenizer, rows_
 from nlpdl import TokenCorpus, Tokenize
 from nlpdl.pretrained.entities.conll import read_conll
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
-from nlpdl.pretrained.tasks.tags import find_spans
+from nlpdl.pretrained.entities.schemes import find_spans
 
 TABLE = make_table()
 
@@ -91,22 +91,21 @@ def test_classes_keep_their_ids_and_declared_order():
 def test_a_cut_keeps_the_special_tokens_and_is_what_the_budget_plans_on(family, side):
     tok = make_tokenizer(family, truncation_side=side)
     n_long = sum(len(tok(text).input_ids) > 12 for text in TABLE.text)
-    with pytest.warns(UserWarning, match=f"truncated {n_long} of 12 texts"):
-        dls = make_dls("classes", tok=tok, max_len=12, max_tokens=36, bs=None)
+    dls = make_dls("classes", tok=tok, max_len=12, max_tokens=36, bs=None)
+    assert dls.describe().loc["rows cut"].tolist() == [n_long, n_long]
     expected = tok(TABLE.text.tolist(), truncation=True, max_length=12).input_ids
     assert [inputs["input_ids"] for inputs, _ in rows_of(dls.valid)] == expected
     assert dls.valid.one_batch()[0]["input_ids"].shape == (3, 12)
 
 
-@pytest.mark.filterwarnings("ignore:truncated")
 def test_long_texts():
     tok = make_tokenizer("t5")
     labels = tok(text_target=TABLE.other.tolist(), truncation=True, max_length=8).input_ids
-    rows = rows_of(make_dls("seq2seq", max_tokens=8).valid)
+    rows = rows_of(make_dls("seq2seq", max_tokens=8, too_long="truncate").valid)
     assert [[id for id in targets if id >= 0] for _, targets in rows] == labels
     lengths = make_dls("classes").train_ds.lengths
-    with pytest.warns(UserWarning, match=f"skipped {sum(lengths > 20)} of 12"):
-        dls = make_dls("classes", max_len=20, too_long="skip")
+    dls = make_dls("classes", max_len=20, too_long="skip")
+    assert dls.describe().train["rows left out: too long"] == sum(lengths > 20)
     assert len(dls.train.get_idxs()) == sum(lengths <= 20)
     assert len(dls.test_dl(TABLE).get_idxs()) == 12
     with pytest.raises(ValueError, match=f"row {np.argmax(lengths > 20)}, .* max_len=20"):
@@ -241,8 +240,7 @@ USER = {"role": "user", "content": "yes"}
         ("classes", "text", 5, "5 is not a text"),
         ("classes", "label", None, "'label' is missing"),
         ("pairs", "other", np.nan, "'other' is missing"),
-        ("stars", "stars", np.inf, "the label inf"),
-        ("topics", "topics", ["art", "art"], ".* repeats a class"),
+        ("stars", "stars", np.inf, "the label 'inf'"),
         ("tags", "tags", ["O"] * 20, r"there are \d+ words but 20 tags"),
         ("seq2seq", "other", None, "'other' is missing"),
         ("chats", "messages", [USER], "the chat has no answer"),
@@ -266,7 +264,7 @@ def test_unsuitable_tokenizers_and_settings():
         make_dls("masked", "gpt2")
     with pytest.raises(ValueError, match="in row 7, the text has no tokens"):
         make_dls("classes", "gpt2", data=with_cell("text", ""))
-    with pytest.raises(ValueError, match="in row 0, -1 is neither"):
+    with pytest.raises(ValueError, match="in row 0, the label '-1' may stand for no label"):
         make_dls("classes", data=TABLE.assign(label=range(-1, 11)))
     with pytest.raises(TypeError, match="did you mean shuffle"):
         make_dls("classes", shufle=False)

@@ -24,7 +24,7 @@ from transformer_cases import TASKS, make_dls, make_learner, make_model, make_ta
 
 from nlpdl import Checkpoint, Throughput
 from nlpdl.pretrained.learner import transformer_learner
-from nlpdl.pretrained.scores import Bleu
+from nlpdl import Bleu
 
 TABLE = make_table()
 QUIET = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -233,13 +233,15 @@ def test_unsuitable_models_are_refused():
         ("classes", "SequenceClassification", {"num_labels": 3, "vocab_size": 20}, "20 tokens"),
         ("classes", "SequenceClassification", {}, "2 outputs, but the data needs 3"),
         ("classes", "", {}, "needs a model from AutoModelForSequenceClassification"),
-        ("masked", "MaskedLM", {"max_position_embeddings": 9}, "pass max_len=9"),
         ("causal", "CausalLM", {}, "pass mask=0.15"),
     ]
     for task, head, options, message in refusals:
         model = make_model("bert", head, **options)
         with pytest.raises((TypeError, ValueError), match=message):
             make_learner(task, "bert", model)
+    short = make_model("bert", "MaskedLM", max_position_embeddings=9)
+    with pytest.raises(ValueError, match="pass max_len=9"):
+        make_learner("masked", model=short, max_len=20)
     with pytest.raises(ValueError, match="pass model="):
         transformer_learner(make_dls("classes"))
 

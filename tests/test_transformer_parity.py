@@ -60,7 +60,6 @@ def test_a_text_may_end_in_the_token_that_pads(family):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
-@pytest.mark.filterwarnings("ignore:truncated")
 def test_pairs_cut_to_a_length(family):
     learn, tok = make_learner("pairs", family, max_len=24), make_tokenizer(family)
     pairs = [tok(row.text, row.other, truncation=True, max_length=24) for row in TABLE.itertuples()]
@@ -105,7 +104,8 @@ def test_seq2seq(family):
 def test_causal(family):
     learn, tok = make_learner("causal", family), make_tokenizer(family)
     rows = [tok(text) for text in TABLE.text]
-    examples = [(tensors(row, labels=row.input_ids), len(row.input_ids) - 1) for row in rows]
+    ended = [tok(text + tok.eos_token) for text in TABLE.text]
+    examples = [(tensors(row, labels=row.input_ids), len(row.input_ids) - 1) for row in ended]
     check_gradients(learn, check(learn, examples))
     model = learn.model.transformer
     written = [model.generate(**tensors(row), max_new_tokens=4)[0] for row in rows[:4]]
@@ -118,7 +118,7 @@ def test_a_learned_prompt_shifts_no_target():
     model = peft.get_peft_model(make_model("llama", "CausalLM"), config)
     ids = make_tokenizer("llama")(TABLE.text[0]).input_ids
     loss = model(**tensors({"input_ids": ids}, labels=[-100, *ids[1:]])).loss
-    learn = make_learner("causal", "llama", model, data=TABLE[:1])
+    learn = make_learner("causal", "llama", model, data=TABLE[:1], eos=False)
     assert learn.validate()[0] == pytest.approx(loss.item(), abs=1e-4)
 
 

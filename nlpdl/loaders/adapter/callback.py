@@ -21,7 +21,7 @@ from fastai.callback.schedule import LRFinder
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Metric, Recorder, SkipToEpoch, _ConstantFunc
 from fastai.text.models.core import SentenceEncoder
-from fastai.torch_core import defaults, find_bs
+from fastai.torch_core import defaults, find_bs, to_detach
 
 from .dataloader import AdaptedLoader
 from nlpdl.loaders.adapter.merging import (
@@ -105,11 +105,14 @@ def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> Non
         batches = np.array(dl._cursor.share(len(plan), even=False), int)
         _complete_order(dl, (plan if n_ranks > 1 else plan[batches]).order.tolist())
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #40c46347
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #3d539739
 def _leave_unrecorded(learn: Learner) -> None:
     learn.yb = ()  # fastai's recorder passes over such a batch.
-    if any(not recorder.losses for recorder in find_callbacks(learn, Recorder)):
-        learn.smooth_loss = torch.tensor(torch.inf)  # Callbacks read it after every batch.
+    for recorder in find_callbacks(learn, Recorder):
+        # The recorders of the other ranks average their loss with this rank's, and wait for it.
+        to_detach(recorder.smooth_loss.value.to(learn.loss) if recorder.losses else learn.loss)
+        if not recorder.losses:
+            learn.smooth_loss = torch.tensor(torch.inf)  # Callbacks read it after every batch.
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #2c0d1c87
 class NlpdlCallback(Callback):

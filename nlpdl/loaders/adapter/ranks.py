@@ -18,7 +18,7 @@ from .dataloader import AdaptedLoader
 from .merging import from_all_ranks
 from ...plans.cursor import process_group
 
-# %% ../../../nbs/loaders/adapter/04_ranks.ipynb #2842d1b6
+# %% ../../../nbs/loaders/adapter/04_ranks.ipynb #a4f62a44
 def _wrap_foreign(trainer: Any, dl: Any) -> Any:
     return dl if isinstance(dl, AdaptedLoader) else type(trainer)._wrap_dl(trainer, dl)
 
@@ -26,12 +26,19 @@ def _wrap_foreign(trainer: Any, dl: Any) -> Any:
 def adapt_trainer(learn: Learner, trainer: Any, *, has_own_loaders: bool) -> None:
     "Have a `DistributedTrainer` leave our loaders alone, and work on CPUs."
     trainer._wrap_dl = partial(_wrap_foreign, trainer)
+    may_skip = getattr(get_model(learn.model), "may_skip_weights", False)
+    if may_skip and trainer.accelerator.ddp_handler is None:
+        from accelerate import DistributedDataParallelKwargs
+
+        trainer.accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
     if has_own_loaders and trainer.accelerator.device.type == "cpu":
         trainer.sync_bn = False
         if num_distrib() and not trainer.accelerator.use_distributed:
             if not process_group():
                 torch.distributed.init_process_group("gloo")
-            learn.model = DistributedDataParallel(get_model(learn.model))
+            learn.model = DistributedDataParallel(
+                get_model(learn.model), find_unused_parameters=may_skip
+            )
 
 
 def is_shared(dl: AdaptedLoader) -> bool:

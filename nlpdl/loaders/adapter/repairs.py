@@ -44,7 +44,10 @@ def results_at(interpretation: Interpretation, indices: Any) -> tuple:
     indices = indices if isinstance(indices, slice) else np.asarray(indices)
     positions = np.atleast_1d(np.arange(len(interpretation.losses))[indices])
     # The losses are in the order of the items, without any that the loader skips.
-    items = np.sort(loader._current_plan().order)[positions]
+    items = np.sort(loader._current_plan().order)
+    if len(items) > len(interpretation.losses):  # A plan lists a long row once for each window.
+        items = np.unique(items)
+    items = items[positions]
     inputs, *results = interpretation.learn.get_preds(
         dl=loader.new(get_idxs=items.tolist, shuffle=False, drop_last=False),
         with_input=True,
