@@ -7,13 +7,24 @@ export NLPDL_TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 # So has the newest fastcore, which users get and the tests' peers can't use.
 export NLPDL_NEWEST_FASTCORE := $(CURDIR)/.venv/newest-fastcore
 
-.PHONY: demo test lint export check-export check-packaging bench docs
+# For `make quick`: fast test files of each layer, from reading files to the command line.
+QUICK := frames text_csv vocab splitters tokenize corpus store batch_plans resume \
+	language_model_loader token_budget_loader callbacks text_dataloaders dialog_readers \
+	dialog_loader transformer_data formats cli demo
+
+.PHONY: demo test quick lint export check-export check-packaging bench docs
 
 demo: $(INSTALLED)
 	$(BIN)/nlpdl demo $(SOURCE)
 
+# The tests start some hundred processes, and each would compile the package if Python is set not
+# to write bytecode.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q nlpdl
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+quick:
+	NLPDL_DATA= $(MAKE) test ARGS="$(QUICK:%=tests/test_%.py) $(ARGS)"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -12,6 +13,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    "The libraries' objects live to the end, so the garbage collector needn't look at them again."
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

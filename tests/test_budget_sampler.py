@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import run_on_two_ranks
 
 from nlpdl import TokenBudgetSampler
 
@@ -168,9 +169,7 @@ accelerator.wait_for_everyone()
 
 def test_two_processes_share_an_epoch_with_and_without_accelerate(tmp_path):
     (tmp_path / "train.py").write_text(UNDER_ACCELERATE)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*launch, *loopback, "train.py"], cwd=tmp_path, check=True, timeout=300)
+    run_on_two_ranks(tmp_path, "train.py")
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
 
     assert first["len"] == second["len"] == 4

@@ -8,7 +8,7 @@ import fastai.distributed  # noqa: F401 (it adds `distrib_ctx`)
 import pytest
 import torch
 from fastai.callback.core import Callback
-from processes import fresh_processes
+from processes import fresh_processes, run_on_two_ranks
 from training_cases import (
     LOADERS,
     LOOPBACK,
@@ -17,7 +17,6 @@ from training_cases import (
     make_learner,
     make_loader,
     make_turn_iter,
-    torchrun,
     uneven_size,
 )
 
@@ -25,7 +24,7 @@ from nlpdl import Checkpoint
 
 
 def launch(folder):
-    torchrun(folder, Path(__file__).with_name("distributed_script.py"), folder)
+    run_on_two_ranks(folder, Path(__file__).with_name("distributed_script.py"), folder)
     return [torch.load(folder / f"rank{rank}.pth", weights_only=False) for rank in range(2)]
 
 
@@ -93,7 +92,7 @@ def check_resuming_on_one_rank(folder, seed):
     assert seen == epochs[1][2 * (7 - -(-len(epochs[0]) // 2)) :] + epochs[2]
 
 
-def test_two_processes_under_torchrun(tmp_path):
+def test_two_processes_train_as_one_does(tmp_path):
     "One test, since each launch costs seconds."
     ranks = launch(tmp_path)
     assert len(list(tmp_path.glob("tokenized by *"))) == 1

@@ -1,8 +1,6 @@
 """What nlpdl's callback does inside a `Learner`, in one process."""
 
 import pickle
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -17,6 +15,7 @@ from fastai.metrics import accuracy
 from fastai.text.data import Pad_Chunk
 from fastai.text.learner import text_classifier_learner
 from fastai.text.models import AWD_LSTM, awd_lstm_clas_config
+from processes import run_python
 from torch import nn
 from torch.nn.functional import cross_entropy
 from training_cases import (
@@ -115,16 +114,15 @@ def test_a_state_from_other_ranks_stays_within_the_schedule():
     assert steps == (0, 1, 2, 3, 4) and progress[-1] == pytest.approx(0.8)
 
 
-def test_an_unpickled_loader_brings_the_callback():
+def test_an_unpickled_loader_brings_the_callback(tmp_path):
     pickled = pickle.dumps(make_loader("language_model"))
     assert b"nlpdl.plans" not in pickled
+    (tmp_path / "loader.pkl").write_bytes(pickled)
     script = (
-        "import pickle, sys; pickle.load(sys.stdin.buffer);"
+        "import pickle; pickle.load(open('loader.pkl', 'rb'));"
         "from fastai.torch_core import defaults; print(defaults.callbacks)"
     )
-    assert b"NlpdlCallback" in subprocess.check_output(
-        [sys.executable, "-c", script], input=pickled
-    )
+    assert "NlpdlCallback" in run_python(script, cwd=tmp_path)
 
 
 def test_losses_of_padded_targets_count_real_tokens():

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from ipykernel.kernelapp import IPKernelApp
 from IPython.core.interactiveshell import InteractiveShell
-from nbclient import NotebookClient
-from processes import fresh_processes
+from jupyter_client import BlockingKernelClient
+from processes import begin_in, fresh_processes
 
 NBS = Path(__file__).parents[1] / "nbs"
 NOTEBOOKS = sorted(
@@ -22,13 +23,14 @@ TUTORIALS = [name for name in NOTEBOOKS if name.startswith(("index", "tutorials/
 CELL_SECONDS = 300
 
 
-def code_cells(notebook):
-    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+def code_of(name):
+    cells = nbformat.read(NBS / name, as_version=4).cells
+    return [cell.source for cell in cells if cell.cell_type == "code"]
 
 
 def run_cells(sources, folder, timeout):
     "The first cell that fails, with its traceback. A cell that hangs ends the process."
-    os.chdir(folder)
+    begin_in(folder)
     os.environ["IPYTHONDIR"] = str(folder / ".ipython")
     shell = InteractiveShell.instance()
     for source in sources:
@@ -44,23 +46,47 @@ def failure_of(sources, folder, timeout=CELL_SECONDS):
         return pool.submit(run_cells, sources, folder, timeout).result()
 
 
+def serve_kernel(folder):
+    begin_in(folder)
+    os.environ["IPYTHONDIR"] = str(folder / ".ipython")
+    IPKernelApp.launch_instance(["-f", str(folder / ".kernel.json")])
+
+
+def failure_in_jupyter(sources, folder):
+    "Like `failure_of`, in a Jupyter kernel, where displays and progress bars take other paths."
+    client = BlockingKernelClient(connection_file=str(folder / ".kernel.json"), ip="127.0.0.1")
+    client.write_connection_file()
+    kernel = fresh_processes().Process(target=serve_kernel, args=(folder,))
+    kernel.start()
+    client.start_channels(hb=False)
+    try:
+        for source in sources:
+            reply = client.execute(source, reply=True, timeout=CELL_SECONDS)["content"]
+            if reply["status"] != "ok":
+                return "\n".join([source, *reply["traceback"]])
+        return None
+    finally:
+        client.shutdown()
+        kernel.join(20)
+        kernel.kill()
+        client.stop_channels()
+
+
 @pytest.mark.parametrize("name", TUTORIALS)
 def test_tutorial_runs_in_jupyter(name, tmp_path):
-    notebook = nbformat.read(NBS / name, as_version=4)
-    resources = {"metadata": {"path": tmp_path}}
-    NotebookClient(notebook, timeout=CELL_SECONDS, resources=resources).execute()
-    assert all(cell.execution_count for cell in code_cells(notebook))
+    failure = failure_in_jupyter(code_of(name), tmp_path)
+    assert failure is None, failure
 
 
 @pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name not in TUTORIALS])
 def test_notebook_runs(name, tmp_path):
-    sources = [cell.source for cell in code_cells(nbformat.read(NBS / name, as_version=4))]
-    failure = failure_of(sources, tmp_path)
+    failure = failure_of(code_of(name), tmp_path)
     assert failure is None, failure
 
 
-def test_a_failing_cell_is_noticed(tmp_path):
-    assert "ZeroDivisionError" in failure_of(["x = 0", "1 / x", "x"], tmp_path)
+@pytest.mark.parametrize("run", [failure_of, failure_in_jupyter])
+def test_a_failing_cell_is_noticed(run, tmp_path):
+    assert "ZeroDivisionError" in run(["x = 0", "1 / x", "x"], tmp_path)
 
 
 def test_a_hanging_cell_is_ended(tmp_path):

@@ -10,6 +10,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from processes import run_python
 
 import nlpdl
 from nlpdl.legacy.paths import MOVED
@@ -80,8 +81,7 @@ from nlpdl.all import *
 assert fastcore.__file__.startswith({folder!r})
 print(*tokenize_texts(["Fine", "dull!"], n_workers=2).concat(), *Tokenize()("Fine"))
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed == "xxbos xxmaj fine xxbos dull ! xxbos xxmaj fine\n"
+    assert run_python(script) == "xxbos xxmaj fine xxbos dull ! xxbos xxmaj fine\n"
 
 
 def test_imports_load_no_more_than_they_need():

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from fastai.text.all import awd_lstm_clas_config, awd_lstm_lm_config
+from processes import run_on_two_ranks
 from recipes import recipes_in
 from training_cases import torchrun
 from ulmfit_tools import TINY, made_up_reviews
@@ -59,4 +60,4 @@ def test_two_processes(tmp_path):
         f"model = torch.nn.Linear(1, 1)\n{plain}\n"
         "assert (loader.epoch, loader.world_size, len(x)) == (2, 2, 16)"
     )
-    torchrun(tmp_path, "plain.py")
+    run_on_two_ranks(tmp_path, "plain.py")

@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import subprocess
-import sys
 from pydoc_data.topics import topics
 
 import fastai.text.all as stock
@@ -11,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from processes import run_python
 from ulmfit_tools import (
     assert_same_batches,
     assert_same_data,
@@ -233,14 +232,7 @@ def test_exports_work_in_a_new_process_without_the_data(
     trained_lm.export(tmp_path / "lm.pkl")
     trained_classifier.export(tmp_path / "classifier.pkl")
     text = "This was NOT a good movie.<br /> <br />Sooo bad!"
-    result = subprocess.run(
-        [sys.executable, "-c", LOAD, text],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
-    probabilities, generated = json.loads(result.stdout.splitlines()[-1])
+    printed = run_python(LOAD, text, cwd=tmp_path)
+    probabilities, generated = json.loads(printed.splitlines()[-1])
     assert probabilities == pytest.approx(trained_classifier.predict(text)[2].tolist(), abs=1e-6)
     assert generated.startswith("This is ")

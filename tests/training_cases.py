@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -17,6 +16,7 @@ from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropy
 from fastai.metrics import F1Score, Perplexity, accuracy
 from fastai.text.learner import language_model_learner, text_classifier_learner
 from fastai.text.models import AWD_LSTM, awd_lstm_clas_config, awd_lstm_lm_config
+from processes import LOOPBACK, free_port
 from torch import nn
 
 import nlpdl
@@ -116,7 +116,7 @@ def make_learner(kind, *, n_valid=13, **keywords):
             metrics = [nlpdl.TokenPerplexity(), nlpdl.TokenAccuracy()]
             learn = Learner(dls, TokenModel(len(VOCAB)), loss, metrics=metrics)
         case "dialog":
-            learn = nlpdl.dialog_learner(dls)
+            learn = nlpdl.dialog_learner(dls, n_networks=2, size=8)
     learn.logger = lambda values: None
     return learn.remove_cb(learn.progress)
 
@@ -166,16 +166,10 @@ def as_lists(batch):
     return [as_lists(part) for part in batch] if isinstance(batch, list | tuple) else batch
 
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
 def torchrun(folder, *script):
-    "Run a script in two processes."
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    "Run a script in two processes. `run_on_two_ranks` does the same without the start-up time."
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen([*launcher, *address, *script], env=environment, cwd=folder) as process:
         try:
