@@ -829,6 +829,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'nlpdl.io.labels.LabelScheme.encode': ('io/labels.html#labelscheme.encode', 'nlpdl/io/labels.py'),
                                  'nlpdl.io.labels._are_floats': ('io/labels.html#_are_floats', 'nlpdl/io/labels.py'),
                                  'nlpdl.io.labels._check_total': ('io/labels.html#_check_total', 'nlpdl/io/labels.py'),
+                                 'nlpdl.io.labels._counts': ('io/labels.html#_counts', 'nlpdl/io/labels.py'),
                                  'nlpdl.io.labels._declared_classes': ('io/labels.html#_declared_classes', 'nlpdl/io/labels.py'),
                                  'nlpdl.io.labels._dense_scheme': ('io/labels.html#_dense_scheme', 'nlpdl/io/labels.py'),
                                  'nlpdl.io.labels._doubt_about_names': ('io/labels.html#_doubt_about_names', 'nlpdl/io/labels.py'),

@@ -87,6 +87,8 @@ def test_output_inside_the_source_folder_never_becomes_a_source(capsys):
         assert documents("notes/store") == ["a warm film"] and capsys.readouterr().err == ""
     assert run("vocab notes notes/vocab.txt") == 0
     assert run("vocab notes notes/vocab.txt") == 1
+    assert "has both" in capsys.readouterr().err
+    assert run("vocab notes notes/vocab.txt --source-format text") == 1
     assert "is a source" in capsys.readouterr().err
 
 

@@ -123,6 +123,7 @@ def test_one_table_is_read_alike_in_every_form(tmp_path, case):
         ([[1, 1, 0], [0, 1]], "flags must be equally long"),
         ([[0.5, 1.0], [2.0]], "row 1, the label has 1 numbers, not 2"),
         ([1.5, 1e39], "row 1, .* finite number"),
+        ([f"A text of kind {n}" for n in range(10)], "label_col= may name a wrong column"),
         (["pos", "pos"], "two or more distinct classes"),
     ],
 )

@@ -174,9 +174,13 @@ class DelimitedFile:
         self.columns: list = cells if self.has_header else list(range(len(cells)))
 
     def _blocks(self, skip: int = 0, n_bytes: int = 2**20) -> Iterator[bytes]:
+        ends_with_cr = None  # Excel on a Mac ends rows so, and keeps line feeds for inside cells
         for block in read_blocks(self.path, self.options.encoding, n_bytes):
             with naming_faults(self.path):
                 block.decode()
+            if ends_with_cr is None:
+                ends_with_cr = bool(re.match(rb"[^\r\n]*\r[^\r\n]", block))
+            block = block.replace(b"\r", b"\n") if ends_with_cr else block
             *above, block = block.split(b"\n", skip)
             skip -= len(above)
             yield _separated(block, self.pattern) if self.pattern else block

@@ -122,7 +122,7 @@ def json_records(path: str, encoding: str, wanted: Collection[object]) -> list:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     if all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in value.values()):
-        rows = next(iter(value.values()), {})  # pandas saves each column as an object, by row
+        rows: dict = next(iter(value.values()), {})  # As pandas saves columns by default
         return [{name: cells.get(row) for name, cells in value.items()} for row in rows]
     names = {"messages", "conversations", *map(columns.plain_name, wanted)}
     keys = [key for key, items in value.items() if isinstance(items, list) and items]

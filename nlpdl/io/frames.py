@@ -76,8 +76,10 @@ def _csv_frame(
 # %% ../../nbs/io/10_frames.ipynb #8b0b7499
 def _json_frame(path: str, encoding: str, wanted: list) -> pd.DataFrame:
     "pandas' own reader would turn strings into dates."
-    text = "" if is_json_document(path, encoding) else files.read_text(path, encoding)
-    if not text or text.lstrip().startswith("["):
+    text = files.read_text(path, encoding).rstrip()
+    if not text:
+        raise ValueError(f"{shown(path)} is empty")
+    if text.lstrip().startswith("[") or is_json_document(path, encoding):
         return pd.DataFrame(json_records(path, encoding, wanted))
     lines = enumerate(text.split("\n"), 1)
     records = {number: json_record(line) for number, line in lines if line.strip()}

@@ -10,8 +10,9 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -58,8 +59,15 @@ def spelled_labels(
     cells = [column_of(table, column) for column in columns]
     declared = table.attrs.get("class_names", {}).get(cells[0].name, ())
     read = partial(_label, delimiter, declared)
-    is_plain = all(pd.api.types.infer_dtype(column) in _PLAIN_KINDS for column in cells)
-    labels = each_row(cache(read) if is_plain else read, table, *columns)
+    if (
+        len(cells) == 1
+        and not cells[0].hasnans
+        and pd.api.types.infer_dtype(cells[0]) in _PLAIN_KINDS
+    ):
+        codes, distinct = pd.factorize(cells[0])
+        with suppress(ValueError):  # The loop below finds the row to name
+            return pd.Series(list(map(read, distinct.tolist())), dtype=object).take(codes).tolist()
+    labels = each_row(read, table, *columns)
     if len(columns) > 1:
         names = [str(column.name) for column in cells]
         return [dict(zip(names, label, strict=True)) for label in labels]
@@ -70,6 +78,12 @@ def _parts(label: Label) -> Collection[str]:
     if isinstance(label, dict):
         return label.values()
     return [label] if isinstance(label, str) else label
+
+
+def _counts(labels: list[Label]) -> Counter[str]:
+    "How often each name or number occurs."
+    are_single = set(map(type, labels)) == {str}  # The usual case, which needs no loop in Python
+    return Counter(map(str, labels) if are_single else chain.from_iterable(map(_parts, labels)))
 
 
 def _value(name: str) -> ClassName:
@@ -91,7 +105,7 @@ def has_label(
     filled = table[found]
     filled.attrs["rows"] = np.asarray(table.attrs.get("rows", np.arange(len(table))))[found]
     labels = spelled_labels(filled, columns, delimiter)
-    names = set(chain.from_iterable(map(_parts, labels)))
+    names = set(_counts(labels))
     marks = {name for name in names if _NO_LABEL.fullmatch(name) or name in ("NA", "None")}
     flags = FLAGS if len(columns) > 1 else _TRUTHS
     words = [
@@ -101,11 +115,13 @@ def has_label(
         marks = (marks | {"-1"}) - {_spelling(name) for name in classes}
     elif words or marks == names:
         marks = {""}
-    found[found] = [marks.isdisjoint(_parts(label)) for label in labels]
+    if marks & names:
+        found[found] = [marks.isdisjoint(_parts(label)) for label in labels]
     return found
 
 # %% ../../nbs/io/13_labels.ipynb #f8915f6b
 _AMOUNT = re.compile(r"[-+−]?[$€£]?\s?\d[\d.,\s]*[%$€£]?")
+_MANY_CLASSES = 10  # To have only one row each
 _UNLABELLED = 'may stand for no label (missing="skip" leaves out empty cells)'
 _FIX = "mend it, or pass classes= with the names that are meant"
 
@@ -128,6 +144,8 @@ def _doubt_about_names(counts: Counter[str]) -> tuple[str, str] | None:
             return name, "may be several labels, which label_delim= would separate"
         if _AMOUNT.fullmatch(name) and re.search("[−%$€£,]", name):
             return name, "may be a number with a unit or commas, or ids that need label_delim="
+    if len(counts) == counts.total() >= _MANY_CLASSES:
+        return min(counts), "occurs once, as each label does, so label_col= may name a wrong column"
     words = [name for name in counts if not _AMOUNT.fullmatch(name) and not _NUMBER.fullmatch(name)]
     if 0 < 4 * sum(counts[word] for word in words) < counts.total():
         return words[0], "is no number, though most labels are"
@@ -177,7 +195,7 @@ def _refuse(
 
 def check_names(table: pd.DataFrame, labels: list[Label], fix: str) -> None:
     "Refuse doubtful labels where every label is a class's name, numbers too, as in fastai."
-    counts = Counter(chain.from_iterable(map(_parts, labels)))
+    counts = _counts(labels)
     _check_total(table, labels, counts)
     _refuse(table, labels, _doubt_about_names(counts), fix)
 
@@ -310,7 +328,7 @@ def read_labels(
     labels = list(chain.from_iterable(by_table))
     if not labels:
         raise ValueError("there is no row with a label")
-    counts = Counter(chain.from_iterable(map(_parts, labels)))
+    counts = _counts(labels)
     given = [] if classes is None else list(classes)
     given = [name.item() if isinstance(name, np.generic) else name for name in given]
     names = given or ([] if len(columns) > 1 else _declared_classes(tables, columns[0]))

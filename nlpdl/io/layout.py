@@ -18,6 +18,7 @@ from .columns import plain_name
 ONE_COLUMN = "\x1f"  # A control character: as the delimiter, it leaves every row whole
 QUOTED = r'"(?>(?:[^"]++|"")*)'  # A cell in quotes, without the closing one
 _MOST_TITLES = 20  # Rows, after any comments, among which the header is sought
+_MOST_NOTES = 6  # Rows that may be notes, if a blank row follows them
 
 
 class Row(NamedTuple):
@@ -76,13 +77,14 @@ def _is_header(rows: list[Row], delimiter: str) -> bool | None:
     names, *below = ([cell.strip() for cell in row.cells(delimiter)] for row in rows)
     if len(names) > 1 and all(name == str(i) for i, name in enumerate(filter(None, names))):
         return True  # pandas numbers the columns that have no names
-    is_data = False
+    is_header = None
     for i, name in enumerate(names):
         cells = [row[i] for row in below if i < len(row) and row[i] and row != names]
+        if _NUMBER.fullmatch(name) or _SENTENCE.search(name[:99]) or name in cells:
+            return False
         if cells and is_word(name) and all(map(_NUMBER.fullmatch, cells)):
-            return True
-        is_data |= bool(_NUMBER.fullmatch(name) or _SENTENCE.search(name[:99]) or name in cells)
-    return False if is_data else None
+            is_header = True
+    return is_header
 
 # %% ../../nbs/io/05_layout.ipynb #752a7e19
 def _header_error(row: Row, doubt: str) -> ValueError:
@@ -115,7 +117,9 @@ def _check_titles(titles: list[Row], header: Row, delimiter: str) -> None:
     "Refuse a header that may be a row of data, under a row that is as wide as it is."
     if titles and not titles[-1].is_above_gap(header):
         for row in titles:
-            is_phrase = row.is_spaced(delimiter) or re.fullmatch(r"\w+ [\w :]+", row.text)
+            is_phrase = row.is_spaced(delimiter) or re.match(
+                r'#|"?\w+,? \w[^,;\t]*[,;\t]?$', row.text
+            )
             if row.width(delimiter) >= header.width(delimiter) and not is_phrase:
                 raise _header_error(row, f"may be the header, or a title above line {header.line}")
 
@@ -151,13 +155,15 @@ def _check_first_row(rows: list[Row], delimiter: str) -> None:
         raise _header_error(rows[0], "looks like data, not like a header")
     if is_header or len(rows) < 3:
         return
-    first, second, third = rows[:3]
-    is_apart = first.is_above_gap(second) and not second.is_above_gap(third)
-    is_phrase = " " in first.text.strip() and " " not in second.text.strip()
+    # Notes above a table end at a blank row. In some files, though, every row has one below it.
+    gaps = [i for i in range(1, len(rows[:_MOST_NOTES])) if rows[i - 1].is_above_gap(rows[i])]
+    is_apart = len(gaps) == 1 and gaps[0] < len(rows) - 1
+    first, below = rows[0], rows[gaps[0] if is_apart else 1 :]
+    is_phrase = " " in first.text.strip() and " " not in below[0].text.strip()
     is_phrase &= first.width(delimiter) == 1 or first.is_spaced(delimiter)
-    is_next = _is_header(rows[1:], delimiter)
+    is_next = _is_header(below, delimiter)
     if is_next or (is_next is None and (is_apart or is_phrase)):
-        raise _header_error(first, f"may be the header, or a title above line {second.line}")
+        raise _header_error(first, f"may be the header, or a title above line {below[0].line}")
 
 # %% ../../nbs/io/05_layout.ipynb #15c7e602
 def _is_comment(row: Row) -> bool:

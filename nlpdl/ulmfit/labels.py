@@ -9,7 +9,7 @@ __all__ = ['Block', 'ClassNames', 'label_blocks', 'without_gaps']
 import warnings
 from collections.abc import Callable, Hashable
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,7 @@ class ClassNames(Transform):
         return [label if isinstance(label, str) else self.names[label] for label in labels]
 
 # %% ../../nbs/ulmfit/01_labels.ipynb #3a86f2b6
-Block = TransformBlock | Callable[[], TransformBlock]
+Block: TypeAlias = TransformBlock | Callable[[], TransformBlock]
 
 
 def _has_transform(block: Block, *kinds: type) -> bool:
@@ -55,11 +55,12 @@ def _usual_block(
         if is_categorical:
             return CategoryBlock(list(column.dtype.categories), sort=False)
     labels = spelled_labels(df, names, delimiter)
-    if not any(isinstance(label, dict) for label in labels):
+    kinds = set(map(type, labels))
+    if dict not in kinds:
         check_names(df, labels, "mend it, or pass a y_block, such as y_block=CategoryBlock")
     if delimiter:
         return MultiCategoryBlock
-    if all(isinstance(label, str) for label in labels):
+    if kinds <= {str}:
         if pd.api.types.infer_dtype(column) == "string":
             df[names[0]] = pd.Series(labels, df.index, column.dtype)
         return CategoryBlock
