@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Metric
 from fastai.torch_core import get_model, rank_distrib
 
@@ -23,6 +24,7 @@ from ..dialog.states import TrackedState
 from .checks import Model, evaluating
 from .dataloaders import TransformerDataLoaders
 from .examples import only_rows
+from .fitting.fit import fit_by_recipe
 from .folders import open_task, save_folder
 from .loader import TaskLoader
 from .model import make_model
@@ -124,6 +126,15 @@ class TransformerLearner(_PredictingLearner):
     "A `Learner` that also writes text, predicts tables and saves folders for transformers."
 
     metrics: Any
+
+    def fit_default(
+        self,
+        epochs: int | None = None,  # By default as many as suit the amount of data
+        *,
+        cbs: Callback | Iterable[Callback] | None = None,  # For this fit, such as `Checkpoint`
+    ) -> None:
+        "Train with the recipe that suits the task, keep the best epoch, and print what was chosen."
+        fit_by_recipe(self, epochs, cbs)
 
     def scores(self, dl: Iterable, metrics: Sequence[Callable | Metric]) -> pd.DataFrame:
         "The loss and these metrics on the rows of `dl`, as a table of one row."
