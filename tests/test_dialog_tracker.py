@@ -27,6 +27,7 @@ from nlpdl import (
 from nlpdl.dialog.labels import decode_state
 from nlpdl.dialog.scores import score_dialogs
 from nlpdl.dialog.synthetic import synthetic_dialogs
+from nlpdl.dialog.tracker.learner import BeliefLoss
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
 from nlpdl.pretrained.learner import transformer_learner
 
@@ -139,6 +140,13 @@ def test_saved_weights_of_the_first_release_load_with_their_optimizer(tmp_path):
     assert not learn.dls.valid.stress and learn.track(VALID[:1])[0][0].requested is None
 
 
+def test_a_tracker_of_the_first_release_can_be_exported_again(tmp_path):
+    released().export(tmp_path / "again.pkl")
+    with warnings.catch_warnings(action="ignore"):
+        again = load_learner(tmp_path / "again.pkl")
+    assert again.track(VALID) == released().track(VALID)
+
+
 def test_an_encoder_decoder_tracks_through_its_own_states():
     turns = [
         Turn(["Paris"], [1.0], "", {"to_city": "Paris"}),
@@ -238,7 +246,7 @@ def test_only_the_gold_class_is_scored_as_right(gold, right):
     dialogs = [Dialog("a", [Turn(["hi"], [1], "", gold)] * length) for length in (1, 3)]
     dl = DialogLoader(Dialogs(dialogs, {"hotel-area": ["north"]}), buckets=[4])
     assert dl.slots == ["hotel-area"]
-    loss = dialog_learner(dls := DataLoaders(dl, dl), n_networks=1).loss_func
+    dls, loss = DataLoaders(dl, dl), BeliefLoss()
     learners = (Learner(dls, Constant(i), loss, metrics=JointGoalAccuracy()) for i in range(3))
     assert [learn.validate()[1] for learn in learners] == right
 
@@ -267,6 +275,22 @@ def test_odd_turns_leave_the_weights_finite():
 def test_loaders_with_different_vocabs_are_refused():
     with pytest.raises(ValueError, match="differ in their vocab"):
         dialog_learner(DataLoaders(DialogLoader(DIALOGS), DialogLoader(VALID)))
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the ontology")
+@pytest.mark.parametrize(
+    ("ontology", "message"),
+    [
+        ({"food": ["thai"]}, r"slots \['area'\], which the ontology lacks.*slots="),
+        ({"food": ["thai"], "area": ["North"]}, "values of the slot 'area', such as 'north'"),
+    ],
+)
+def test_an_ontology_that_would_cost_a_slots_labels_is_refused(ontology, message):
+    dialogs = [Dialog("a", [Turn(["thai up north"], [1], "", {"food": "thai", "area": "north"})])]
+    with pytest.raises(ValueError, match=message):
+        dialog_learner(DialogDataLoaders.from_files(dialogs, [], ontology=ontology))
+    dls = DialogDataLoaders.from_files(dialogs, [], ontology=ontology, slots=["food"])
+    assert dialog_learner(dls, n_networks=1).dls.one_batch()[2].tolist() == [[[0]]]
 
 
 def test_it_learns_woz(data):

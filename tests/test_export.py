@@ -150,3 +150,26 @@ def test_a_tracker_of_version_1_loads():
     ]
     states = load("tracker_v1.pkl").track([Dialog("new", turns)])
     assert states == [[{"food": "thai"}, {"food": "thai", "area": "north"}]]
+
+
+# Names that the releases' exports can hold although no sample does: those of rarer transforms, of
+# base classes that users extend, and of what a user's own callback or loaders bring along.
+NAMES_WITHOUT_A_SAMPLE = [
+    "nlpdl.factories.labels ClassNames",
+    "nlpdl.factories.text TextDataLoaders",
+    "nlpdl.loaders.base Loader",
+    "nlpdl.loaders.datasets BareIds",
+    "nlpdl.loaders.datasets LostTokenizer",
+    "nlpdl.loaders.datasets OptionalCategorize",
+    "nlpdl.loaders.fields Field",
+    "nlpdl.models.generation generate",
+    "nlpdl.text.splitters.base Splitter",
+    "nlpdl.text.splitters.huggingface HuggingFaceSplitter",
+    "nlpdl.training.checkpoint Checkpoint",
+]
+
+
+@pytest.mark.parametrize("name", NAMES_WITHOUT_A_SAMPLE)
+def test_pickle_finds_a_name_that_a_release_could_store(name):
+    module, _, member = name.partition(" ")
+    assert pickle.loads(f"c{module}\n{member}\n.".encode()).__name__ == member

@@ -28,10 +28,12 @@ MODULES = {
 }
 
 
+# These modules of `legacy` build the objects of a higher layer, and count as part of it.
+LEGACY = {"nlpdl.legacy.tracker": "dialog", "nlpdl.legacy.transformers": "pretrained"}
+
+
 def layer_of(module):
-    if module == "nlpdl.legacy.transformers":  # Only pickle imports it, and it builds a learner.
-        return len(LAYERS)
-    return LAYERS.index(module.split(".")[1])
+    return LAYERS.index(LEGACY.get(module) or module.split(".")[1])
 
 
 def own_imports(module):

@@ -33,20 +33,20 @@ class DialogDataLoaders(DataLoaders):
         valid: DialogSource,
         *,
         ontology: OntologySource | None = None,  # By default that of `train`
-        bs: int = 32,
-        ngram: int = 2,
-        fold: bool = True,
+        bs: int = 32,  # Most dialogs in a batch
+        ngram: int = 2,  # Most words in an n-gram of the user's
+        fold: bool = True,  # Ignore case and punctuation
         root: str | PathLike[str] | None = None,  # This and the next three go to `read_dialogs`
         format: str | None = None,
         normalize: bool = False,
         encoding: str = "utf-8-sig",
         shuffle: bool = True,  # Of the training dialogs
-        val_bs: int | None = None,
+        val_bs: int | None = None,  # For validation; by default `bs`
         path: str | PathLike[str] = ".",  # Where a learner saves and exports
         device: torch.device | str | None = None,
         **kwargs: Any,  # For `DialogLoader`, such as `vocab`, `slots`, `buckets` and `seed`
     ) -> Self:
-        "Loaders of two files, folders or `.flist`s."
+        "Make both loaders from files, folders, `.flist`s or dialogs that are already read."
         options: dict[str, Any] = {"root": root, "format": format, "normalize": normalize}
 
         def read(source: DialogSource, split: str) -> Iterable[Dialog]:

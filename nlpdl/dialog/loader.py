@@ -41,14 +41,16 @@ from nlpdl.plans.buckets import (
 from ..text.vocab import as_vocab
 
 # %% ../../nbs/dialog/15_loader.ipynb #20754401
+def _same(first: Ontology, second: Ontology) -> bool:
+    "The order of slots is that of the labels, and `==` on dicts ignores it."
+    return list(first.items()) == list(second.items())
+
+
 def as_dialogs(dialogs: Iterable[Dialog], ontology: Ontology | None = None) -> Dialogs:
-    "`dialogs` under `ontology`, with a warning if that leaves gold values out."
+    "`dialogs` as `Dialogs` with this ontology. Warns if gold values are outside it."
     if isinstance(dialogs, str | PathLike):
         raise TypeError(f"expected dialogs, not a path; pass read_dialogs({str(dialogs)!r})")
-    # The order of slots is that of the labels, and `==` on dicts ignores it.
-    if isinstance(dialogs, Dialogs) and (
-        ontology is None or list(ontology.items()) == list(dialogs.ontology.items())
-    ):
+    if isinstance(dialogs, Dialogs) and (ontology is None or _same(ontology, dialogs.ontology)):
         return dialogs
     dialogs = Dialogs([dialogs] if isinstance(dialogs, Dialog) else dialogs, ontology)
     warn_of_unknown_values(dialogs, "the loader's dialogs")
@@ -61,74 +63,31 @@ def _chosen_slots(slots: str | Sequence[str], ontology: Ontology) -> list[str]:
         raise ValueError(f"slots is {chosen}, but should be some of {list(ontology)}, each once")
     return chosen
 
-# %% ../../nbs/dialog/15_loader.ipynb #b8f08755
-def _from_bags(batch: Sequence[torch.Tensor], vocab: AnyVocab, ontology: Ontology) -> list[Dialog]:
-    words = {column: gram for gram, column in index_of(vocab)[0].items() if " " not in gram}
+# %% ../../nbs/dialog/15_loader.ipynb #61a392ed
+class _FeatureLoader(Loader):
+    "The part of `DialogLoader` that turns dialogs into tensors."
 
-    def text(bag: torch.Tensor) -> str:
-        columns = sorted(bag.nonzero()[:, 0].tolist(), key=lambda column: -float(bag[column]))
-        return " ".join(words[column] for column in columns if column in words)
-
-    dialogs = []
-    for row, (user, system, labels) in enumerate(zip(*batch, strict=True)):
-        used = user.any(1) | system.any(1) | (labels != IGNORED).any(1)
-        turns = [
-            Turn([text(heard)], [float(heard.max())], text(said), decode_state(state, ontology))
-            for heard, said, state in zip(user, system, labels.tolist(), strict=True)
-        ]
-        dialogs.append(Dialog(f"row {row}", turns[: max(np.flatnonzero(used), default=-1) + 1]))
-    return dialogs
-
-# %% ../../nbs/dialog/15_loader.ipynb #fdc01184
-class DialogLoader(Loader):
-    "Batches of `(user, system, labels)`, from dialogs in buckets by their number of turns."
-
-    settings = ("bs", "buckets")
-    fields = (Field("user", 0), Field("system", 0), Field("state", IGNORED))
-    n_inp = 2
+    ontology: Ontology
+    slots: list[str]
+    ngram: int
+    fold: bool
     stress = False
+    _features: TurnFeatures
 
-    def __init__(
-        self,
-        dialogs: Iterable[Dialog],
-        vocab: AnyVocab | None = None,  # By default, frequent n-grams and all the ontology's words
-        bs: int = 32,  # Most dialogs in a batch
-        *,
-        slots: Sequence[str] | None = None,  # Those to label, in this order; by default all
-        buckets: Iterable[int] | None = None,  # Widths in turns; by default chosen for the data
-        ngram: int = 1,  # Most words in an n-gram of the user's
-        shuffle: bool = False,  # A new order in each epoch, within and across buckets
-        fold: bool = False,  # Ignore case and punctuation, as typed text needs
-        ontology: Ontology | None = None,  # By default that of `dialogs`
-        stress: bool = False,  # Weigh denied values, second choices and statements less
-        _features: TurnFeatures | None = None,
-        **kwargs: Any,  # As for every loader. `drop_last` drops each bucket's incomplete batch
-    ) -> None:
-        dialogs = as_dialogs(dialogs, ontology)
-        self.ontology, self.ngram, self.fold = dialogs.ontology, whole_number("ngram", ngram), fold
-        self._slots = None if slots is None else _chosen_slots(slots, self.ontology)
-        self.slots = self._slots or list(self.ontology)
-        self.buckets = None if buckets is None else as_buckets(buckets)
-        if vocab is None:
-            vocab = dialog_vocab(dialogs, ngram, fold=fold)
-        self.vocab = dict(vocab) if isinstance(vocab, Mapping) else as_vocab(vocab)
-        self.stress = stress
-        if _features is None:
-            _features = self._features_of(
-                dialogs, encode_states(dialogs, self.ontology, self._slots)
-            )
-        self._features = _features
-        super().__init__(dialogs, bs=bs, shuffle=shuffle, **kwargs)
-        self._widths()  # Refuses a dialog that no bucket holds
+    @property
+    def tracked(self) -> Ontology:
+        "The ontology of the slots that are labelled, in the order of the labels."
+        return {slot: self.ontology[slot] for slot in self.slots}
 
     @cached_property
     def _stress(self) -> Stress:
         return Stress(self.ontology)
 
     def _features_of(self, dialogs: Sequence[Dialog], labels: np.ndarray) -> TurnFeatures:
-        options: dict[str, Any] = {"ngram": self.ngram, "fold": self.fold}
-        options["stress"] = self._stress if self.stress else None
-        return featurize(dialogs, self.vocab, labels, **options)
+        stress = self._stress if self.stress else None
+        return featurize(
+            dialogs, self.vocab, labels, ngram=self.ngram, fold=self.fold, stress=stress
+        )
 
     def inputs_of(self, dialogs: Sequence[Dialog]) -> list[torch.Tensor]:
         "The `user` and `system` tensors of any dialogs, as one batch."
@@ -137,20 +96,11 @@ class DialogLoader(Loader):
         batch = features.batch(np.arange(len(dialogs)), len(dialogs), max(1, *lengths))
         return list(map(torch.from_numpy, batch[:2]))
 
-    def _widths(self) -> np.ndarray:
-        lengths, bs = np.maximum(self._features.lengths, 1), whole_number("bs", self.bs)
-        buckets = best_buckets(lengths, bs) if self.buckets is None else as_buckets(self.buckets)
-        return bucket_widths(lengths, buckets, lambda index: self.dataset[index].id)
-
-    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
-        if order is None:
-            plan = bucket_batches(self._widths(), self.bs, rng if self.shuffle else None)
-        else:
-            plan = ordered_batches(self._widths(), self.bs, order)
-        return plan[np.flatnonzero(plan.rows == self.bs)] if self.drop_last else plan
-
     def gather(self, plan: Batches, index: int, rng: Any = None) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._features.batch(plan[index], *plan.shapes[index])))
+
+    def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray:
+        return self._features.lengths[plan[index]]
 
     def fingerprint(self) -> str:
         return self._features.fingerprint
@@ -160,48 +110,60 @@ class DialogLoader(Loader):
         return super()._state_settings() | features | ({"stress": True} if self.stress else {})
 
     def set_stress(self, stress: bool) -> None:
-        "Compute the features with or without `stress`. The loader stays where it is."
+        "Compute the features with or without `stress`. The position in the epoch is kept."
         if stress != self.stress:
             self.stress = stress
             self._features = self._features_of(self.dataset, self._features.labels)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next pass yield the rest of the epoch of `state`, with the stress that it had."
-        if (stress := "stress" in state.get("settings", {})) != self.stress:
-            self.new(stress=stress).load_state_dict(state)  # Which refuses any other difference
+        "Make the next pass yield the rest of the epoch of `state`, with its `stress` setting."
+        stress = "stress" in state.get("settings", {})
+        if stress != self.stress:
+            self.new(stress=stress).load_state_dict(state)  # This refuses any other difference.
             self.set_stress(stress)
         super().load_state_dict(state)
 
-    def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray:
-        return self._features.lengths[plan[index]]
+# %% ../../nbs/dialog/15_loader.ipynb #627783f1
+def _from_bags(batch: Sequence[torch.Tensor], vocab: AnyVocab, ontology: Ontology) -> list[Dialog]:
+    "Dialogs whose turns hold the single words of a batch's bags, and the states of its labels."
+    words = {column: gram for gram, column in index_of(vocab)[0].items() if " " not in gram}
 
-    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        "A loader with the same vocab, ontology and settings, apart from `kwargs`."
-        own: dict[str, Any] = {"vocab": self.vocab, "ontology": self.ontology, "slots": self._slots}
-        own |= {"ngram": self.ngram, "fold": self.fold, "stress": self.stress}
-        if (dataset is None or dataset is self.dataset) and not own.keys() & kwargs.keys():
-            own["_features"] = self._features
-        dataset = Dialogs([dataset]) if isinstance(dataset, Dialog) else dataset
-        return super().new(dataset, cls, **own | kwargs)
+    def text(bag: torch.Tensor) -> str:
+        columns = sorted(bag.nonzero()[:, 0].tolist(), key=lambda column: -float(bag[column]))
+        return " ".join(words[column] for column in columns if column in words)
 
-    @property
-    def tracked(self) -> Ontology:
-        "The ontology of the slots that are labelled, in the order of the labels."
-        return {slot: self.ontology[slot] for slot in self.slots}
+    dialogs = []
+    for row, (user, system, labels) in enumerate(zip(*batch, strict=True)):
+        is_turn = user.any(1) | system.any(1) | (labels != IGNORED).any(1)
+        n_turns = max(np.flatnonzero(is_turn), default=-1) + 1  # The rest is padding.
+        turns = [
+            Turn([text(heard)], [float(heard.max())], text(said), decode_state(state, ontology))
+            for heard, said, state in zip(user, system, labels.tolist(), strict=True)
+        ]
+        dialogs.append(Dialog(f"row {row}", turns[:n_turns]))
+    return dialogs
+
+# %% ../../nbs/dialog/15_loader.ipynb #01944f43
+class _ShownDialogLoader(_FeatureLoader):
+    "The part of `DialogLoader` that shows batches."
 
     def _dialogs_in(self, b: Any, max_n: int) -> list[Dialog]:
         "The first `max_n` dialogs of a batch."
         batch = [tensor.cpu() for tensor in self.decode(b)]
         if len(plan := self._current_plan()):
-            index = (self._cursor.share(len(plan), even=True, start=self._cursor.start) or [0])[0]
+            coming = self._cursor.share(len(plan), even=True, start=self._cursor.start)
+            index = coming[0] if coming else 0
             if all(map(torch.equal, batch[:2], self.gather(plan, index))):
                 return list(self.dataset[plan[index][:max_n]])
         return _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        dialogs = _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
-        parts = ([(t.hypotheses[0], t.system, t.state) for t in dialog.turns] for dialog in dialogs)
-        return L([tuple([turn[part] for turn in turns] for part in range(3)) for turns in parts])
+        decoded = L()
+        for dialog in _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked):
+            user = [turn.hypotheses[0] for turn in dialog.turns]
+            system = [turn.system for turn in dialog.turns]
+            decoded.append((user, system, [turn.state for turn in dialog.turns]))
+        return decoded
 
     def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = None) -> Table:
         rows, headings = [], ["dialog", "turn", "system", "user", "state"]
@@ -226,3 +188,64 @@ class DialogLoader(Loader):
         "Like `show_batch`, with the predicted labels `out` beside the states."
         table = self.table(b, out, max_n)
         return table.show() if show else table
+
+# %% ../../nbs/dialog/15_loader.ipynb #741f739b
+class DialogLoader(_ShownDialogLoader):
+    "Batches of `(user, system, labels)`, from dialogs in buckets by their number of turns."
+
+    settings = ("bs", "buckets")
+    fields = (Field("user", 0), Field("system", 0), Field("state", IGNORED))
+    n_inp = 2
+
+    def __init__(
+        self,
+        dialogs: Iterable[Dialog],
+        vocab: AnyVocab | None = None,  # By default, frequent n-grams and all the ontology's words
+        bs: int = 32,  # Most dialogs in a batch
+        *,
+        slots: Sequence[str] | None = None,  # Those to label, in this order; by default all
+        buckets: Iterable[int] | None = None,  # Widths in turns; by default chosen for the data
+        ngram: int = 1,  # Most words in an n-gram of the user's
+        shuffle: bool = False,  # A new order in each epoch, within and across buckets
+        fold: bool = False,  # Ignore case and punctuation, as typed text needs
+        ontology: Ontology | None = None,  # By default that of `dialogs`
+        stress: bool = False,  # Give less weight to denied values, second choices and statements
+        _features: TurnFeatures | None = None,
+        **kwargs: Any,  # As for every loader. `drop_last` drops each bucket's incomplete batch
+    ) -> None:
+        dialogs = as_dialogs(dialogs, ontology)
+        self.ontology, self.ngram, self.fold = dialogs.ontology, whole_number("ngram", ngram), fold
+        self._slots = None if slots is None else _chosen_slots(slots, self.ontology)
+        self.slots = self._slots or list(self.ontology)
+        self.buckets = None if buckets is None else as_buckets(buckets)
+        if vocab is None:
+            vocab = dialog_vocab(dialogs, ngram, fold=fold)
+        self.vocab = dict(vocab) if isinstance(vocab, Mapping) else as_vocab(vocab)
+        self.stress = stress
+        if _features is None:
+            labels = encode_states(dialogs, self.ontology, self._slots)
+            _features = self._features_of(dialogs, labels)
+        self._features = _features
+        super().__init__(dialogs, bs=bs, shuffle=shuffle, **kwargs)
+        self._widths()  # This refuses a dialog that is longer than every bucket.
+
+    def _widths(self) -> np.ndarray:
+        lengths, bs = np.maximum(self._features.lengths, 1), whole_number("bs", self.bs)
+        buckets = best_buckets(lengths, bs) if self.buckets is None else as_buckets(self.buckets)
+        return bucket_widths(lengths, buckets, lambda index: self.dataset[index].id)
+
+    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
+        if order is None:
+            plan = bucket_batches(self._widths(), self.bs, rng if self.shuffle else None)
+        else:
+            plan = ordered_batches(self._widths(), self.bs, order)
+        return plan[np.flatnonzero(plan.rows == self.bs)] if self.drop_last else plan
+
+    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
+        "A loader with the same vocab, ontology and settings, apart from `kwargs`."
+        own: dict[str, Any] = {"vocab": self.vocab, "ontology": self.ontology, "slots": self._slots}
+        own |= {"ngram": self.ngram, "fold": self.fold, "stress": self.stress}
+        if (dataset is None or dataset is self.dataset) and not own.keys() & kwargs.keys():
+            own["_features"] = self._features
+        dataset = Dialogs([dataset]) if isinstance(dataset, Dialog) else dataset
+        return super().new(dataset, cls, **own | kwargs)

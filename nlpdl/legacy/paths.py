@@ -22,6 +22,7 @@ MOVED = {
     "nlpdl.factories.language": ["nlpdl.legacy.transformers"],
     "nlpdl.factories.state_changes": ["nlpdl.legacy.transformers"],
     "nlpdl.factories.tags": ["nlpdl.legacy.transformers"],
+    "nlpdl.factories.text": ["nlpdl.ulmfit.dataloaders"],
     "nlpdl.factories.text_labels": ["nlpdl.legacy.transformers"],
     "nlpdl.factories.transformers": ["nlpdl.pretrained.dataloaders"],
     "nlpdl.loaders.dialog": ["nlpdl.dialog.loader", "nlpdl.dialog.dataloaders"],
@@ -34,6 +35,7 @@ MOVED = {
     "nlpdl.models.belief": ["nlpdl.dialog.tracker.belief"],
     "nlpdl.models.bilm": ["nlpdl.ulmfit.bilm"],
     "nlpdl.models.evidence": ["nlpdl.dialog.tracker.evidence"],
+    "nlpdl.models.generation": ["nlpdl.ulmfit.generation"],
     "nlpdl.models.lessons": ["nlpdl.dialog.tracker.extra_losses"],
     "nlpdl.models.requests": ["nlpdl.dialog.tracker.requests"],
     "nlpdl.models.scores": ["nlpdl.pretrained.bleu", "nlpdl.pretrained.entities.span_f1"],
@@ -41,7 +43,7 @@ MOVED = {
     "nlpdl.models.tracker": ["nlpdl.dialog.tracker.learner"],
     "nlpdl.models.transformer": ["nlpdl.legacy.transformers"],
     "nlpdl.text.huggingface": ["nlpdl.text.splitters.huggingface"],
-    "nlpdl.training.belief": ["nlpdl.dialog.tracker.belief"],
+    "nlpdl.training.belief": ["nlpdl.dialog.tracker.belief", "nlpdl.legacy.tracker"],
     "nlpdl.training.bilm": ["nlpdl.ulmfit.bilm"],
     "nlpdl.training.evidence": ["nlpdl.dialog.tracker.evidence"],
     "nlpdl.training.integration": ["nlpdl.loaders.adapter.callback"],
@@ -50,7 +52,7 @@ MOVED = {
 
 # %% ../../nbs/legacy/01_paths.ipynb #ea7e7760
 class _OldPaths:
-    "Makes a module for an old path, out of the names of those that replaced it."
+    "Makes a module for an old path, from the names in the modules that replaced it."
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in MOVED:

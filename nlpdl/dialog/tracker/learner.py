@@ -7,7 +7,6 @@ __all__ = ['BeliefLoss', 'JointGoalAccuracy', 'SlotAccuracy', 'DialogLearner', '
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #eaccf00b
 from collections.abc import Iterable
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -27,25 +26,26 @@ from ..conversation import Conversation, Memory
 from ..labels import UNKNOWN, decode_state
 from ..loader import DialogLoader, as_dialogs
 from ..records import Dialog, Turn, require_labels
-from ..states import TrackedState
+from ..states import DONTCARE, NONE, TrackedState
 from .belief import BeliefTracker
 from .extra_losses import LearnRequests, Proposals
+from ...legacy.tracker import OpensFirstLearner
 from ...plans.batches import IGNORED
 from ...plans.buckets import bucket_batches
-from ...training.checkpoint import Checkpoint, read_checkpoint
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #384fdae9
 class BeliefLoss:
-    "The mean negative log-probability of the labels that are classes."
+    "The mean negative log-probability of the gold classes. Negative labels don't count."
 
     ignore_index = UNKNOWN
 
     def __init__(self) -> None:
-        self.reduction = "mean"  # fastai sets "none" for a loss for each label
+        self.reduction = "mean"  # fastai sets "none" to get the loss of each label.
 
     def __call__(self, log_beliefs: Tensor, labels: Tensor) -> Tensor:
         counted = labels >= 0
-        losses = -log_beliefs.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * counted
+        of_gold = log_beliefs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        losses = torch.where(counted, -of_gold, 0)
         return losses if self.reduction == "none" else losses.sum() / counted.sum().clamp(min=1)
 
     def activation(self, log_beliefs: Tensor) -> Tensor:
@@ -93,13 +93,11 @@ class SlotAccuracy(JointGoalAccuracy):
     @property
     def name(self) -> str:
         # fastai writes a metric's name into its HTML table as it is.
-        return (
-            "".join(char if char.isalnum() or char == "-" else "_" for char in self.slot)
-            + "_accuracy"
-        )
+        safe = "".join(char if char.isalnum() or char == "-" else "_" for char in self.slot)
+        return f"{safe}_accuracy"
 
-# %% ../../../nbs/dialog/tracker/05_learner.ipynb #99b56b65
-class DialogLearner(Learner):
+# %% ../../../nbs/dialog/tracker/05_learner.ipynb #458111ae
+class DialogLearner(OpensFirstLearner):
     "A `Learner` that tracks the state of dialogs."
 
     def fit_default(
@@ -109,47 +107,16 @@ class DialogLearner(Learner):
         wd: float = 0.1,
         **kwargs: Any,  # For `fit_one_cycle`, such as `cbs`
     ) -> None:
-        "Train with the recommended settings. The validation set is only reported on."
+        "Train with the recommended settings. Validation scores are shown, but decide nothing."
         if n_epoch is None:
             n_epoch = min(max(900 // max(len(self.dls.train), 1), 10), 30)
         self.fit_one_cycle(n_epoch, lr_max, wd=wd, **kwargs)
-
-    def fit(
-        self,
-        n_epoch: int,
-        lr: Any = None,
-        wd: Any = None,
-        cbs: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        "As `Learner.fit`. It can resume a `Checkpoint` of the first release."
-        for callback in self.cbs + L(cbs):
-            if isinstance(callback, Checkpoint) and callback.file.exists():
-                get_model(self.model).fit_to(read_checkpoint(callback.file)["shared"]["model"])
-        self._follow_model()
-        super().fit(n_epoch, lr, wd, cbs, *args, **kwargs)
-
-    def load(self, file: Any, device: Any = None, **kwargs: Any) -> "DialogLearner":
-        "As `Learner.load`. It can load the weights and optimizer of the first release."
-        if isinstance(file, str | PathLike):
-            super().load(file, device, **kwargs | {"with_opt": False})
-            self._follow_model()
-        return super().load(file, device, **kwargs)
-
-    def _follow_model(self) -> None:
-        "Drop what serves only the later parts, if the model has lost them."
-        if hasattr(self, "learn_requests") and not hasattr(get_model(self.model), "requests"):
-            self.remove_cbs([LearnRequests, Proposals])
-            self.opt = None
-            for dl in self.dls.loaders:
-                dl.set_stress(False)
 
     def track(
         self,
         dialogs: Iterable[Dialog],  # Their labels, if they have any, aren't used
     ) -> list[list[TrackedState]]:  # For each dialog and turn, in the order given
-        "The state after each turn, from that turn and earlier ones, without slots that are none."
+        "Predict the state after each turn from the turns so far. Slots that are none are left out."
         dialogs = as_dialogs(dialogs)
         lengths = np.array([max(len(dialog), 1) for dialog in dialogs], np.int64)
         states: dict[int, list[TrackedState]] = {}
@@ -158,7 +125,7 @@ class DialogLearner(Learner):
         return [states[index] for index in range(len(dialogs))]
 
     def conversation(self) -> Conversation:
-        "A live conversation, whose `step` gives the states that `track` does."
+        "Start a live conversation. Its `step` takes one turn, and agrees with `track`."
         return Conversation(self._advance)
 
     def _advance(self, turn: Turn, memory: Memory) -> TrackedState:
@@ -166,7 +133,7 @@ class DialogLearner(Learner):
 
     @torch.no_grad()
     def _track(self, dialogs: list[Dialog], memory: Memory) -> list[list[TrackedState]]:
-        "The states of one batch of dialogs, which go on from the turns in `memory`."
+        "The states of one batch of dialogs, whose earlier turns are summed up in `memory`."
         dl, model, lengths = self.dls.train, get_model(self.model), list(map(len, dialogs))
         inputs = [bags.to(next(model.parameters()).device) for bags in dl.inputs_of(dialogs)]
         was_training = model.training
@@ -175,23 +142,41 @@ class DialogLearner(Learner):
             [TrackedState(decode_state(turn, dl.tracked) or {}) for turn in turns[:length]]
             for turns, length in zip(labels, lengths, strict=True)
         ]
-        if hasattr(model, "requests"):
-            scores = model.requests.scores(model.evidence.words(*inputs), memory)
-            for row in zip(states, *scores, strict=True):
-                for turn in zip(*row, strict=False):
-                    model.requests.describe(*turn)
+        if hasattr(model, "requests"):  # A user may have put another model in its place.
+            model.requests.annotate(states, model.evidence.words(*inputs), memory)
         model.train(was_training)
         return states
 
-# %% ../../../nbs/dialog/tracker/05_learner.ipynb #d58ab0ec
+# %% ../../../nbs/dialog/tracker/05_learner.ipynb #61cf09be
 class MatchStress(Callback):
-    "Give any loader that is scored the stress that the tracker was trained with."
+    "Give each loader that is validated the `stress` setting of the training loader."
 
     order = -30
 
     def before_validate(self) -> None:
         if isinstance(self.dl, DialogLoader):
             self.dl.set_stress(self.dls.train.stress)
+
+# %% ../../../nbs/dialog/tracker/05_learner.ipynb #ac137128
+def _check_labels(dl: DialogLoader) -> None:
+    require_labels(dl.dataset)
+    if not dl.slots:
+        raise ValueError("there is no slot to track: the states are empty and there is no ontology")
+    unknown = dl.dataset.unknown_values
+    unknown_slots = sorted({slot for slot, _ in unknown} - dl.ontology.keys())
+    if unknown_slots and dl._slots is None:
+        raise ValueError(
+            f"the training dialogs have the slots {unknown_slots}, which the ontology lacks; "
+            "add them to ontology=, or name the slots to track in slots="
+        )
+    states = [turn.state or {} for dialog in dl.dataset for turn in dialog.turns]
+    for slot in dl.slots:
+        values = {state[slot] for state in states if slot in state} - {DONTCARE, NONE}
+        if values and all((slot, value) in unknown for value in values):
+            raise ValueError(
+                f"the ontology has none of the training values of the slot {slot!r}, such as "
+                f"{min(values)!r}; add them to ontology=, or leave the slot out of slots="
+            )
 
 
 def _check_loaders(dls: DataLoaders) -> None:
@@ -204,19 +189,17 @@ def _check_loaders(dls: DataLoaders) -> None:
                     f"the loaders differ in their {name}; make the validation loader with "
                     "train_dl.new(dialogs, shuffle=False)"
                 )
-    require_labels(dls.train.dataset)
-    if not dls.train.slots:
-        raise ValueError("there is no slot to track: the states are empty and there is no ontology")
+    _check_labels(dls.train)
 
-
+# %% ../../../nbs/dialog/tracker/05_learner.ipynb #4d723c63
 def dialog_learner(
     dls: DataLoaders,  # Of `DialogLoader`s
     *,
-    n_networks: int = 4,  # Whose beliefs are averaged; training time grows with it
+    n_networks: int = 4,  # Networks in the ensemble; training time grows with their number
     size: int = 64,  # Of the hidden layers
     **kwargs: Any,  # For `Learner`. `metrics` replaces the joint goal and each slot's accuracy
 ) -> DialogLearner:
-    "A learner with a small recurrent tracker for the slots of `dls`, whose `stress` it turns on."
+    "Make a learner with a small recurrent tracker for the slots of `dls`."
     _check_loaders(dls)
     for dl in dls.loaders:
         dl.set_stress(True)
