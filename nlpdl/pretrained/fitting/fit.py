@@ -12,7 +12,7 @@ from copy import copy
 from typing import Any
 
 from fastai.callback.core import Callback
-from fastai.callback.schedule import fit_one_cycle
+from fastai.callback.schedule import ParamScheduler, combined_cos
 from fastai.callback.training import GradientClip
 from fastai.learner import Learner, Recorder, mk_metric
 from fastai.torch_core import get_model, rank_distrib
@@ -67,7 +67,8 @@ def _say(sentences: Iterable[str]) -> None:
 def _train(learn: Learner, recipe: Recipe, cbs: list[Callback]) -> None:
     is_clipped = any(isinstance(callback, GradientClip) for callback in (*learn.cbs, *cbs))
     cbs = [*recipe.cbs, *cbs] if is_clipped else [*recipe.cbs, GradientClip(1.0), *cbs]
-    fit_one_cycle(learn, recipe.epochs, recipe.lr, pct_start=0.1, moms=(0.9, 0.9, 0.9), cbs=cbs)
+    rate = combined_cos(0.1, recipe.lr / 25, recipe.lr, 0.0)
+    learn.fit(recipe.epochs, cbs=[ParamScheduler({"lr": rate}), *cbs])
 
 
 def _train_and_keep_best(learn: Learner, recipe: Recipe, cbs: list[Callback]) -> str:
