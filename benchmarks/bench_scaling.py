@@ -18,7 +18,7 @@ import pandas as pd
 from benchmarks.harness import Result, Usage, best_time, in_new_process, measure, require_equal
 from benchmarks.large_text import write_large_text
 from nlpdl import TokenCorpus, Tokenize, read_texts
-from nlpdl.text.engine.table import Kernels
+from nlpdl.text.engine.steps import load_kernels
 
 FORMATS = ["txt", "txt.gz", "csv", "jsonl", "parquet"]
 PATTERNS = ["a", "word ", " ", "!?", "a:"]
@@ -26,7 +26,7 @@ PEER = "a tenth of it"
 
 
 def warmed(name: str) -> Tokenize:
-    Kernels.load()
+    load_kernels()
     tok = Tokenize(name)
     TokenCorpus.from_texts(["A text (long enough) for the engine, isn't it? " * 100], tok)
     return tok

@@ -61,9 +61,9 @@ def compare(model: str, peer: str, large: Path | None = None) -> Result:
     if peer == COMPILED:
         sys.path.insert(0, os.environ["NLPDL_TOKENIZERS_1"])
     from nlpdl import TokenCorpus, Tokenize
-    from nlpdl.text.engine.table import Kernels
+    from nlpdl.text.engine.steps import load_kernels
 
-    Kernels.load()
+    load_kernels()
     file = hf_hub_download(*FILES[model])
     texts = imdb_texts() if large is None else large.read_text("utf-8").split("\n")[:-1]
     size, step = megabytes(texts), len(texts) // (2500 if peer == CLASSIC else 25_000)

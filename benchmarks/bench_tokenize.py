@@ -37,10 +37,10 @@ def prepare(is_warm: bool) -> Any:
     import spacy.lang.en  # noqa: F401
 
     from nlpdl import TokenCorpus, Tokenize
-    from nlpdl.text.engine.table import Kernels
+    from nlpdl.text.engine.steps import load_kernels
 
     if is_warm:
-        Kernels.load()
+        load_kernels()
         TokenCorpus.from_texts(["xx"], Tokenize())
     return TokenCorpus
 
@@ -70,9 +70,9 @@ def file_to_store(path: Path, n_workers: int) -> tuple[Usage, str]:
 
 def build_vocab(path: Path) -> tuple[Usage, str]:
     from nlpdl import Vocab
-    from nlpdl.text.engine.table import Kernels
+    from nlpdl.text.engine.steps import load_kernels
 
-    Kernels.load()
+    load_kernels()
     with measure() as usage:
         vocab = Vocab.build(path, progress=False)
     return usage, digest(vocab.w2c.items())

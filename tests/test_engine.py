@@ -6,7 +6,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +21,12 @@ from hypothesis import strategies as st
 from nlpdl import Tokenize, Vocab
 from nlpdl.io.readers import as_source
 from nlpdl.text import counting
-from nlpdl.text.engine import core, table
-from nlpdl.text.engine.core import Answers, Engine, cut_words
+from nlpdl.text.engine import arrays, compiled, core, loops, steps
+from nlpdl.text.engine.arrays import Cuts
+from nlpdl.text.engine.core import TAIL, Engine, WordTokens
 from nlpdl.text.engine.strings import as_strings, bytes_and_bounds
 
-TEXTS = st.lists(st.text(" ab/\n\0é😀", max_size=150), max_size=8)
+TEXTS = st.lists(st.text(" ab/\n\0é😀一䷿鿿ꀀ", max_size=150), max_size=8)
 
 
 @pytest.fixture(params=FORMS)
@@ -31,24 +35,41 @@ def form(request):
         yield
 
 
-def cut_in_python(text, glue, space_trails):
-    def is_solid(at):
-        return 0 <= at < len(text) and text[at] > " " and text[at] not in glue
+def cut_in_python(text, cuts):
+    data = text.encode()
 
-    lone = [at for at, c in enumerate(text) if c == " " and is_solid(at - 1) and is_solid(at + 1)]
-    cuts = [at + space_trails for at in lone]
-    return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+    def is_cut(at):
+        before, here, after = data[at - 1 : at + 2]
+        is_lone = here == 32 and all(
+            byte > 32 and byte not in cuts.glue for byte in (before, after)
+        )
+        is_chinese = "\u4e00".encode() <= data[at : at + 3] <= "\u9fff".encode()
+        return is_lone or before in cuts.marks or here in cuts.marks or cuts.chinese and is_chinese
+
+    places = [at + cuts.space_trails for at in range(1, len(data) - 1) if is_cut(at)]
+    return ["", *(data[a:b].decode() for a, b in pairwise([0, *places, len(data)])), ""]
+
+
+CUTS = [Cuts(), Cuts(b"/"), Cuts(b"/", True), Cuts(marks=b"/b"), Cuts(marks=b"/", chinese=True)]
 
 
 @settings(max_examples=150)
-@given(TEXTS, st.sampled_from(["", "/"]), st.booleans())
-def test_texts_are_cut_at_lone_spaces(texts, glue, space_trails):
-    expected = [cut_in_python(text, glue, space_trails) for text in texts]
+@given(TEXTS, st.sampled_from(CUTS))
+def test_texts_are_cut_at_lone_spaces_and_where_else_they_may_be(texts, cuts):
+    expected = [cut_in_python(text, cuts) for text in texts]
     strings = as_strings(["a b ", *texts, " c d"])[1:-1]
     for form in FORMS:
-        with using(form):
-            words, offsets = cut_words(strings, glue.encode(), space_trails)
-        assert pa.LargeListArray.from_arrays(offsets, words).to_pylist() == expected
+        with using(form), patch.object(arrays, "_CUT_BYTES", 200):
+            words, offsets, distinct = steps.steps().number_words(strings, cuts)
+        assert pa.LargeListArray.from_arrays(offsets, distinct.take(words)).to_pylist() == expected
+        assert distinct.to_pylist() == list(dict.fromkeys(sum(expected, [])))
+
+
+def test_the_words_of_long_and_of_many_texts_are_cut_alike(form):
+    rng = random.Random(0)
+    texts = ["/" * 5000, *[""] * 3000, " ".join(similar_strings(5000, rng)), *["a b"] * 1000]
+    words, _, distinct = steps.steps().number_words(as_strings(texts), cuts := Cuts(marks=b"/"))
+    assert distinct.take(words).to_pylist() == [w for t in texts for w in cut_in_python(t, cuts)]
 
 
 def similar_strings(count, rng):
@@ -62,38 +83,33 @@ def similar_strings(count, rng):
 @pytest.mark.parametrize("collide", [False, True])
 def test_a_table_numbers_strings_as_a_dict_does_while_it_grows(form, collide, monkeypatch):
     if collide:
-        monkeypatch.setattr(table, "_SEED", np.uint64(0))
-    monkeypatch.setattr(table, "_SLICE", 50)
-    rng, ours, theirs = random.Random(0), table.Table(), {}
+        monkeypatch.setattr(compiled, "_SEED", np.uint64(0))
+    rng, ours, theirs = random.Random(0), steps.StringTable(), {}
     for count in [0, 1, 1, 2, 3, 7, 30, 300, 1000, 0, 3000]:
         strings = list(similar_strings(count, rng))
-        assert ours.find(as_strings(strings)).tolist() == [theirs.get(s, -1) for s in strings]
+        places, distinct = steps.steps().number(as_strings(strings))
+        assert ours.find(distinct)[places].tolist() == [theirs.get(s, -1) for s in strings]
         expected = [theirs.setdefault(string, len(theirs)) for string in strings]
-        assert ours.number(as_strings(strings)).tolist() == expected
+        assert ours.number(distinct)[places].tolist() == expected
     assert ours.strings.to_pylist() == list(theirs) and len(theirs) > 1500
 
 
-def test_a_table_finds_the_first_of_equal_strings(form):
-    known = table.Table()
-    known.append(as_strings(["a", "b", "a", "c"]))
-    assert known.find(as_strings(["c", "a", "d"])).tolist() == [3, 0, -1]
-    assert known.find(as_strings(list("cadefb"))).tolist() == [3, 0, -1, -1, -1, 1]
-
-
-def test_strings_added_since_a_search_are_not_added_again(form):
-    known = table.Table()
-    found = known.search(as_strings(["a", "b", "a", "c"]))
-    known.number(as_strings(["d", "b"]))
-    assert known.add(found).tolist() == [2, 1, 2, 3]
-    assert known.strings.to_pylist() == ["d", "b", "a", "c"]
+def test_an_engine_keeps_its_words_when_the_kernels_are_loaded():
+    seen = []
+    with using("arrow"):
+        engine = Engine(lambda words: seen.extend(words.to_pylist()) or as_bytes(words), range(256))
+        engine.batch(as_strings(["a c"]))
+        steps.load_kernels()
+        assert engine.batch(as_strings(["a d c"])).ids.tobytes() == b"a d c"
+    assert seen == ["a", " c", " d"]
 
 
 def as_bytes(words):
     "A word's tokens are its bytes, of which it may have none or many."
     data, bounds = bytes_and_bounds(words)
-    return Answers(
-        data, np.diff(bounds), tails=np.array([w[-1:] == "b" for w in words.to_pylist()])
-    )
+    edges = np.zeros((len(words), 4), int)
+    edges[:, TAIL] = [word.endswith("b") for word in words.to_pylist()]
+    return WordTokens(data, np.diff(bounds), edges)
 
 
 @settings(max_examples=100)
@@ -110,7 +126,7 @@ def test_fixed_ids_are_gathered_between_prefix_and_suffix(texts, prefix, suffix)
 
 def test_kernels_stay_within_their_arrays(tmp_path):
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    chosen = "lone_spaces or as_a_dict or fixed_ids or first_appearance or bounds_checks_are_on"
+    chosen = "are_cut or as_a_dict or fixed_ids or first_appearance or bounds_checks_are_on"
     command = [
         sys.executable,
         "-m",
@@ -128,10 +144,8 @@ def test_kernels_stay_within_their_arrays(tmp_path):
 
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="the test above runs this one")
 def test_bounds_checks_are_on():
-    short = np.empty(1, np.int64)
-    with using("kernels"), pytest.raises(IndexError):
-        arrays = bytes_and_bounds(as_strings(["a b c"]))
-        table.Kernels.loops.cut(*arrays, np.empty(0, np.uint8), 0, short, np.empty(2, np.int64))
+    with pytest.raises(IndexError):
+        loops.renumber(np.int32([5]), *np.full((2, 1), -1, np.int32), np.zeros(1, np.int64))
 
 
 def test_tokens_are_numbered_by_first_appearance_whatever_the_table_holds(form):
@@ -142,34 +156,43 @@ def test_tokens_are_numbered_by_first_appearance_whatever_the_table_holds(form):
     assert (batch.ids.tolist(), batch.offsets.tolist()) == ([0, 1, 0, 2, 3], [0, 3, 3, 5])
 
 
-def test_threads_ask_about_each_word_once(form, monkeypatch):
-    monkeypatch.setattr(core, "_QUESTION", 100)
-    asked, rng = [], random.Random(0)
+def test_counts_without_ids_are_those_of_the_ids(form, imdb_sample):
+    texts, tok = as_strings(["no no no no", "", *imdb_sample.text[:30]]), Tokenize()
+    counting_engine = tok.engine()
+    counting_engine.counts_only = True
+    counted, expected = counting_engine.batch(texts), Counter(sum(tok.batch(texts), []))
+    assert list(zip(counted.tokens, counted.counts, strict=True)) == list(expected.items())
+    assert len(counted.ids) == 0
 
-    def answer(words):
-        asked.extend(words.to_pylist())
+
+def test_threads_tokenize_each_word_once(form, monkeypatch):
+    monkeypatch.setattr(core, "_GROUP_WORDS", 100)
+    seen, rng = [], random.Random(0)
+
+    def tokenize(words):
+        seen.extend(words.to_pylist())
         time.sleep(0.001)
         return as_bytes(words)
 
-    engine = Engine(answer, range(256))
+    engine = Engine(tokenize, range(256))
     texts = [
         " ".join(f"{rng.randrange(9000)}{rng.choice('aab')}" for _ in range(500)) for _ in range(60)
     ]
     with ThreadPoolExecutor(6) as threads:
         batches = list(threads.map(lambda text: engine.batch(as_strings([text])), texts))
     assert [batch.ids.tobytes().decode() for batch in batches] == texts
-    assert len(asked) == len(set(asked))
+    assert len(seen) == len(set(seen))
 
 
-def test_a_thread_that_needs_answers_helps_to_get_them(form, monkeypatch):
-    monkeypatch.setattr(core, "_QUESTION", 2)
-    both_are_asking, text = threading.Barrier(2, timeout=60), "a c d e"
+def test_a_thread_that_needs_new_words_helps_to_tokenize_them(form, monkeypatch):
+    monkeypatch.setattr(core, "_GROUP_WORDS", 2)
+    both_are_working, text = threading.Barrier(2, timeout=60), "a c d e"
 
-    def answer(words):
-        both_are_asking.wait()
+    def tokenize(words):
+        both_are_working.wait()
         return as_bytes(words)
 
-    engine = Engine(answer, range(256))
+    engine = Engine(tokenize, range(256))
     with ThreadPoolExecutor(2) as threads:
         batches = list(threads.map(engine.batch, [as_strings([text])] * 2))
     assert [batch.ids.tobytes().decode() for batch in batches] == [text] * 2
@@ -178,14 +201,14 @@ def test_a_thread_that_needs_answers_helps_to_get_them(form, monkeypatch):
 def test_an_error_on_one_thread_ends_those_that_wait_for_it():
     has_started = threading.Event()
 
-    def answer(words):
+    def tokenize(words):
         if "bad" in words.to_pylist():
             has_started.set()
             time.sleep(0.1)
             raise KeyError("bad")
         return as_bytes(words)
 
-    engine = Engine(answer, range(256))
+    engine = Engine(tokenize, range(256))
     with ThreadPoolExecutor(2) as threads:
         first = threads.submit(engine.batch, as_strings(["bad"]))
         has_started.wait()
@@ -194,14 +217,16 @@ def test_an_error_on_one_thread_ends_those_that_wait_for_it():
 
 
 @pytest.mark.parametrize(("n_ids", "lengths"), [(2, [2]), (3, [1, 1]), (1, [2, -1])])
-def test_answers_that_do_not_add_up_are_refused(n_ids, lengths):
-    engine = Engine(lambda words: Answers(np.zeros(n_ids, int), np.array(lengths)), ["a"])
+def test_results_that_do_not_add_up_are_refused(n_ids, lengths):
+    engine = Engine(lambda words: WordTokens(np.zeros(n_ids, int), np.array(lengths)), ["a"])
     with pytest.raises(ValueError, match="for 2 words"):
         engine.batch(as_strings(["to be"]))
 
 
 def test_a_class_without_links_is_refused():
-    engine = Engine(lambda words: as_bytes(words)._replace(heads=np.array([2])), range(256))
+    engine = Engine(
+        lambda words: as_bytes(words)._replace(edges=np.int32([[2, 0, 0, 0]])), range(256)
+    )
     with pytest.raises(ValueError, match="class"):
         engine.batch(as_strings(["a"]))
 
@@ -214,19 +239,19 @@ def test_the_table_stays_bounded_when_every_word_is_new(form, kind, monkeypatch)
     for start in range(0, 60_000, 2000):
         words = [str(number) for number in range(start, start + 2000)]
         assert tok.batch([" ".join(words)], engine=engine) == [words]
-        held.append(engine._memory.nbytes)
+        held.append(engine._cache.nbytes)
     assert max(held) < 1_500_000 and (np.diff(held) < 0).sum() > 3
 
 
 def test_kernels_are_loaded_only_for_much_text(monkeypatch):
-    monkeypatch.setattr(table.Kernels, "loops", None)
-    monkeypatch.setattr(table.Kernels, "n_bytes", 0)
-    monkeypatch.setattr(table, "_WORTH_LOADING", 100_000)
+    monkeypatch.setattr(steps, "_steps", arrays.ArraySteps())
+    monkeypatch.setattr(steps, "_n_bytes_done", 0)
+    monkeypatch.setattr(steps, "_WORTH_LOADING", 100_000)
     texts = ["to be or not to be"] * 1000
     first = Vocab.build(texts)
-    assert table.Kernels.loops is None
+    assert type(steps.steps()) is arrays.ArraySteps
     assert all(Vocab.build(texts).w2c == first.w2c for _ in range(6))
-    assert table.Kernels.loops is not None
+    assert type(steps.steps()) is compiled.CompiledSteps
 
 
 def thread_and_count(part, batches, skipped):

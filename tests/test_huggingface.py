@@ -5,27 +5,59 @@ import os
 import pickle
 import subprocess
 import sys
+import unicodedata
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import tokenizers
 from corpora import as_lists
+from engine_forms import FORMS, using
 from huggingface_hub import hf_hub_download
 from subword_texts import awkward_texts, ids_of
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
 from nlpdl.corpus.store import scratch_folder, write_store
-from nlpdl.text.splitters import backends
+from nlpdl.text.splitters import backends, gigatoken, huggingface
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 ROBERTA, T5 = "FacebookAI/roberta-base", "google-t5/t5-small"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHINESE, MARKS = [*"一不书鿿䷿㐀，。\uf900の"], [*'!?"():;/*_', "\u037e", "\u0338", "\u088f"]
 IS_CLASSIC = not hasattr(tokenizers.Tokenizer, "compile")
 
 
 def ready(tokenizer):
     return tokenizer if IS_CLASSIC else tokenizer.compile()
+
+
+@pytest.fixture(autouse=True)
+def gigatoken_from_the_first_byte(monkeypatch):
+    monkeypatch.setattr(gigatoken, "_LEAST_BYTES", 0)
+
+
+def via(tok):
+    return repr(tok).partition(" via ")[2]
+
+
+def check_every_path(own, texts, tok=None):
+    "Compare each path that this tokenizer can take with its own ids, and name the fastest."
+    expected, tok = [encoding.ids for encoding in own.encode_batch(texts)], tok or Tokenize(own)
+    toks = [tok]
+    if via(tok) == "gigatoken":
+        with patch.object(huggingface, "has_gigatoken", lambda: False):
+            toks.append(Tokenize.from_settings(tok.settings()))
+            assert via(toks[1]) != "gigatoken" and toks[1].fingerprint() == tok.fingerprint()
+    for one in toks:
+        for form in FORMS if via(one) == "the engine" else FORMS[:1]:
+            with using(form):
+                for text, ours, theirs in zip(
+                    texts, ids_of(one.batch(texts)), expected, strict=True
+                ):
+                    assert ours == theirs, (via(one), form, text)
+    return via(tok)
 
 
 @pytest.fixture(scope="module")
@@ -109,23 +141,22 @@ def test_a_definition_that_tokenizers_cannot_read_leaves_the_ids_usable(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "special"),
+    ("name", "special", "path"),
     [
-        (GPT2, (None, 50256, 50256, None, None)),
-        (BERT, (0, 101, 102, 100, 103)),
-        (ROBERTA, (1, 0, 2, 3, 50264)),
-        (T5, (0, None, 1, 2, None)),
-        ("FacebookAI/xlm-roberta-base", (1, 0, 2, 3, 250001)),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", (2, 1, 2, 0, None)),
+        (GPT2, (None, 50256, 50256, None, None), "gigatoken"),
+        (ROBERTA, (1, 0, 2, 3, 50264), "gigatoken"),
+        (BERT, (0, 101, 102, 100, 103), "the engine"),
+        ("google-bert/bert-base-multilingual-cased", (0, 101, 102, 100, 103), "the engine"),
+        (T5, (0, None, 1, 2, None), "the engine"),
+        ("FacebookAI/xlm-roberta-base", (1, 0, 2, 3, 250001), "the engine"),
+        (SMOL, (2, 1, 2, 0, None), "the engine" if IS_CLASSIC else "tokenizers"),
     ],
 )
-def test_the_shortcut_gives_a_pretrained_tokenizers_ids(name, special, texts):
+def test_every_path_gives_a_pretrained_tokenizers_ids(name, special, path, texts):
     "MiniLM's definition is BERT's, and DistilGPT2's is GPT-2's."
-    tok, texts = Tokenize(name), texts[:15] + awkward_texts(1000)
-    is_fast_by_itself = not IS_CLASSIC and '"merges"' in tok.settings()["definition"]
-    assert (tok.engine() is None) == is_fast_by_itself and tok.special_ids() == special
+    tok, texts = Tokenize(name), texts[:15] + awkward_texts(1000, CHINESE + MARKS)
     own = ready(tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")))
-    assert ids_of(tok.batch(texts)) == [encoding.ids for encoding in own.encode_batch(texts)]
+    assert check_every_path(own, texts, tok) == path and tok.special_ids() == special
 
 
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
@@ -150,8 +181,8 @@ def in_turn(key, *steps):
 
 def home_made(normalizer=None, pre=METASPACE, **added):
     "A tokenizer with a piece for every character, and some pieces that reach across spaces."
-    letters = sorted({*"".join(awkward_texts(500)), *map(chr, range(33, 324))})
-    merges = [[a, b] for a in "a.▁Ġ " for b in "▁Ġ a"]
+    letters = sorted({*"".join(awkward_texts(500)), "书", *map(chr, range(33, 324))})
+    merges = [[a, b] for a in "a.▁Ġ " for b in "▁Ġ a"] + [["好", "书"]]
     tokens = ["<unk>", *letters, *map("".join, merges)]
     vocab = {token: i for i, token in enumerate(tokens)}
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
@@ -167,6 +198,9 @@ def home_made(normalizer=None, pre=METASPACE, **added):
 
 
 STRIP = {"type": "Strip", "strip_left": False, "strip_right": True}
+BERT_NORMALIZER = {"type": "BertNormalizer", "strip_accents": None}
+BERT_NORMALIZER |= dict.fromkeys(["clean_text", "handle_chinese_chars", "lowercase"], True)
+AS_BERT = {"normalizer": BERT_NORMALIZER, "pre": {"type": "BertPreTokenizer"}}
 SAFE = {
     "metaspace": {},
     "prefix space": {"pre": BYTES | {"add_prefix_space": True}, "normalizer": {"type": "NFKC"}},
@@ -186,6 +220,12 @@ SAFE = {
     },
     "whole word token": {"single_word": True},
     "token of spaces": {"content": "  "},
+    "bert": AS_BERT | {"lstrip": True, "rstrip": True},
+    "bert, token across punctuation": AS_BERT | {"content": "b.a", "normalized": True},
+    "bert, Chinese token": AS_BERT | {"content": "好书"},
+    "bert, whole word token": AS_BERT | {"single_word": True},
+    "bert, Chinese kept together": AS_BERT
+    | {"normalizer": BERT_NORMALIZER | {"handle_chinese_chars": False}},
 }
 UNSAFE = {
     "no cut": {"pre": METASPACE | {"split": False}},
@@ -204,20 +244,94 @@ UNSAFE = {
 
 
 @pytest.mark.parametrize("case", [*SAFE, *UNSAFE])
-def test_the_shortcut_is_taken_only_where_it_is_exact(case, monkeypatch):
+def test_the_engine_is_used_only_where_it_is_exact(case, monkeypatch):
     monkeypatch.setattr(backends._Compiled, "has_fast_bpe", False)
-    own, texts = (
-        home_made(**(SAFE | UNSAFE)[case]),
-        awkward_texts(1500, ["a b", "a a", "b.a", "B.A"]),
-    )
-    tok = Tokenize(own)
-    expected = [encoding.ids for encoding in own.encode_batch(texts)]
-    assert ids_of(tok.batch(texts, 0)) == expected
-    assert (tok.splitter.engine() is not None) == (case in SAFE)
+    own = home_made(**(SAFE | UNSAFE)[case])
+    texts = awkward_texts(1500, ["a b", "a a", "b.a", "B.A", "好书", "书"])
+    assert check_every_path(own, texts) == ("the engine" if case in SAFE else "tokenizers")
     if case in UNSAFE and IS_CLASSIC:  # A text on which word by word would be wrong
         assert own.encode("a b a a").ids != [
             i for word in ("a", " b", " a", " a") for i in own.encode(word).ids
         ]
+
+
+def byte_level(pre=BYTES, normalizer=None, model=None, **added):
+    "A piece for every byte, and merges that show whether a text was cut after a, 1, . or a space."
+    alphabet = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])]
+    merges = [[a, b] for a in "a1.'ĠĊ" for b in alphabet]
+    vocab = {token: i for i, token in enumerate([*alphabet, *map("".join, merges), "the"])}
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    extra = [{"content": "</s>"}, {"content": "<mask>", **added}]
+    tokens = [plain | {"id": len(vocab) + i, "special": True} | t for i, t in enumerate(extra)]
+    definition = {"version": "1.0", "added_tokens": tokens, "pre_tokenizer": pre}
+    definition["normalizer"] = normalizer
+    definition["model"] = {"type": "BPE", "vocab": vocab, "merges": merges} | (model or {})
+    return ready(tokenizers.Tokenizer.from_str(json.dumps(definition)))
+
+
+def by_pattern(pattern, **options):
+    return in_turn("pretokenizers", split(pattern) | options, BYTES | {"use_regex": False})
+
+
+QWEN_2 = {"pre": by_pattern(LLAMA_3.replace("{1,3}", "")), "normalizer": {"type": "NFC"}}
+FOR_GIGATOKEN = {
+    "gpt-2": {},
+    "llama 3": {"pre": by_pattern(LLAMA_3), "model": {"ignore_merges": True}},
+    "qwen 2": QWEN_2,
+    "normalized token": QWEN_2 | {"normalized": True, "lstrip": True},
+    "stripping token": {"lstrip": True, "rstrip": True},
+}
+NOT_FOR_GIGATOKEN = {
+    "no pattern": {"pre": BYTES | {"use_regex": False}},
+    "another pattern": {"pre": by_pattern(r"\S+ ?")},
+    "another behavior": {"pre": by_pattern(LLAMA_3, behavior="MergedWithNext")},
+    "a further step": {
+        "pre": in_turn("pretokenizers", {"type": "Digits", "individual_digits": True}, BYTES)
+    },
+    "lower case": {"normalizer": {"type": "Lowercase"}},
+    "whole word token": {"single_word": True},
+    "overlapping token": {"content": "a<", "normalized": True},
+}
+
+
+@pytest.mark.parametrize("case", [*FOR_GIGATOKEN, *NOT_FOR_GIGATOKEN])
+def test_gigatoken_is_used_only_where_it_is_exact(case):
+    own = byte_level(**(FOR_GIGATOKEN | NOT_FOR_GIGATOKEN)[case])
+    texts = awkward_texts(1500, [*MARKS, "'S", "'ſ", "'ll", "1111", "\u212a", "\u1100\u1161"])
+    assert (check_every_path(own, texts) == "gigatoken") == (case in FOR_GIGATOKEN)
+
+
+def test_gigatoken_is_exact_with_a_prefix_space_and_special_tokens_that_are_split():
+    check_every_path(own := byte_level(BYTES | {"add_prefix_space": True}), awkward_texts(1500))
+    settings = Tokenize(own).settings()
+    settings["options"] = settings["options"] | {"split_special": True}
+    assert "<mask>" not in Tokenize.from_settings(settings).batch(["a<mask>"])[0]
+
+
+@pytest.mark.parametrize("case", ["gpt-2", "qwen 2"])
+def test_gigatoken_is_exact_on_every_character(case):
+    "The libraries know different versions of Unicode. A text has characters of one category."
+    by_category = {}
+    for character in map(chr, [*range(0x3500), *range(0xA000, 0xAC20), *range(0xF900, 0x1FC00)]):
+        by_category.setdefault(unicodedata.category(character), []).append(character)
+    texts = [
+        "".join(f"a{c} 1{c} .{c}{c} " for c in characters[start : start + 50])
+        for category, characters in by_category.items()
+        for start in range(0, len(characters), 500 if category == "Cn" else 50)
+    ]
+    own = byte_level(**FOR_GIGATOKEN[case])
+    assert via(tok := Tokenize(own)) == "gigatoken"
+    assert ids_of(tok.batch(texts)) == [encoding.ids for encoding in own.encode_batch(texts)]
+
+
+def test_gigatoken_is_loaded_only_for_much_text_and_forgets_its_words_after_more(monkeypatch):
+    monkeypatch.setattr(gigatoken, "_LEAST_BYTES", 1500)
+    monkeypatch.setattr(gigatoken, "_MOST_BYTES", 2500)
+    tok, libraries = Tokenize(byte_level()), []
+    for _ in range(5):
+        assert tok.batch(["a " * 500]) == [tok("a " * 500)]
+        libraries.append(tok.engine()._library)
+    assert libraries[0] is None and libraries[1] is libraries[3] is not libraries[4]
 
 
 def test_a_file_or_a_folder_and_the_roles_that_its_config_names(tmp_path, monkeypatch):

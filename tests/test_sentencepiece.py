@@ -9,14 +9,13 @@ import fastai.text.all as stock
 import pandas as pd
 import pytest
 from corpora import as_lists
-from engine_forms import using
+from engine_forms import FORMS, using
 from huggingface_hub import hf_hub_download
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from subword_texts import awkward_texts, ids_of
 from ulmfit_tools import tiny_classifier, tiny_lm
 
 from nlpdl import TextDataLoaders, TokenCorpus, Tokenize
-from nlpdl.text.splitters import sentencepiece
 
 SENTENCE = "the cat sat on a mat and then the rat ate that hat , again"
 LINES = [" ".join(random.Random(seed).choices(SENTENCE.split(), k=9)) for seed in range(200)]
@@ -25,41 +24,39 @@ LINES = [" ".join(random.Random(seed).choices(SENTENCE.split(), k=9)) for seed i
 def trained(**options):
     model = io.BytesIO()
     usual = {"vocab_size": 400, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1}
+    options.setdefault("model_type", "bpe")
     lines = iter(LINES + awkward_texts(200))
     SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **usual | options)
     return model.getvalue()
 
 
-@pytest.fixture(autouse=True)
-def shortcut_from_the_first_byte(monkeypatch):
-    monkeypatch.setattr(sentencepiece, "_LEAST_FOR_TIES", 1)
-
-
 @pytest.mark.parametrize(
-    ("options", "has_shortcut"),
+    ("options", "uses_engine"),
     [
         ({}, True),
-        ({"model_type": "bpe"}, True),
         ({"model_type": "char"}, True),
         ({"byte_fallback": True, "normalization_rule_name": "nfkc_cf"}, True),
         ({"normalization_rule_name": "identity", "remove_extra_whitespaces": False}, True),
-        ({"model_type": "bpe", "user_defined_symbols": ["<mask>", "▁the"]}, True),
+        ({"user_defined_symbols": ["<mask>", "▁the"]}, True),
+        ({"model_type": "unigram"}, False),
         ({"model_type": "word"}, False),
-        ({"split_by_whitespace": False, "model_type": "bpe"}, False),
+        ({"split_by_whitespace": False}, False),
         ({"treat_whitespace_as_suffix": True}, False),
         ({"add_dummy_prefix": False}, False),
         ({"user_defined_symbols": ["a▁b"]}, False),
     ],
     ids=str,
 )
-def test_ids_are_the_processors_own(options, has_shortcut):
+def test_ids_are_the_processors_own(options, uses_engine):
     own = SentencePieceProcessor(model_proto=trained(**options), add_bos=True, add_eos=True)
     tok, texts = Tokenize(own), LINES + awkward_texts(1500)
-    assert ids_of(tok.batch(texts, 2)) == own.encode(texts)
-    assert (tok.splitter.engine() is not None) == has_shortcut
+    for form in FORMS:
+        with using(form):
+            assert ids_of(tok.batch(texts, 2)) == own.encode(texts)
+    assert (tok.splitter.engine() is not None) == uses_engine
 
 
-def test_own_normalization_rules_and_symbols_get_whole_texts(tmp_path):
+def test_own_normalization_rules_and_symbols_give_the_processors_ids(tmp_path):
     (tmp_path / "rules.tsv").write_text("74 20 61\t78\n")  # "t a" becomes "x"
     for options in [
         {"normalization_rule_tsv": str(tmp_path / "rules.tsv")},
@@ -78,8 +75,7 @@ def test_ties_that_rounding_decides_fall_as_in_the_whole_text(imdb_sample):
     assert (
         len({tuple(ids[-12:]) for ids in expected[200:-1]}) > 1
     )  # The same words, cut in two ways
-    with using("kernels"):
-        assert ids_of(tok.batch(texts, 2)) == expected
+    assert ids_of(tok.batch(texts, 2)) == expected
     assert tok.special_ids() == (0, None, 1, 2, None)
 
 

@@ -45,11 +45,12 @@ from ..io.sources import SourcePart, TextSource
 from ..parallel import iter_chunks, worker_count
 from ..ragged import offsets_of
 from ..text import counting
+from ..text.engine.arrays import slices
+from ..text.engine.steps import StringTable
 from ..text.engine.strings import as_strings
-from ..text.engine.table import Table
 from ..text.rules import SPECIAL_TOKENS
 from ..text.tokenize import Tokenize
-from ..text.tokens import TokenBatch, slices
+from ..text.tokens import TokenBatch, TokenCounter
 from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, ranked, vocab_fields
 
 # %% ../../nbs/corpus/05_build.ipynb #fe36e121
@@ -67,14 +68,14 @@ class Lookup:
     def __init__(self, vocab: Vocab, may_be_own: bool) -> None:
         self.vocab, self.dtype = vocab, id_type(len(vocab))
         self._may_be_own = may_be_own  # Whether batches may have their ids in this vocab already
-        self._index: tuple[Table, np.ndarray] | None = None
+        self._index: tuple[StringTable, np.ndarray] | None = None
 
     def _ids_of(self, tokens: pa.Array) -> np.ndarray:
         vocab = self.vocab
         if vocab.unk_idx is None or len(tokens) < len(vocab) // 10:
             return look_up(vocab, tokens.to_pylist())
         if self._index is None:
-            (table := Table()).append(as_strings(list(vocab.w2i)))
+            (table := StringTable()).number(as_strings(list(vocab.w2i)))
             self._index = table, np.array([*vocab.w2i.values(), vocab.unk_idx])
         table, ids = self._index
         return ids[table.find(tokens)]
@@ -107,7 +108,7 @@ class _Work:
     end: int | None  # Added to each document, if the vocab is fixed
 
     def _block(self, batch: TokenBatch) -> Block:
-        lengths = np.diff(batch.offsets)
+        lengths = batch.lengths
         if self.lookup is None:
             return Block(
                 batch.ids.astype(np.int32, copy=False), lengths, batch.strings, batch.counts
@@ -145,9 +146,9 @@ def _count(
     blocks: Iterable[Block], spool: BinaryIO, min_freq: int, max_vocab: int | None
 ) -> tuple[Vocab, np.ndarray]:
     "fastai's vocab, and the id for each number in `spool`."
-    table = counting.TokenTable()
+    table = TokenCounter()
     for block in blocks:
-        spool.write(table.count(block.tokens, block.counts).data)
+        spool.write(table.add(block.tokens, block.counts).data)
     kept, counts, found = ranked(table.tokens, table.counts, SPECIAL_TOKENS, min_freq, max_vocab)
     vocab = padded_vocab(kept, counts)
     final = found.clip(0).astype(id_type(len(vocab)))  # xxunk is id 0

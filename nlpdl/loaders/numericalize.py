@@ -29,8 +29,9 @@ from nlpdl.loaders.pipelines import (
     share_with_splits,
     texts_of,
 )
+from ..text.engine.arrays import tally
 from ..text.tokenize import Tokenize
-from ..text.tokens import TokenBatch, tally
+from ..text.tokens import TokenBatch
 from ..text.vocab import FAKE, Vocab, check_limits, fastai_vocab
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #7315e83f

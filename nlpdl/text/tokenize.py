@@ -19,7 +19,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 from fastcore.basics import defaults
 from fasttransform import Transform
@@ -28,10 +27,13 @@ from ..io.files import read_text
 from ..io.readers import as_source
 from ..jobs import Parcel
 from ..parallel import parallel_chunks, worker_count
-from .checked import as_list, check_text, checked_texts, each_checked
+from .checked import check_text, checked_texts, each_checked, python_strings
+from .engine.arrays import split_evenly
+from .engine.strings import as_strings
 from .rules import Rule, apply_default_rules, own_rules, show_spaces
 from .special import SpecialIds, special_ids
 from nlpdl.text.splitters.base import (
+    BatchTokenizer,
     Options,
     Splitter,
     TrainingTexts,
@@ -42,7 +44,7 @@ from nlpdl.text.splitters.base import (
     restore,
 )
 from .splitters.function import FunctionSplitter
-from .tokens import Part, TokenBatch, group_by_size, map_tokens, merge_parts
+from .tokens import TokenBatch, batch_from_lists, join_batches, map_tokens
 
 # %% ../../nbs/text/07_tokenize.ipynb #7d4d2523
 def _choose_splitter(tok: Any, options: Options) -> Splitter:
@@ -107,8 +109,8 @@ def _without_stopping() -> Iterator[None]:
         raise RuntimeError("the tokenizer raised StopIteration") from error
 
 # %% ../../nbs/text/07_tokenize.ipynb #16d39aed
-_LEAST_FOR_PROCESSES = 8_000_000  # Characters
-_GROUP = 1_000_000  # Characters sent to a process at a time
+_LEAST_FOR_PROCESSES = 8_000_000  # Bytes
+_GROUP = 1_000_000  # Bytes sent to a process at a time
 
 
 class Tokenize(Transform):
@@ -214,41 +216,43 @@ class Tokenize(Transform):
         n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
         *,
         first_row: int = 0,  # The number that errors give the first text
-        engine: Any = None,  # From `engine()`, to remember words from call to call
+        engine: BatchTokenizer
+        | None = None,  # From `engine()`, to remember words from call to call
     ) -> TokenBatch:  # A sequence with a list of tokens for each text
         "Tokenize many texts, each exactly as it would be alone."
         texts, n_workers = checked_texts(texts, first_row), worker_count(n_workers)
         if not len(texts) and self.needs_fit:
-            return merge_parts([])
+            return batch_from_lists([])
         if self.needs_fit:
-            self.fit(iter(as_list(texts)))
+            self.fit(iter(python_strings(texts)))
         may_use_processes = self.runs_in_python and self.vocab is None and n_workers > 1
-        if may_use_processes and sum(map(len, texts := as_list(texts))) > _LEAST_FOR_PROCESSES:
-            groups = group_by_size(texts, _GROUP)
-            parts = parallel_chunks(
-                _parts_of, groups, n_workers, chunk_size=1, setup=lambda: self, progress=False
+        if may_use_processes and (texts := as_strings(texts)).nbytes > _LEAST_FOR_PROCESSES:
+            groups = [some.to_pylist() for some in split_evenly(texts, texts.nbytes // _GROUP)]
+            batches = parallel_chunks(
+                _split_groups, groups, n_workers, chunk_size=1, setup=lambda: self, progress=False
             )
-            batch = merge_parts(list(parts), n_workers)
+            batch = join_batches(batches)
         else:
             batch = self._split(texts, n_workers, engine)
         for rule in self.post_rules:
             batch = map_tokens(batch, rule if rule is show_spaces else partial(apply_rules, [rule]))
         return batch
 
-    def engine(self) -> Any:
-        "A new table of words for several calls of `batch` to share, or None if there is no use."
+    def engine(self) -> BatchTokenizer | None:
+        "A cache of words for several calls of `batch` to share, or None if the splitter has none."
         self.splitter.take_rules(self.rules)  # They decide what the engine does
         return self.splitter.engine()
 
-    def _split(self, texts: list[str] | pa.Array, n_workers: int, engine: Any = None) -> TokenBatch:
+    def _split(
+        self, texts: list[str] | pa.Array, n_workers: int, engine: BatchTokenizer | None = None
+    ) -> TokenBatch:
         if rules := self.splitter.take_rules(self.rules):
-            texts = [apply_rules(rules, text) for text in as_list(texts)]
+            texts = [apply_rules(rules, text) for text in python_strings(texts)]
         with _without_stopping():
             if engine := engine or self.engine():
-                strings = pa.array(texts, pa.large_string()) if isinstance(texts, list) else texts
-                batch = engine.batch(strings, n_workers)
+                batch = engine.batch(as_strings(texts), n_workers)
             else:
-                batch = self.splitter.batch(as_list(texts), n_workers)
+                batch = self.splitter.batch(python_strings(texts), n_workers)
         if len(batch) != len(texts):
             raise RuntimeError(f"{self!r} gave {len(batch):,} results for {len(texts):,} texts")
         return batch
@@ -279,7 +283,7 @@ class Tokenize(Transform):
         return hashlib.sha256(described.encode()).hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
-        "Its arguments, so that exported learners don't depend on the classes behind them."
+        "Pickle only the arguments, so that exports don't depend on the splitters' classes."
         state = dict(vars(self))
         arguments = {"tok": state.pop("splitter").for_pickle(), "sep": self.sep}
         for key in ("rules", "post_rules"):
@@ -298,12 +302,12 @@ class Tokenize(Transform):
         settings = self.settings()
         shown = [key for key in ("lang", "delimiter", "rules") if settings.get(key)]
         details = "".join(f", {key}={settings[key]!r}" for key in shown)
-        return f"Tokenize({settings['tok']!r}{details})"
+        via = f" via {self.splitter.via}" if self.splitter.via else ""
+        return f"Tokenize({settings['tok']!r}{details}){via}"
 
 # %% ../../nbs/text/07_tokenize.ipynb #26bedf14
-def _parts_of(tok: Tokenize, groups: list[list[str]]) -> list[Part]:
-    batches = [tok._split(texts, 0) for texts in groups]
-    return [Part(b.ids, np.diff(b.offsets), b.strings) for b in batches]
+def _split_groups(tok: Tokenize, groups: list[list[str]]) -> list[TokenBatch]:
+    return [tok._split(texts, 0) for texts in groups]
 
 
 def as_tokenize(tok: Any) -> Tokenize:

@@ -12,12 +12,11 @@ from functools import cache
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 # %% ../../../nbs/text/engine/01_strings.ipynb #ee462e72
 def as_strings(texts: object) -> pa.Array:
-    "The engine's one type of array."
-    return pa.array(texts, pa.large_string())
+    "`texts` as an Arrow array of `large_string`, the only type of strings that the engine uses."
+    return texts if isinstance(texts, pa.LargeStringArray) else pa.array(texts, pa.large_string())
 
 
 def strings_between(
@@ -90,8 +89,9 @@ def edit(
         return strings
     chosen = np.zeros(len(strings), bool)
     chosen[np.searchsorted(bytes_and_bounds(strings)[1], places, side="right") - 1] = True
-    mask = pa.array(chosen)
-    return pc.replace_with_mask(strings, mask, change(strings.filter(mask)))
+    rows, order = np.flatnonzero(chosen), np.arange(len(strings))
+    order[rows] = len(strings) + np.arange(len(rows))
+    return pa.concat_arrays([strings, change(strings.take(rows))]).take(order)
 
 
 def each(rule: Callable[[str], str]) -> Callable[[pa.Array], pa.Array]:

@@ -19,7 +19,7 @@ from ..vocab_files import parse_json
 
 # %% ../../../nbs/text/splitters/07_backends.ipynb #71a41f0c
 class _Classic:
-    "tokenizers 0.23, where padding and truncation are state, so that we copy the user's."
+    "tokenizers 0.23. Padding and truncation are settings of the object, so the user's is copied."
 
     has_fast_bpe = False
 
@@ -38,7 +38,7 @@ class _Classic:
 
 
 class _Compiled:
-    "tokenizers 1.0, where they are arguments, and ids come as arrays."
+    "tokenizers 1.0. Padding and truncation are arguments, and ids come as arrays."
 
     has_fast_bpe = True
 

@@ -13,7 +13,7 @@ from ..rules import BOS, EOS, SPECIAL_TOKENS
 from ..special import Roles
 from .base import Options, Splitter, TrainingTexts
 from .sentencepiece import load_model
-from ..tokens import TokenBatch, merge_parts, part_from_lists
+from ..tokens import TokenBatch, batch_from_lists
 
 # %% ../../../nbs/text/splitters/12_fastai_subwords.ipynb #34cab380
 class FastaiSubwordSplitter(Splitter):
@@ -40,7 +40,7 @@ class FastaiSubwordSplitter(Splitter):
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
         pieces = self._processor.encode_as_pieces(texts, num_threads=max(n_workers, 1))
-        return merge_parts([part_from_lists(pieces)])
+        return batch_from_lists(pieces)
 
     def join(self, tokens: list[str]) -> str:
         spaced = [f" {token}" if token in SPECIAL_TOKENS else token for token in tokens]

@@ -9,7 +9,7 @@ __all__ = ['FunctionSplitter']
 from typing import Any
 
 from .base import Splitter, TrainingTexts
-from ..tokens import TokenBatch, merge_parts, part_from_lists
+from ..tokens import TokenBatch, batch_from_lists
 
 # %% ../../../nbs/text/splitters/04_function.ipynb #e4c681ec
 _ADVICE = (
@@ -43,7 +43,7 @@ class FunctionSplitter(Splitter):
         return _split_all(self.tokenizer, [text])[0]
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        return merge_parts([part_from_lists(_split_all(self.tokenizer, texts))])
+        return batch_from_lists(_split_all(self.tokenizer, texts))
 
     def fit(self, texts: TrainingTexts) -> None:
         self.tokenizer.setup(list(texts.raw), texts.rules)

@@ -16,9 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...kernels import NO_FORK
-from ...ragged import offsets_of
-from ..engine.core import Answers, Engine
+from ..engine.arrays import Cuts
+from ..engine.core import Engine, WordTokens
 from ..engine.strings import bytes_and_bounds, strings_between
 from ..special import Roles
 from .base import Options, is_named
@@ -26,14 +25,12 @@ from nlpdl.text.splitters.subwords import (
     GLUE,
     SubwordSplitter,
     are_solid,
-    chosen,
+    by_two_paths,
     flatten,
-    interleave,
     with_edges,
 )
-from .ties import Ties
-from ..tokens import Rows, TokenBatch, with_rows
-from ..vocab import Vocab, id_type
+from ..tokens import Encoded, TokenBatch, interleave
+from ..vocab import Vocab
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #55cf0478
 def load_model(model: bytes, origin: object = "the stored tokenizer") -> Any:
@@ -83,20 +80,7 @@ def _is_unigram(processor: Any) -> bool:
     except RuntimeError:  # Only a unigram model has a second best
         return False
 
-# %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #233c3447
-def _ties_of(processor: Any, pieces: list[str]) -> Ties | None:
-    ids = list(range(len(pieces)))
-    scores, spellings = np.array(processor.get_score(ids)), np.array(pieces, object)
-    is_unknown = np.logical_or(processor.is_unknown(ids), processor.is_byte(ids))
-    is_never_given = np.logical_or(processor.is_control(ids), processor.is_unused(ids))
-    is_ordinary = ~(is_unknown | is_never_given)
-    ordinary = set(spellings[is_ordinary])
-    if (scores[is_ordinary] >= 0).any() or not set("".join(ordinary)) <= ordinary - {"\0"}:
-        return None
-    spellings[is_unknown], spellings[is_never_given] = "\0", ""
-    return Ties(spellings.tolist(), np.where(is_ordinary, scores, 0), processor.unk_id())
-
-# %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #c212604a
+# %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #27d77428
 _GROUP_WORDS = 32
 
 
@@ -104,70 +88,36 @@ def _encoder(processor: Any) -> Any:
     return getattr(processor, "encode_as_numpy", processor.encode)  # Older releases give only lists
 
 
-class _Shortcut:
-    "An engine, and the texts whole where that is in doubt."
+class _WordByWord:
+    "An engine that gives its new words to SentencePiece."
 
-    def __init__(self, splitter: "SentencePieceSplitter", ties: Ties | None) -> None:
-        self._splitter, self._ties, self._processor = splitter, ties, splitter.processor
-        self._starts_word = pc.starts_with(pa.array(splitter.vocab), "▁").to_numpy(
-            zero_copy_only=False
-        )
-        with_marks = splitter.vocab if ties is None else [""] * ties.n_ids
+    def __init__(self, splitter: "SentencePieceSplitter") -> None:
+        self._splitter, self._processor = splitter, splitter.processor
+        self._starts_word = np.array([piece.startswith("▁") for piece in splitter.vocab])
         prefix, suffix = splitter.affixes
-        self._engine = Engine(self._answer, with_marks, prefix=prefix, suffix=suffix, glue=GLUE)
+        self._engine = Engine(
+            self._tokenize_words, splitter.vocab, prefix=prefix, suffix=suffix, cuts=Cuts(GLUE)
+        )
 
-    def _answer(self, words: pa.Array) -> Answers:
+    def _tokenize_words(self, words: pa.Array) -> WordTokens:
         is_solid = are_solid(words)
         solid = self._encode(words.filter(is_solid), _GROUP_WORDS)
         others = self._encode(words.filter(~is_solid), 1)
-        return with_edges(words, *interleave(is_solid, solid, others))
+        return with_edges(words, interleave(is_solid, solid, others))
 
-    def _encode(self, words: pa.Array, group_size: int) -> Rows:
+    def _encode(self, words: pa.Array, group_size: int) -> Encoded:
         data, bounds = bytes_and_bounds(words)
         groups = strings_between(data, np.append(bounds[:-1:group_size], len(data))).to_pylist()
         texts = [group.removeprefix(" ") for group in groups]
         ids, lengths = flatten(_encoder(self._processor)(texts, num_threads=1) if texts else [])
         if group_size > 1:
             lengths = np.diff(np.flatnonzero(self._starts_word[ids]), append=len(ids))
-            if len(lengths) != len(words):
-                return self._encode(words, 1)
-        return self._ties.mark(words, (ids, lengths), group_size) if self._ties else (ids, lengths)
+        return (ids, lengths) if len(lengths) == len(words) else self._encode(words, 1)
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
-        batch, vocab = self._engine.batch(texts, n_threads), self._splitter.vocab
-        rows, is_doubtful = (batch.ids, np.diff(batch.offsets)), np.zeros(len(texts), bool)
-        if self._ties is not None:
-            rows, is_doubtful = self._ties.unmark(batch.ids, batch.offsets)
-        if self._processor.normalize(" a") != "▁a":
-            is_doubtful |= pc.starts_with(texts, " ").to_numpy(zero_copy_only=False)
-        ids, lengths = rows
-        if is_doubtful.any():
-            whole = self._splitter.batch(chosen(texts, is_doubtful), n_threads)
-            places = np.flatnonzero(is_doubtful)
-            ids, lengths = with_rows(rows, places, (whole.ids, np.diff(whole.offsets)))
-        return TokenBatch(ids.astype(id_type(len(vocab)), copy=False), offsets_of(lengths), vocab)
-
-# %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #a8a95bd2
-_LEAST_FOR_TIES = 2**20  # Bytes
-
-
-class _OnceWorthIt:
-    "A unigram model's shortcut, from the batch that makes the text long enough."
-
-    def __init__(self, splitter: "SentencePieceSplitter") -> None:
-        self._splitter, self._n_bytes = splitter, 0
-        self._shortcut: _Shortcut | None = None
-
-    def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
-        splitter = self._splitter
-        with NO_FORK:
-            if self._n_bytes < _LEAST_FOR_TIES <= self._n_bytes + texts.nbytes:
-                ties = _ties_of(splitter.processor, splitter.vocab)
-                self._shortcut = None if ties is None else _Shortcut(splitter, ties)
-            self._n_bytes += texts.nbytes
-        if self._shortcut is not None:
-            return self._shortcut.batch(texts, n_threads)
-        return splitter.batch(texts.to_pylist(), n_threads)
+        keeps_spaces = self._processor.normalize(" a") != "▁a"
+        is_whole = pc.starts_with(texts, " ").to_numpy(zero_copy_only=False) & keeps_spaces
+        return by_two_paths(texts, n_threads, self._engine.batch, self._splitter.batch, is_whole)
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #0c074e08
 class SentencePieceSplitter(SubwordSplitter):
@@ -186,7 +136,7 @@ class SentencePieceSplitter(SubwordSplitter):
         ids = {role: getattr(processor, f"{role}_id")() for role in ("pad", "bos", "eos", "unk")}
         self._roles = {role: pieces[i] for role, i in ids.items() if i >= 0}
         self.vocab = Vocab(pieces, unk=self._roles["unk"], pad=self._roles.get("pad"))
-        self._takes_words = _keeps_words_apart(processor, pieces)
+        self._takes_words = not _is_unigram(processor) and _keeps_words_apart(processor, pieces)
 
     @classmethod
     def adapt(cls, tok: Any, options: Options) -> Self | None:
@@ -211,10 +161,12 @@ class SentencePieceSplitter(SubwordSplitter):
     def decode(self, ids: list[int]) -> str:
         return self.processor.decode(ids)
 
-    def engine(self) -> _Shortcut | _OnceWorthIt | None:
-        if not self._takes_words:
-            return None
-        return _OnceWorthIt(self) if _is_unigram(self.processor) else _Shortcut(self, None)
+    def engine(self) -> _WordByWord | None:
+        return _WordByWord(self) if self._takes_words else None
+
+    @property
+    def via(self) -> str:
+        return "the engine" if self._takes_words else "sentencepiece"
 
     def settings(self) -> dict[str, Any]:
         return {"model": b64encode(self.processor.serialized_model_proto()).decode(), **self._adds}

@@ -7,7 +7,6 @@ __all__ = ['SpaceSplitter', 'CharacterSplitter', 'SegmenterSplitter']
 
 # %% ../../../nbs/text/splitters/02_simple.ipynb #87f84877
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,25 +16,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...ragged import offsets_of
-from ..engine.core import Answers, Engine, blocks_of
+from ..engine.core import Engine, WordTokens
 from ..engine.language import language_class
 from ..engine.strings import as_strings, bytes_and_bounds, strings_between
-from ..engine.table import intern
 from ..rules import SPECIAL_TOKENS
 from .base import Options, Splitter
-from ..tokens import Part, TokenBatch, map_threads, merge_parts
+from ..tokens import TokenBatch, batch_from_strings, in_blocks
 
 # %% ../../../nbs/text/splitters/02_simple.ipynb #e4a3d406
-def _split_words(words: pa.Array) -> Answers:
+def _split_words(words: pa.Array) -> WordTokens:
     lists = pc.utf8_split_whitespace(words)
     is_token = np.diff(bytes_and_bounds(lists.values)[1]) > 0
     lengths = np.diff(offsets_of(is_token)[lists.offsets.to_numpy()])
-    return Answers(np.flatnonzero(is_token), lengths, tokens=lists.values)
-
-
-def _in_blocks(split: Callable[[pa.Array], Part], texts: list[str], n_threads: int) -> TokenBatch:
-    parts = map_threads(split, blocks_of(as_strings(texts), n_threads), n_threads)
-    return merge_parts(parts, n_threads)
+    return WordTokens(np.flatnonzero(is_token), lengths, tokens=lists.values)
 
 
 @dataclass
@@ -59,12 +52,11 @@ class SpaceSplitter(Splitter):
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
         if engine := self.engine():
             return engine.batch(as_strings(texts), n_workers)
-        return _in_blocks(self._split_on_delimiter, texts, n_workers)
+        return in_blocks(self._split_on_delimiter, as_strings(texts), n_workers)
 
-    def _split_on_delimiter(self, texts: pa.Array) -> Part:
+    def _split_on_delimiter(self, texts: pa.Array) -> TokenBatch:
         lists = pc.split_pattern(texts, self.delimiter)
-        ids, tokens = intern(lists.values)
-        return Part(ids, np.diff(lists.offsets.to_numpy()), tokens)
+        return batch_from_strings(lists.values, np.diff(lists.offsets.to_numpy()))
 
     def settings(self) -> dict[str, Any]:
         return {"delimiter": self.delimiter}
@@ -74,12 +66,12 @@ class SpaceSplitter(Splitter):
         return cls(options.delimiter) if tok == "space" else None
 
 # %% ../../../nbs/text/splitters/02_simple.ipynb #95d39cba
-def _split_characters(texts: pa.Array) -> Part:
+def _split_characters(texts: pa.Array) -> TokenBatch:
     stripped = pc.utf8_trim_whitespace(texts)
     data, _ = bytes_and_bounds(stripped)
     starts = np.flatnonzero(data >> 6 != 0b10)  # Bytes that don't continue a character
-    ids, tokens = intern(strings_between(data, np.append(starts, len(data))))
-    return Part(ids, pc.utf8_length(stripped).to_numpy(), tokens)
+    characters = strings_between(data, np.append(starts, len(data)))
+    return batch_from_strings(characters, pc.utf8_length(stripped).to_numpy())
 
 
 class CharacterSplitter(Splitter):
@@ -92,7 +84,7 @@ class CharacterSplitter(Splitter):
         return list(text.strip())
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        return _in_blocks(_split_characters, texts, n_workers)
+        return in_blocks(_split_characters, as_strings(texts), n_workers)
 
     @classmethod
     def adapt(cls, tok: Any, options: Options) -> Splitter | None:
