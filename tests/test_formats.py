@@ -65,7 +65,7 @@ def test_a_saved_folder_predicts_what_its_learner_did(kind):
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_load_pretrained_opens_a_saved_folder(kind):
     "The folder knows neither the limit on length nor the prefix, so only short texts can agree."
-    learn = load_pretrained(SAMPLES / kind)
+    learn = load_pretrained(SAMPLES / kind, task="Causal" if kind == "causal" else None)
     if kind == "seq2seq":
         learn.task.prefix = "state : "
     assert predictions(kind, learn)[:2] == roughly(EXPECTED[kind]["predictions"][:2])

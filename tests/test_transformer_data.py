@@ -13,8 +13,8 @@ import torch
 from transformer_cases import TASKS, make_dls, make_table, make_tokenizer, rows_of
 
 from nlpdl import TokenCorpus, Tokenize
-from nlpdl.pretrained.entities.conll import read_conll
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
+from nlpdl.pretrained.entities.conll import read_conll
 from nlpdl.pretrained.entities.schemes import find_spans
 
 TABLE = make_table()

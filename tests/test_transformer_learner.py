@@ -22,9 +22,8 @@ from fastai.torch_core import set_seed
 from training_cases import LOOPBACK
 from transformer_cases import TASKS, make_dls, make_learner, make_model, make_table, make_tokenizer
 
-from nlpdl import Checkpoint, Throughput
+from nlpdl import Bleu, Checkpoint, Throughput
 from nlpdl.pretrained.learner import transformer_learner
-from nlpdl import Bleu
 
 TABLE = make_table()
 QUIET = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}

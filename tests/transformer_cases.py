@@ -1,5 +1,7 @@
 """Small tokenizers, two-layer models and tables for the tests of pretrained transformers."""
 
+import multiprocessing
+import os
 from functools import cache
 
 import numpy as np
@@ -15,6 +17,7 @@ from tokenizers import (
     processors,
     trainers,
 )
+from training_cases import LOOPBACK
 
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
 from nlpdl.pretrained.learner import transformer_learner
@@ -147,6 +150,33 @@ def make_dls(task, family=None, data=None, **keywords):
     data = make_table() if data is None else data
     own = {"tok": make_tokenizer(family or usual), "valid": data, "bs": 5, "seed": 0}
     return getattr(TransformerDataLoaders, factory)(data, **arguments | own | keywords)
+
+
+def quiet_learner(dls, model, **options):
+    learn = transformer_learner(dls, model, **options)
+    learn.logger = lambda values: None
+    return learn.remove_cb(learn.progress)
+
+
+def _as_rank(work, folder, rank):
+    import fastai.distributed  # noqa: F401 (it adds `distrib_ctx`)
+
+    os.environ.update(LOOPBACK, RANK=str(rank), WORLD_SIZE="2", HF_HOME=str(folder))
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    torch.save(work(), folder / f"rank{rank}.pth")
+
+
+def in_two_ranks(work, folder):
+    "What `work()` gives in each of two processes of one group. Forking spares them the imports."
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=_as_rank, args=(work, folder, rank)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(120)
+        process.kill()
+    assert [process.exitcode for process in ranks] == [0, 0]
+    return [torch.load(folder / f"rank{rank}.pth", weights_only=False) for rank in range(2)]
 
 
 def make_learner(task, family=None, model=None, metrics=(), **keywords):

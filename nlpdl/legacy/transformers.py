@@ -101,5 +101,5 @@ class TransformerLearner(learner.TransformerLearner):
         state["model"].groups = old_model.groups
         state["cbs"] = state["cbs"].filter(lambda callback: not isinstance(callback, ScoreTargets))
         state.pop("score_targets", None)
-        self.__class__ = learner.TransformerLearner  # type: ignore[assignment]
+        self.__class__ = learner.TransformerLearner
         self.__setstate__(state)

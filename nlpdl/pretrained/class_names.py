@@ -48,7 +48,7 @@ def _keep_outputs(model: Model, kept: Sequence[int], n_outputs: int) -> None:
 # %% ../../nbs/pretrained/05_class_names.ipynb #edf94a1f
 def classes_in(config: "PretrainedConfig") -> list[ClassName]:
     "The class of each output. It is the output's number where transformers only made up a name."
-    names = [str((config.id2label or {})[id]) for id in range(config.num_labels)]  # type: ignore[index]
+    names = [str(name) for _, name in sorted((config.id2label or {}).items())]
     return [id if name in (f"LABEL_{id}", str(id)) else name for id, name in enumerate(names)]
 
 

@@ -8,7 +8,7 @@ __all__ = ['save_folder', 'open_task']
 # %% ../../nbs/pretrained/18_folders.ipynb #da9c8baa
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from pathlib import Path
 
@@ -39,15 +39,16 @@ def save_folder(learn: Learner, folder: str | os.PathLike, merge: bool) -> None:
 
 # %% ../../nbs/pretrained/18_folders.ipynb #c1d4cbd1
 def _task_classes(base: type[Task] = Task) -> Iterator[type[Task]]:
+    "All tasks that are defined, each before the task that it specializes."
     for kind in base.__subclasses__():
-        yield kind
         yield from _task_classes(kind)
+        yield kind
 
 
 def _task_class(name: str) -> type[Task]:
     kinds = {kind.__name__: kind for kind in _task_classes()}
     if name not in kinds:
-        raise ValueError(f"the model was saved for the task {name!r}; define or import that class")
+        raise ValueError(f"there is no task {name!r}; define or import that class first")
     return kinds[name]
 
 
@@ -68,22 +69,24 @@ def _saved_task(name: str, file: str) -> Task:
     return task
 
 
-def _task_of_head(name: str) -> Task:
+def _task_of_head(name: str, kinds: Iterable[type[Task]]) -> Task:
     config, tokenizer = import_transformers().AutoConfig.from_pretrained(name), ModelTokenizer(name)
-    for kind in _task_classes():
+    for kind in kinds:
         if "for_model" in vars(kind) and (task := kind.for_model(config, tokenizer)):
             task.tokenizer = tokenizer
             tokenizer.max_len = min(tokenizer.max_len, USUAL_TOKENS)
             task.choose_rule(None)
             return task
     raise ValueError(
-        f"{name} holds a {', '.join(config.architectures or ['model'])}, which has no head for any "
+        f"{name} holds a {', '.join(config.architectures or ['model'])}, which has no head for the "
         "task; train one with TransformerDataLoaders and transformer_learner"
     )
 
 
-def open_task(name: str) -> Task:
+def open_task(name: str, kind: str | None = None) -> Task:
     "The task of the model with this name or in this folder, with its tokenizer."
     find = import_transformers().utils.cached_file
     file = find(name, _FILE, _raise_exceptions_for_missing_entries=False)
-    return _saved_task(name, file) if file else _task_of_head(name)
+    if file:
+        return _saved_task(name, file)
+    return _task_of_head(name, _task_classes() if kind is None else [_task_class(kind)])

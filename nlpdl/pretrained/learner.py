@@ -50,7 +50,7 @@ class _PredictingLearner(SteppingLearner):
     ) -> list[Result]:
         "A result for each row of `data`, in its order, computed by this process alone."
         dl = self.dls.test_dl(data, rank=0, world_size=1, num_workers=0, drop_last=False)
-        model, results = get_model(self.model), {}
+        model, results = get_model(self.model), dict[int, Result]()
         with evaluating(model):
             for rows, batch in dl.row_batches(next(model.parameters()).device):
                 model.check_ids(batch.inputs)
@@ -198,8 +198,11 @@ def transformer_learner(
 def load_pretrained(
     folder: str
     | os.PathLike,  # From `save_pretrained`, or the name of a fine-tuned model on the hub
+    *,
+    task: str
+    | None = None,  # For a folder that names none, such as "Causal"; by default by its head
     device: torch.device | str | None = None,
 ) -> TransformerLearner:
     "A learner without data that predicts as the saved one did. It unpickles nothing."
-    dls = TransformerDataLoaders.without_data(open_task(os.fspath(folder)), device)
+    dls = TransformerDataLoaders.without_data(open_task(os.fspath(folder), task), device)
     return transformer_learner(dls, folder)

@@ -137,7 +137,7 @@ class TaskLoader(_ShownTaskLoader):
     def refresh(self) -> None:
         "Plan anew, after a change to the task's `max_len` or to its rule for long rows."
         for name in ("_cache", "_planned"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _costs(self, limit: int | None) -> np.ndarray:
         windows = self.windows(self.training)
@@ -221,7 +221,7 @@ class RowLoader(TaskLoader):
     def _costs(self, limit: int | None) -> np.ndarray:
         windows = self.windows(False)
         costs = np.bincount(windows.rows, self.task.costs(self.dataset, windows)).astype(np.int64)
-        return costs.clip(max=limit)
+        return np.minimum(costs, limit) if limit else costs
 
     def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
         return BudgetLoader.plan(self, rng, order)

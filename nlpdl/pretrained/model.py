@@ -80,7 +80,8 @@ def _fit_windows(dls: DataLoaders, model: Model) -> None:
 def _sample_inputs(dls: DataLoaders) -> Inputs:
     "The inputs of the shortest window for training."
     task, examples, windows = dls.train.task, dls.train_ds, dls.train.windows(training=True)
-    shortest = windows[np.where(windows.lengths > 0, windows.lengths, np.inf).argmin(keepdims=True)]
+    number = np.where(windows.lengths > 0, windows.lengths, np.inf).argmin()
+    shortest = windows[number : number + 1]
     inputs = task.inputs(examples, shortest)
     task.targets(examples, shortest, inputs, None)
     return to_device({name: torch.tensor(x) for name, x in inputs.items()}, dls.device)

@@ -104,7 +104,7 @@ class TaskNetwork(TaskData):
         options: dict[str, Any] = {"dtype": torch.float32}
         if self.n_outputs and self.classes is None:
             options |= {"num_labels": self.n_outputs, "ignore_mismatched_sizes": True}
-        model = open_model(auto, name, **options)
+        model: Any = open_model(auto, name, **options)
         if self.classes and model.config.num_labels != self.n_outputs:
             match_classes(model, self.classes)
         return model

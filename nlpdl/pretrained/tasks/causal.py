@@ -197,5 +197,4 @@ class Causal(DocumentTask):
 
     @classmethod
     def for_model(cls, config: "PretrainedConfig", tokenizer: ModelTokenizer) -> Self | None:
-        is_causal = was_saved_with_head(config, cls.head) and not tokenizer.own.chat_template
-        return cls("text", eos=None) if is_causal else None
+        return cls("text", eos=None) if was_saved_with_head(config, cls.head) else None

@@ -134,7 +134,7 @@ def _scores_of_numbers(true: np.ndarray, predicted: np.ndarray, names: Sequence)
     return pd.DataFrame(columns | {"support": len(true)}, list(names))
 
 # %% ../../../nbs/pretrained/tasks/01_labels.ipynb #d61f5320
-_PROBLEM_TYPES = {
+_PROBLEM_TYPES: dict[str, Any] = {
     "class": "single_label_classification",
     "multi": "multi_label_classification",
     "number": "regression",
@@ -207,11 +207,12 @@ class Labels(_LabelsData):
         if not was_saved_with_head(config, cls.head):
             return None
         kinds = {name: kind for kind, name in _PROBLEM_TYPES.items()}
-        kind = kinds.get(config.problem_type or "", "class" if config.num_labels > 1 else "number")
-        classes = None if kind == "number" else classes_in(config)
+        names = classes_in(config)
+        kind = kinds.get(config.problem_type, "class" if len(names) > 1 else "number")
+        classes = None if kind == "number" else names
         task = cls(["text"], ["label"])
         task.may_get_pairs = True
-        return task.use_scheme(LabelScheme(kind, classes, config.num_labels, is_dense=not classes))
+        return task.use_scheme(LabelScheme(kind, classes, len(names), is_dense=not classes))
 
 
 def _as_threshold(thresholds: float | list[float]) -> float | torch.Tensor:

@@ -78,7 +78,7 @@ class LanguageTask(TokenTask):
             unusable["unknown characters"] = rows = unspelled_rows(self.tokenizer, *targets)
             if self.unknown == "error" and rows.any():
                 words = shorten(
-                    repr(_unspelled_words(self.tokenizer, targets[1][rows.argmax()])), 80
+                    repr(_unspelled_words(self.tokenizer, targets[1][int(rows.argmax())])), 80
                 )
                 cause = f"the tokenizer has only its unknown token for characters of {words}"
                 advice = 'add them to its vocab, or pass unknown="skip" or "keep"'

@@ -31,7 +31,7 @@ def _draws(ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator | None
     "Two numbers from 0 to 1 for each token. The first decides its fate, the second its stand-in."
     draws = np.ones((*ids.shape, 2))
     for row, length in enumerate(lengths):
-        generator = rng or np.random.default_rng(zlib.crc32(ids[row, :length]))
+        generator = rng or np.random.default_rng(zlib.crc32(ids[row, :length].tobytes()))
         draws[row, :length] = generator.random((length, 2))
     return draws
 
