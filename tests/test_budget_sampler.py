@@ -201,9 +201,11 @@ def test_under_accelerate_a_state_is_exact_or_warned_of():
 
         sampler, loader = make(accelerator.prepare)
         sampler.load_state_dict(state)
-        with pytest.warns(UserWarning, match="discards the state of epoch 2"):
+        with pytest.raises(ValueError, match="discard the state of epoch 2"):
             next(iter(loader))
-        with pytest.warns(UserWarning, match="reads ahead"):
+        sampler, loader = make(accelerator.prepare)
+        next(iter(loader))
+        with pytest.raises(ValueError, match="reads ahead"):
             sampler.state_dict()
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,6 +1,7 @@
 """`Numericalize`, and corpora as fastai datasets."""
 
 import pickle
+import random
 import shutil
 
 import fastai.text.all as stock
@@ -344,3 +345,38 @@ def test_a_batch_without_any_target_leaves_the_training_loss_a_number():
 
 def test_ids_may_be_an_arrow_array():
     assert items_of(as_dataset(pa.array([[3, 4], [5]]), [0, 1])) == [([3, 4], 0), ([5], 1)]
+
+
+def rarely_shout(text):
+    return text.upper() if random.random() < 1e-9 else text
+
+
+def shuffle_in_place(tokens, rng=random.Random(0)):  # noqa: B008
+    rng.shuffle(tokens)
+    return tokens
+
+
+class DropInTraining(stock.Transform):
+    split_idx = 0
+
+    def encodes(self, ids):
+        return ids[torch.rand(len(ids)) < 0.9]
+
+
+@pytest.mark.parametrize(
+    ("place", "transform"), [(0, rarely_shout), (1, shuffle_in_place), (2, DropInTraining())]
+)
+def test_a_random_transform_in_a_pipeline_is_refused(place, transform):
+    pipeline = [Tokenize(), Numericalize(min_freq=1)]
+    pipeline.insert(place, transform)
+    with pytest.raises(ValueError, match="is random.*after_item="):
+        stock.Datasets(["a fine old film"] * 9, [pipeline]).dataloaders(dl_type=TokenBudgetLoader)
+
+
+def test_a_transform_that_changes_its_input_is_not_taken_for_a_random_one():
+    def add_mark(tokens):
+        tokens.append("!")
+        return tokens
+
+    dataset = stock.Datasets(["a film"] * 3, [[Tokenize(), add_mark, Numericalize(min_freq=1)]])
+    assert as_corpus(dataset).decode(2) == "xxbos a film !"

@@ -67,8 +67,9 @@ def test_a_classifier_gets_no_end_token_and_asks_what_to_pad_with():
 
 def test_corpora_need_their_end_tokens_and_new_texts_get_them():
     bare, ended = (TokenCorpus.from_texts(FRAME, tokenizer("gpt2"), eos=e) for e in (False, True))
-    with pytest.warns(UserWarning, match="eos=True"):
+    with pytest.raises(ValueError, match="eos=True"):
         TextDataLoaders.from_corpus(bare, bare)
+    assert len(TextDataLoaders.from_corpus(bare, bare, eos=False).train_ds) == len(bare)
     new = TextDataLoaders.from_corpus(ended, ended).test_dl(["the fox"])
     assert items_of(new.dataset) == [([0, 2, 5],)] and new.items[0].tolist() == [0, 2]
 

@@ -1,15 +1,16 @@
 """What nlpdl's callback does inside a `Learner`, in one process."""
 
 import pickle
-import warnings
+import weakref
 
+import psutil
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.callback.training import ShortEpochCallback
 from fastai.data.core import DataLoaders, TfmdDL
-from fastai.learner import Learner, load_learner
+from fastai.learner import Learner, Metric, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.text.data import Pad_Chunk
@@ -31,8 +32,17 @@ from training_cases import (
     make_loader,
 )
 
-from nlpdl import DialogLoader, PackedLoader, TokenAccuracy, TokenBudgetLoader, TokenCorpus
+from nlpdl import (
+    DialogLoader,
+    LanguageModelLoader,
+    PackedLoader,
+    TokenAccuracy,
+    TokenBudgetLoader,
+    TokenCorpus,
+)
+from nlpdl.loaders.adapter import memory
 from nlpdl.loaders.adapter.callback import NlpdlCallback
+from nlpdl.loaders.adapter.merging import check_mergeable
 
 
 class Seen(Callback):
@@ -62,21 +72,19 @@ def test_start_epoch_and_later_fits_get_their_epochs(kind):
     assert fit(learn, 1).batches == epochs[2]
 
 
-def test_validation_data_with_other_ids_or_classes_gets_a_warning():
+def test_validation_data_with_other_ids_or_classes_is_refused():
     def loader(vocab, labels):
         return TokenBudgetLoader(TokenCorpus.from_ids([[2], [3]], vocab), labels, bs=2)
 
     train = loader(VOCAB, ["neg", "pos"])
     learn = Learner(DataLoaders(train, train), nn.EmbeddingBag(len(VOCAB), 2))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "this loader numbers")
-        learn.validate(dl=loader(VOCAB, ["neg", "neg"]))
+    learn.validate(dl=loader(VOCAB, ["neg", "neg"]))
     for other in loader(VOCAB, ["pos", "pos"]), loader(VOCAB[::-1], ["neg", "pos"]):
-        with pytest.warns(UserWarning, match="otherwise than the training loader"):
+        with pytest.raises(ValueError, match="otherwise than the training loader"):
             learn.validate(dl=other)
 
     learn = make_learner("dialog")
-    with pytest.warns(UserWarning, match="otherwise than the training loader"):
+    with pytest.raises(ValueError, match="otherwise than the training loader"):
         learn.validate(dl=DialogLoader(learn.dls.valid_ds, list(learn.dls.vocab)[::-1]))
 
 
@@ -250,10 +258,11 @@ def test_fastais_classifier_masks_the_loaders_padding_also_after_an_export(tmp_p
 
 def test_an_id_that_texts_hold_does_not_pad_in_silence():
     corpus = TokenCorpus.from_ids([[0, 1, 2], [2]], ["!", '"', "good"])
-    with pytest.warns(UserWarning, match="a text holds the id 1"):
-        TokenBudgetLoader(corpus, bs=2, before_batch=Pad_Chunk()).one_batch()
-    with pytest.warns(UserWarning, match="a text holds the id 1"):
-        TokenBudgetLoader([[0, 1, 2], [2]], bs=2).one_batch()
+    with pytest.raises(ValueError, match="texts hold the id 1.*pad_idx="):
+        TokenBudgetLoader(corpus, bs=2, before_batch=Pad_Chunk())
+    with pytest.raises(ValueError, match="texts hold the id 1.*pad_idx="):
+        TokenBudgetLoader([[0, 1, 2], [2]], bs=2)
+    assert TokenBudgetLoader([[0, 1], [2]], bs=2, pad_idx=1).one_batch()[0].shape == (2, 2)
     targets = TokenBudgetLoader(make_corpus(2), corpus, bs=2).one_batch()[1]
     assert sorted(targets.tolist()) == [[0, 1, 2], [2, -100, -100]]
 
@@ -285,3 +294,61 @@ def test_a_repr_gives_the_size_and_the_settings():
         "shuffle=True, drop_last=False, bs=2, seq_len=20, pad_idx=1>"
     )
     assert repr(make_loader("sampler")).startswith("<TokenBudgetSampler of 37 items in ")
+
+
+def scoring_learner(kind, n_outputs):
+    docs = [[2] * length for length in range(1, 65)]
+    if kind == "stream":
+        loader = LanguageModelLoader(docs, bs=4, seq_len=8)
+    else:
+        loader = TokenBudgetLoader(docs, TokenCorpus.from_ids(docs), bs=4)
+    return Learner(DataLoaders(loader, loader), nn.Embedding(3, n_outputs), CrossEntropyLossFlat())
+
+
+@pytest.mark.parametrize("kind", ["stream", "texts"])
+def test_predictions_are_refused_at_the_first_batch_if_two_copies_do_not_fit(kind, monkeypatch):
+    learn = scoring_learner(kind, 2100)
+    size = learn.get_preds()[0].nbytes
+    monkeypatch.setattr(memory, "available_bytes", lambda: 2.01 * size)
+    assert learn.get_preds()[0].nbytes == size
+    monkeypatch.setattr(memory, "available_bytes", lambda: 1.99 * size)
+    with pytest.raises(MemoryError, match="validate"):
+        learn.get_preds()
+    assert learn.iter == 0
+    assert learn.validate()[0] > 0 and learn.get_preds(with_preds=False)[0] is None
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's limits")
+def test_a_limit_on_the_process_counts_as_the_end_of_memory():
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**27, before[1]))
+    try:
+        assert 2**26 < memory.available_bytes() < 2**28
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)
+
+
+def test_get_preds_keeps_no_copy_from_before_the_activation():
+    joined, gatherers = [], []
+
+    class Watch(Callback):
+        order = 1
+
+        def after_validate(self):
+            gatherers.extend(cb for cb in self.cbs if isinstance(cb, GatherPredsCallback))
+            joined.append(weakref.ref(gatherers[0].preds))
+
+    scoring_learner("texts", 3).get_preds(cbs=Watch())
+    assert joined[0]() is None
+
+
+def test_a_metric_that_ranks_cannot_merge_is_refused():
+    class Hits(Metric):
+        def reset(self):
+            self.hits = 0
+
+    with pytest.raises(TypeError, match="hits would cover only one rank.*sums"):
+        check_mergeable([TokenAccuracy(), Hits()])
+    Hits.sums = ("hits",)
+    check_mergeable([TokenAccuracy(), Hits()])

@@ -19,7 +19,7 @@ from fastai.torch_core import TensorCategory, TensorMultiCategory
 from ..corpus.core import TokenCorpus
 from .fields import TokenLabels
 from .numericalize import Numericalize
-from .pipelines import apply_to_all, entries, recall, remember
+from .pipelines import column_of, entries, remember
 from ..plans.batches import IGNORED
 from ..text.vocab import Vocab
 
@@ -85,8 +85,7 @@ def _with_columns(earlier: list[Column], lists: TfmdLists) -> list[Column]:
     "`earlier`, and then the columns of `lists`."
     if not len(lists):  # Not remembered, so that it stays out of an exported learner
         return [*earlier, TokenCorpus.from_ids([])]
-    column, remaining = recall(lists)
-    column = apply_to_all(remaining, column, lists.tfms.split_idx)
+    column = column_of(lists)
     if isinstance(column, list) and is_pair(column[0]):
         remember(lists, lists.tfms.fs, column)
         for part in zip(*column, strict=True):

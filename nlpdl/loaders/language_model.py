@@ -6,7 +6,6 @@
 __all__ = ['LanguageModelType', 'LanguageModelLoader']
 
 # %% ../../nbs/loaders/10_language_model.ipynb #2a5b42ee
-import warnings
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cached_property
@@ -130,11 +129,11 @@ class LanguageModelLoader(Loader):
         super().__init__(dataset, bs, shuffle, **kwargs)
         _check_settings(self)
         corpus = self._corpus  # Refuses a dataset that holds no texts
-        if kwargs.get("do_setup", True):  # Not so in `new`, which must take a short prompt
+        if kwargs.get("do_setup", True):  # False in `new`, which must accept a short prompt
             _row_length(corpus, self.bs, self.world_size)
             if seq_len is not None and self.bptt not in (_DEFAULT_BPTT, seq_len):
                 advice = "pass seq_len=None for windows of varying length"
-                warnings.warn(f"seq_len={seq_len} overrides bptt={bptt}; {advice}", stacklevel=2)
+                raise ValueError(f"seq_len={seq_len} contradicts bptt={bptt}; {advice}")
 
     @cached_property
     def _corpus(self) -> TokenCorpus:
@@ -160,7 +159,7 @@ class LanguageModelLoader(Loader):
             int(self.bptt),
             max_len=int(self.max_len),
             p_bptt=self.p_bptt,
-            longest_first=self.epoch == 0,  # So that memory runs out at once or never
+            longest_first=self.epoch == 0,  # A lack of memory then shows at the first step.
             rng=rng,
         )
 
@@ -221,7 +220,9 @@ class LanguageModelLoader(Loader):
             if kwargs["bs"] == self.bs and not loader.training:
                 n_targets = (loader._corpus.n_tokens - 1) // loader.world_size
                 loader.bs = max(min(self.bs, n_targets), 1)
-            _row_length(loader._corpus, loader.bs, loader.world_size)  # Or it fails an epoch later
+            _row_length(
+                loader._corpus, loader.bs, loader.world_size
+            )  # Fail before the first epoch.
         return loader
 
     def table(

@@ -6,7 +6,6 @@
 __all__ = ['TokenBudgetLoader']
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #35dbb660
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +20,7 @@ from fasttransform import Pipeline, retain_type
 
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
+from ..corpus.views import runs_of
 from .arrays import Column, as_columns
 from .base import as_tensor
 from .budget import BudgetLoader
@@ -69,16 +69,16 @@ def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
     return IGNORED
 
 
-def _warn_if_ambiguous(ids: np.ndarray, field: Field, corpus: TokenCorpus) -> None:
+def _check_unused(corpus: TokenCorpus, pad: int | None, keyword: str) -> None:
     special = corpus.special_ids
-    is_shared = corpus.vocab is None or special.pad in (special.bos, special.eos, special.unk)
-    in_doubt = field.layout == "chunks" or (is_shared and field.pad == pad_idx_of(corpus))
-    if in_doubt and np.count_nonzero(ids == field.pad):
-        setting = "pad_idx" if field.name == "text" else "target_pad_idx"
-        warnings.warn(
-            f"a {field.name} holds the id {field.pad}, which also pads the batches, so a model may "
-            f"take it for padding; pass {setting}= with an id that no {field.name} holds",
-            stacklevel=2,
+    if pad in (None, IGNORED):
+        return
+    if pad == special.pad and pad not in (special.bos, special.eos, special.unk):
+        return
+    if any(pad in ids for ids, _ in runs_of(corpus, progress=False)):
+        raise ValueError(
+            f"the texts hold the id {pad}, so a model could take it for padding; pass {keyword}= "
+            f"with an id that no text holds, or {keyword}={pad} if the model masks by position"
         )
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #2c7f8247
@@ -136,6 +136,7 @@ class TokenBudgetLoader(BudgetLoader):
     ) -> None:
         dataset = as_dataset(dataset, targets)
         columns, n_inputs = as_columns(dataset), getattr(dataset, "n_inp", 1)
+        chooses_pad, chooses_target_pad = pad_idx is None, target_pad_idx is None
         for transform in Pipeline(kwargs.get("before_batch")).fs:
             if isinstance(transform, Pad_Chunk):
                 if padding == "left":
@@ -162,6 +163,10 @@ class TokenBudgetLoader(BudgetLoader):
         self.target_pad_idx = target_pad_idx
         kwargs |= {"max_tokens": max_tokens, "bs": bs, "bsz_mult": bsz_mult, "shapes": shapes}
         super().__init__(dataset, too_long=too_long, shuffle=shuffle, **kwargs)
+        for field, column in zip(self.fields, columns, strict=True):
+            is_input = field.name == "text"
+            if isinstance(column, TokenCorpus) and chooses_pad and (is_input or chooses_target_pad):
+                _check_unused(column, field.pad, "pad_idx" if is_input else "target_pad_idx")
 
     @cached_property
     def _columns(self) -> list[Column]:
@@ -216,8 +221,6 @@ class TokenBudgetLoader(BudgetLoader):
         items = plan[index]
         lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
         values = corpus.gather(items, 0, lengths, name)
-        if name is None:
-            _warn_if_ambiguous(values, field, corpus)
         batch = field.lay_out(values, lengths, plan.shapes[index] if self.shapes else None)
         if self.shapes and field.name == "target":
             batch[len(items) :] = IGNORED

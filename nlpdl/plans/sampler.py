@@ -7,7 +7,6 @@ __all__ = ['TokenBudgetSampler']
 
 # %% ../../nbs/plans/08_sampler.ipynb #67d914f2
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -23,9 +22,9 @@ def _accelerate_is_running() -> bool:
     return state is not None and state.is_initialized()
 
 
-def _warn_of_prepare(problem: str) -> None:
+def _cannot_resume(problem: str) -> ValueError:
     advice = "to resume exactly, leave the DataLoader out of accelerator.prepare"
-    warnings.warn(f"{problem}; {advice}, since the sampler splits itself", stacklevel=3)
+    return ValueError(f"{problem}; {advice}, since the sampler splits itself")
 
 # %% ../../nbs/plans/08_sampler.ipynb #a05e2b19
 class TokenBudgetSampler:
@@ -96,13 +95,15 @@ class TokenBudgetSampler:
     def set_epoch(self, epoch: int) -> None:
         "Make the next pass that of `epoch`. A pending resume within that epoch is kept."
         if self._prepared and self._loaded and epoch != self._cursor.epoch:
-            _warn_of_prepare(f"set_epoch({epoch}) discards the state of epoch {self._cursor.epoch}")
+            raise _cannot_resume(
+                f"set_epoch({epoch}) would discard the state of epoch {self._cursor.epoch}"
+            )
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         "The seed, the epoch and how many batches were handed out, as plain JSON data."
         if self._prepared and self._cursor.position > self._cursor.start:
-            _warn_of_prepare("accelerate reads ahead, so this state skips batches")
+            raise _cannot_resume("accelerate reads ahead, so this state would skip batches")
         return self._cursor.state_dict(self._settings)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

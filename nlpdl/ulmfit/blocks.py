@@ -26,7 +26,7 @@ from ..io.files import list_files, read_text
 from ..io.readers import read_files
 from ..loaders.language_model import LanguageModelLoader, LanguageModelType
 from ..loaders.numericalize import Numericalize, Texts, vocab_with_roles
-from ..loaders.pipelines import apply_to_all, entries, texts_of
+from ..loaders.pipelines import apply_to_all, entries, recall, texts_of
 from ..loaders.token_budget import TokenBudgetLoader
 from ..text.tokenize import Tokenize, as_tokenize
 from .inputs import JoinFields, ReadFile
@@ -50,52 +50,49 @@ def _is_item_transform(tok: Any) -> bool:
         tok is None or is_function or (isinstance(tok, Transform) and not isinstance(tok, Tokenize))
     )
 
-# %% ../../nbs/ulmfit/03_blocks.ipynb #f3625d80
+# %% ../../nbs/ulmfit/03_blocks.ipynb #92a82007
 @dataclass
 class _Folder:
+    "A folder whose files are a block's items, or count towards its vocab."
+
     path: Path
     extensions: Sequence[str]
     folders: Sequence[str] | None
+    reader: ReadFile
+    count_all: bool  # Whether the vocab counts all files, and not only the training items
     store: dict[str, Any]  # `path` and `cache_key` for the builder, or nothing
 
-    def files(self) -> list[str]:
+    def _files(self) -> list[str]:
         names = list_files(self.path, self.extensions, folders=self.folders)
         return [name.removeprefix(os.curdir + os.sep) for name in names]  # As `Path` spells them
 
-# %% ../../nbs/ulmfit/03_blocks.ipynb #a16aa51b
-@dataclass
-class _BlockTexts:
-    "Finds a block's texts for `Numericalize`, and says which of them its vocab counts."
-
-    reader: ReadFile
-    count_all: bool
-    n_workers: int | None
-    folder: _Folder | None = None
-
-    def __call__(self, lists: TfmdLists, train_rows: np.ndarray | None) -> Texts:
-        *before, _ = lists.tfms.fs
-        is_next = bool(before) and before[-1] is self.reader
-        inputs = list(entries(apply_to_all(before[:-1] if is_next else before, lists.items)))
-        items, encoding, folder = np.arange(len(inputs)), self.reader.encoding, self.folder
-        counted = items if self.count_all or train_rows is None else train_rows
-        counts_files = self.count_all and train_rows is not None
-        options = {"n_workers": self.n_workers}
-        if not folder or not all(isinstance(item, Path) for item in inputs):
+    def texts(
+        self,
+        lists: TfmdLists,  # With a pipeline that ends in `Tokenize`
+        counted: np.ndarray | None,  # The items that the vocab counts; None if there is a vocab
+    ) -> Texts:
+        "The texts to tokenize: those of the items, and the other files if they are needed."
+        column, (*before, _) = recall(lists)
+        before = before[:-1] if before[-1:] == [self.reader] else before
+        inputs, encoding = list(entries(apply_to_all(before, column))), self.reader.encoding
+        counts_files = self.count_all and counted is not None
+        counted = np.arange(0) if counted is None else counted
+        if not all(isinstance(item, Path) for item in inputs):  # As when a getter reads the files
             texts = texts_of(inputs, encoding)
-            if folder and counts_files:  # As when a getter reads the files
-                texts += read_files(folder.files(), encoding)
+            if counts_files:
+                texts += read_files(self._files(), encoding)
                 counted = np.arange(len(inputs), len(texts))
-            return Texts(texts, items, counted, options)
+            return Texts(texts, np.arange(len(inputs)), counted)
 
         # The folder's files come first, if they are needed, and then any other items.
-        names = folder.files() if folder.store or counts_files else []
+        names = self._files() if self.store or counts_files else []
         positions = {name: row for row, name in enumerate(names)}
         items = np.array([positions.setdefault(str(item), len(positions)) for item in inputs])
-        counted = np.arange(len(names)) if self.count_all else items[counted]
-        if folder.store:
-            return Texts(read_files(positions, encoding), items, counted, options | folder.store)
+        counted = np.arange(len(names)) if counts_files else items[counted]
+        if self.store:
+            return Texts(read_files(positions, encoding), items, counted, self.store)
         # Only a store needs to know each file's size and times, which are slow to ask for.
-        return Texts((read_text(name, encoding) for name in positions), items, counted, options)
+        return Texts((read_text(name, encoding) for name in positions), items, counted)
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #e86d49c2
 def choose_loader(
@@ -119,7 +116,7 @@ def choose_loader(
         budget = {} if max_tokens is None else {"max_tokens": max_tokens, "bs": None}
         if pad_idx is None:
             return TokenBudgetLoader, {"padding": "chunks", "seq_len": seq_len, **budget}
-        # To the loader this means the same. `DataBlock.summary` and fastai's loaders run it.
+        # To the loader this is padding="chunks". `DataBlock.summary` and fastai's loaders run it.
         return TokenBudgetLoader, {"before_batch": Pad_Chunk(pad_idx, seq_len=seq_len), **budget}
     if max_tokens is not None:
         raise ValueError("max_tokens= is not for language models, whose batches hold bs windows")
@@ -133,7 +130,7 @@ def choose_loader(
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #32aa54c9
 def _pad_idx(numericalize: Numericalize, tokenize: Tokenize | None) -> int | None:
-    "The padding id, which the start of a vocab tells before the rest is built."
+    "The padding id. The special tokens come first, so it is known before the vocab is built."
     own, special = tokenize.vocab if tokenize else None, numericalize.special_toks
     if own and numericalize.vocab in (None, own):
         return own.pad_idx
@@ -159,10 +156,10 @@ class TextBlock(TransformBlock):
         min_freq: int = 3,  # Rarer tokens are unknown
         max_vocab: int = 60000,  # Most tokens in the vocab
         special_toks: Sequence[str] | None = None,  # First in the vocab; fastai's by default
-        vocab_from: str = "train",  # Or "all"; only behind a `Tokenize`
+        vocab_from: str = "train",  # Or "all", to count the validation texts too
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
-        max_tokens: int | None = None,  # Most cells in a classifier's batch, padding included
+        max_tokens: int | None = None,  # Most tokens in a classifier's batch, padding included
         eos: bool = True,  # For a language model, end texts that the tokenizer doesn't mark
         encoding: str = "utf-8-sig",  # Of items that are paths
         n_workers: int | None = None,  # For tokenizing; by default the usable cores
@@ -170,10 +167,10 @@ class TextBlock(TransformBlock):
         if vocab_from not in ("train", "all"):
             raise ValueError(f'vocab_from={vocab_from!r} must be "train" or "all"')
         numericalize = Numericalize(vocab, min_freq, max_vocab, special_toks)
-        self._texts = _BlockTexts(ReadFile(encoding), vocab_from == "all", n_workers)
-        numericalize._item_texts, numericalize._marks_ends = self._texts, is_lm and eos
+        numericalize.train_setup = False if vocab_from == "all" else None
+        numericalize._n_workers, numericalize._marks_ends = n_workers, is_lm and eos
         tokenize = None if _is_item_transform(tok_tfm) else as_tokenize(tok_tfm)
-        transforms = [self._texts.reader, tokenize] if tokenize else [tok_tfm]
+        transforms = [ReadFile(encoding), tokenize] if tokenize else [tok_tfm]
         transforms += [numericalize, reverse_text] if backwards else [numericalize]
         dl_type, dls_kwargs = choose_loader(
             is_lm, seq_len, backwards, lm_type, bptt, max_tokens, _pad_idx(numericalize, tokenize)
@@ -237,6 +234,7 @@ class TextBlock(TransformBlock):
         store = (
             {"path": output_dir, "cache_key": cache_key} if output_dir and skip_if_exists else {}
         )
-        folders = list(L(folders)) or None
-        block._texts.folder = _Folder(Path(path), list(L(extensions or ".txt")), folders, store)
+        reader, _, numericalize, *_ = block.type_tfms
+        files = Path(path), list(L(extensions or ".txt")), list(L(folders)) or None
+        numericalize._folder_texts = _Folder(*files, reader, vocab_from == "all", store).texts
         return block

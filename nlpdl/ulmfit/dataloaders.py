@@ -60,7 +60,10 @@ def _from_blocks(
     batch_tfms = [*L(kwargs.pop("batch_tfms", None)), *L(kwargs.pop("after_batch", None))]
     block = DataBlock(blocks, item_tfms=item_tfms, batch_tfms=batch_tfms)
     pipelines = zip(getters, block.type_tfms, strict=True)
-    lists = [BulkLists(items, [*L(getter), *tfms], splits=splits) for getter, tfms in pipelines]
+    lists = []
+    for getter, transforms in pipelines:
+        lists.append(BulkLists(items, [*L(getter), *transforms], splits=splits, do_setup=False))
+        lists[-1].setup()
     kwargs |= {"after_item": block.item_tfms, "after_batch": block.batch_tfms}
     datasets = Datasets(tls=lists, n_inp=1, dl_type=block.dl_type)
     return datasets.dataloaders(**_loader_keywords(block.dls_kwargs, kwargs))
@@ -96,7 +99,7 @@ def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: 
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #eb1d0bca
 class _Splits(FilteredBase):
-    "Datasets that are apart already, for fastai's way of making a loader for each."
+    "A training and a validation set, with fastai's `dataloaders` method."
 
     def __init__(self, splits: Sequence[Datasets], dl_type: type) -> None:
         super().__init__(dl_type=dl_type)
@@ -110,12 +113,14 @@ def _opened(data: Any) -> Any:
     return TokenCorpus.open(data) if isinstance(data, str | os.PathLike) else data
 
 
-def _warn_if_unmarked(texts: TokenCorpus) -> None:
-    "Adding end tokens here would copy a corpus of any size."
+def _check_marked(texts: TokenCorpus) -> None:
+    "Refuse documents that would run into each other. Adding end tokens here would copy them all."
     end = texts.tokenizer and len(texts) and missing_end(texts.tokenizer)
     if end and texts[0][-1:].tolist() != [texts.special_ids.eos]:
-        message = "nothing marks where one document ends and the next starts"
-        warnings.warn(f"{message}; build the corpus with eos=True", stacklevel=3)
+        raise ValueError(
+            "nothing marks where one document ends and the next starts; build the corpus with "
+            "eos=True, or pass eos=False to join the documents as they are"
+        )
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #c2bcef66
 class TextDataLoaders(DataLoaders):
@@ -245,7 +250,8 @@ class TextDataLoaders(DataLoaders):
         backwards: bool = False,  # Reverse each document, in a copy in memory
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
-        max_tokens: int | None = None,  # Most cells in a batch of whole texts, padding included
+        max_tokens: int | None = None,  # Most tokens in a batch of whole texts, padding included
+        eos: bool = True,  # For a language model, refuse texts whose ends nothing marks
         **kwargs: Any,
     ) -> DataLoaders:
         "Loaders for texts that are tokenized already."
@@ -255,8 +261,8 @@ class TextDataLoaders(DataLoaders):
         targets = _opened(train_targets), _opened(valid_targets)
         splits = as_splits(_opened(train), _opened(valid), *targets, tok_tfm)
         texts = as_corpus(splits[0])
-        if is_lm:
-            _warn_if_unmarked(texts)
+        if is_lm and eos:
+            _check_marked(texts)
         dl_type, keywords = choose_loader(
             is_lm, seq_len, backwards, lm_type, bptt, max_tokens, texts.special_ids.pad
         )

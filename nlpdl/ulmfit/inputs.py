@@ -16,7 +16,7 @@ from fasttransform import Transform
 
 from ..io.columns import find_column
 from ..io.files import read_text
-from ..loaders.pipelines import entries, texts_of
+from ..loaders.pipelines import column_of, entries, remember, serves_all_splits, texts_of
 from ..text.rules import FLD
 
 # %% ../../nbs/ulmfit/02_inputs.ipynb #5efcb2ab
@@ -45,10 +45,12 @@ class JoinFields(Transform):
         self.labels: list | None = None
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        "Note the columns' names, since new data may have them at other positions."
+        "Note the columns' names, since new data may have them elsewhere, and join all rows."
         frame = getattr(items, "items", None)
         if isinstance(frame, pd.DataFrame):
             self.labels = [find_column(frame.columns, column) for column in self.text_cols]
+            if serves_all_splits(items):
+                remember(items, [*items.tfms.fs, self], self._encode_all(column_of(items)))
 
     def encodes(self, row: pd.Series) -> Any:
         return self._encode_all(row.to_frame().T).iloc[0]
@@ -58,7 +60,7 @@ class JoinFields(Transform):
             return [self(entry) for entry in entries(frame)]
         labels, mark_fields = self.labels or self.text_cols, self.mark_fields
         if not set(labels) <= set(frame.columns) and self.field in frame.columns:
-            labels, mark_fields = [self.field], False  # Already joined, as fastai wants new data
+            labels, mark_fields = [self.field], False  # New data in fastai's form, joined already
         labels = [x if x in frame.columns else find_column(frame.columns, x) for x in labels]
         for label in labels:
             if (absent := frame[label].isna()).any():
@@ -67,15 +69,21 @@ class JoinFields(Transform):
         texts = pd.Series([_join(cells, mark_fields) for cells in rows], frame.index, object)
         return frame.assign(**{self.field: texts})
 
-# %% ../../nbs/ulmfit/02_inputs.ipynb #cbe98073
+# %% ../../nbs/ulmfit/02_inputs.ipynb #6f3aaadf
 class ReadFile(Transform):
     "Turn a path into the file's text."
 
     input_types = (Path,)
-    train_setup = False
 
     def __init__(self, encoding: str = "utf-8-sig") -> None:
         self.encoding = encoding
+
+    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+        "Keep the items' texts for the next transform. Files are read later, as they are tokenized."
+        if serves_all_splits(items):
+            inputs = list(entries(column_of(items)))
+            if not any(isinstance(entry, Path) for entry in inputs):
+                remember(items, [*items.tfms.fs, self], inputs)
 
     def encodes(self, path: Path) -> Any:
         return read_text(path, self.encoding)
