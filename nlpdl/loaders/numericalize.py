@@ -7,7 +7,7 @@ __all__ = ['Texts', 'vocab_with_roles', 'missing_end', 'Numericalize']
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #22b46ff9
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +20,13 @@ from fasttransform import Transform
 
 from ..corpus.core import TokenCorpus
 from nlpdl.loaders.pipelines import (
-    BulkLists,
     PendingTokens,
     apply_to_all,
     entries,
-    has_twin,
+    has_bulk_version,
+    recall,
     remember,
+    serves_all_splits,
     share_with_splits,
     texts_of,
 )
@@ -41,17 +42,12 @@ class Texts(NamedTuple):
     source: Any  # As `TokenCorpus.from_texts` takes it
     items: np.ndarray  # Which of the texts each item is
     counted: np.ndarray  # The texts that the vocab is built from, in order
-    options: dict[str, Any]  # For `TokenCorpus.from_texts`
-
-
-def _item_texts(lists: TfmdLists, rows: np.ndarray | None) -> Texts:
-    "For a pipeline that ends in `Tokenize`. `rows` are the items to count, if a vocab is needed."
-    items = np.arange(len(lists))
-    texts = texts_of(apply_to_all(lists.tfms.fs[:-1], lists.items))
-    return Texts(texts, items, items if rows is None else rows, {})
+    store: Mapping[str, Any] = {}  # The `path` and `cache_key` of a store for the tokens
 
 
 def _every_word(source: Any, tokenize: Tokenize, **options: Any) -> TokenCorpus:
+    if isinstance(source, list):  # The strings of a list might be taken for the names of files.
+        source = np.array(source, object)
     return TokenCorpus.from_texts(source, tokenize, min_freq=0, max_vocab=None, **options)
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #47f74cf5
@@ -108,9 +104,10 @@ class Numericalize(Transform):
 
     input_types = (list, L)
     end_token: str | None = None  # Follows each text that doesn't end with it
-    # A `TextBlock` sets these two. Its own way to the texts knows of folders and stores.
+    # A `TextBlock` sets these for `setup`.
     _marks_ends = False
-    _item_texts: Callable[..., Texts] = staticmethod(_item_texts)
+    _n_workers: int | None = None
+    _folder_texts: Callable[[TfmdLists, np.ndarray | None], Texts] | None = None
 
     def __init__(
         self,
@@ -173,10 +170,9 @@ class Numericalize(Transform):
             self.vocab = tokenize.vocab
         if self._marks_ends:
             self.end_token = missing_end(tokenize)
-        # Users' subclasses, and transforms that serve one split alone, need fastai's own way.
-        is_plain = type(items) in (TfmdLists, BulkLists) and has_twin(self)
-        if is_plain and len(items) and all(transform.split_idx is None for transform in transforms):
-            remember(items, [*transforms, self], self._encode_items(items, train_setup))
+        if serves_all_splits(items) and has_bulk_version(self):
+            train_only = train_setup if self.train_setup is None else self.train_setup
+            remember(items, [*transforms, self], self._encode_items(items, train_only))
         else:
             super().setup(items, train_setup)
         share_with_splits(items)
@@ -184,9 +180,15 @@ class Numericalize(Transform):
             items.tfms.vocab = self.vocab  # fastai would list the tokenizer's beside it.
 
     def _encode_items(self, lists: TfmdLists, train_only: bool) -> TokenCorpus:
-        rows = np.arange(len(lists))[lists.splits[0] if train_only else slice(None)]
-        texts, tokenize = self._item_texts(lists, None if self.vocab else rows), lists.tfms.fs[-1]
-        corpus = _every_word(texts.source, tokenize, eos=bool(self.end_token), **texts.options)
+        items = np.arange(len(lists))
+        counted = items[lists.splits[0]] if train_only else items
+        if self._folder_texts:
+            texts = self._folder_texts(lists, None if self.vocab else counted)
+        else:
+            column, remaining = recall(lists)
+            texts = Texts(texts_of(apply_to_all(remaining[:-1], column)), items, counted)
+        options = {"eos": bool(self.end_token), "n_workers": self._n_workers, **texts.store}
+        corpus = _every_word(texts.source, lists.tfms.fs[-1], **options)
         if self.vocab is None:
             self._build(corpus.vocab or [], *_count_corpus(corpus[texts.counted]))
         return self._renumbered(corpus)[texts.items]
@@ -220,8 +222,7 @@ class Numericalize(Transform):
     def _encode_all(self, column: Any) -> TokenCorpus:
         # The builder can end a text only with the tokenizer's own token.
         if isinstance(column, PendingTokens) and (column.tokenize.vocab or not self.end_token):
-            texts = np.array(column.texts, object)  # A short list would be looked up as file names.
-            corpus = _every_word(texts, column.tokenize, eos=bool(self.end_token))
+            corpus = _every_word(column.texts, column.tokenize, eos=bool(self.end_token))
             return self._renumbered(corpus)
         return TokenCorpus.from_ids([self._ids(text) for text in entries(column)], self.o2i.vocab)
 
@@ -231,7 +232,7 @@ class Numericalize(Transform):
         tokens, table = state.pop("_tokens"), state.pop("_table")
         if table is None:
             return state
-        state.pop("_item_texts", None)
+        state.pop("_folder_texts", None)
         roles = {"unk": table.vocab.unk_idx, "pad": table.vocab.pad_idx}
         named = {role: tokens[index] for role, index in roles.items() if index is not None}
         return state | {"vocab": {"tokens": tokens, **named}, "fake_id": table.get(FAKE)}

@@ -194,7 +194,7 @@ class Tokenize(Transform):
         return self
 
     def setups(self, items: Any) -> None:
-        if items is not None:
+        if items is not None and self.needs_fit:
             self.fit(read_text(item) if isinstance(item, Path) else item for item in items)
 
     def encodes(self, text: object) -> list:

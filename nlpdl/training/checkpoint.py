@@ -184,7 +184,8 @@ class Checkpoint(Callback):
                 raise ValueError(
                     f"{path} is in epoch {saved['epoch']}, before start_epoch={self.epoch}"
                 )
-        self._header = {"run": _run(path, saved, train), "follows": follows, **settings}
+        run = _run(path, saved, train)
+        self._header: dict[str, Any] = {"run": run, "follows": follows, **settings}
         self._target, self._saved = path, saved
 
     def _restore(self, saved: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ __all__ = ['find_callbacks', 'NlpdlCallback', 'install']
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #568f0b41
 import sys
-import warnings
 from collections.abc import Iterable
 from copy import copy
 from functools import partial
@@ -24,7 +23,9 @@ from fastai.text.models.core import SentenceEncoder
 from fastai.torch_core import defaults, find_bs, to_detach
 
 from .dataloader import AdaptedLoader
+from .memory import check_room, collector, tensors_in
 from nlpdl.loaders.adapter.merging import (
+    check_mergeable,
     from_all_ranks,
     join_windows,
     merge_metrics,
@@ -65,15 +66,13 @@ def _vocabs(dl: AdaptedLoader) -> list[Any]:
     return [getattr(part, "vocab", None) for part in getattr(dl.dataset, "tls", [dl])]
 
 
-def _warn_of_other_ids(train: AdaptedLoader, dl: AdaptedLoader) -> None:
+def _check_same_ids(train: AdaptedLoader, dl: AdaptedLoader) -> None:
     for trained, own in zip(_vocabs(train), _vocabs(dl), strict=False):
         comparable = isinstance(trained, Iterable) and isinstance(own, Iterable)
         if comparable and own is not trained and any(map(ne, trained, own)):
-            warnings.warn(
-                "this loader numbers its tokens or classes otherwise than the training loader, so "
-                "its results are wrong; build its data with the training vocab and classes, or use "
-                "dls.test_dl",
-                stacklevel=2,
+            raise ValueError(
+                "this loader numbers its tokens or classes otherwise than the training loader; "
+                "build its data with the training vocab= and classes, or use dls.test_dl"
             )
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #97c9fac3
@@ -86,24 +85,30 @@ def _agree_on_padding(model: Any, dl: AdaptedLoader) -> None:
             encoder.pad_idx = dl.fields[0].pad
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #30fe13db
-def _complete_order(dl: AdaptedLoader, order: list[int]) -> None:
-    if isinstance(dl.get_idxs, _ConstantFunc) and isinstance(dl.get_idxs.o, list):
-        dl.get_idxs.o[:] = order
+def _hand_over(gatherer: GatherPredsCallback) -> list:
+    results = type(gatherer).all_tensors(gatherer)
+    del gatherer.preds, gatherer.all_tensors
+    return results
 
 
 def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> None:
     plan, n_ranks = dl._current_plan(), dl.world_size if is_shared(dl) else 1
     if dl.shares == "rows":
         join_windows(gatherer, plan.shapes)
+        order = None
         if n_ranks > 1:
             merge_predictions(gatherer, streams=True)
-            _complete_order(dl, list(range(plan.shapes[0][0] * n_ranks)))
+            order = list(range(plan.shapes[0][0] * n_ranks))
     else:
         if n_ranks > 1:
             merge_predictions(gatherer, streams=False)
         pad_predictions(gatherer, [field.pad for field in dl.fields])
         batches = np.array(dl._cursor.share(len(plan), even=False), int)
-        _complete_order(dl, (plan if n_ranks > 1 else plan[batches]).order.tolist())
+        order = (plan if n_ranks > 1 else plan[batches]).order.tolist()
+    if isinstance(dl.get_idxs, _ConstantFunc):  # `get_preds` is going to sort the results.
+        gatherer.all_tensors = partial(_hand_over, gatherer)
+        if order is not None and isinstance(dl.get_idxs.o, list):
+            dl.get_idxs.o[:] = order
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #3d539739
 def _leave_unrecorded(learn: Learner) -> None:
@@ -124,6 +129,7 @@ class NlpdlCallback(Callback):
     _began: int | None = None  # The loader's epoch, if this epoch's training has begun
     _validated = 0  # The epoch of the loader in validation
     _void: torch.Tensor | bool = False  # The latest batch has no targets, and so had no loss
+    _row_bytes = 0.0  # The largest outputs for one row that this pass has given
     _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
 
     @property
@@ -154,6 +160,7 @@ class NlpdlCallback(Callback):
             _agree_on_padding(self.learn.model, dl)
             if is_shared(dl):
                 check_ranks_agree(dl)
+                check_mergeable(getattr(self.learn, "metrics", ()))  # Not only an epoch later
             self._began, self._unit = dl.epoch, 1.0
             # Rounded down, or a state from other ranks could run past the schedule's end.
             self._skipped = dl._cursor.start // dl._cursor.stride
@@ -163,11 +170,12 @@ class NlpdlCallback(Callback):
     def before_validate(self) -> None:
         if isinstance(self.learn.dl, AdaptedLoader):
             if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
-                _warn_of_other_ids(train, self.learn.dl)
+                _check_same_ids(train, self.learn.dl)
             self.learn.dl = validation_loader(self.learn.dl)
             self._skipped, self._unit, self._validated = 0, 1.0, self.learn.dl.epoch
             _agree_on_padding(self.learn.model, self.learn.dl)
             share_buffers(self.learn.model)
+            self._row_bytes = 0.0
 
     def before_batch(self) -> None:
         if self._loader is not None:
@@ -195,7 +203,20 @@ class NlpdlCallback(Callback):
             for accumulation in find_callbacks(self.learn, GradientAccumulation):
                 reweigh(self.learn, accumulation, shared=is_shared(self._loader))
 
+    def _make_room(self) -> None:
+        "Prepare for what `get_preds` collects, at the first batch and at any wider one."
+        for gatherer in find_callbacks(self.learn, GatherPredsCallback):
+            if gatherer.with_preds and (outputs := tensors_in(vars(self.learn).get("pred"))):
+                row_bytes = sum(output.nbytes for output in outputs) / find_bs(self.xb)
+                if row_bytes > self._row_bytes:
+                    self._row_bytes = row_bytes
+                    check_room(outputs, self.learn.dl, gatherer.preds)
+                if not gatherer.preds:
+                    gatherer.preds = collector(self.learn.pred, self.learn.dl)
+
     def after_batch(self) -> None:
+        if not self.training and self._loader is not None:
+            self._make_room()
         void, self._void = self._void, False
         if self.training and void:
             _leave_unrecorded(self.learn)
