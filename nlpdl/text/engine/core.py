@@ -79,8 +79,8 @@ class _WordCache:
 
     def ids_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The ids of these words end to end, and the offset of each word among them."
-        offsets = np.arange(len(numbers) + 1)
-        return steps().gather(numbers, offsets, self.ids.values, self.starts.values)
+        starts = self.starts.values  # Taken first, since another thread adds to `ids` first
+        return steps().gather(numbers, np.arange(len(numbers) + 1), self.ids.values, starts)
 
     def _work_through_queue(self) -> None:
         while True:
@@ -99,8 +99,8 @@ class _WordCache:
         if tokens is not None:
             places, distinct = steps().number(tokens)
             ids = self.tokens.number(distinct)[places][ids]
-        self.starts.extend(offsets_of(lengths)[1:] + len(self.ids.values))
         self.ids.extend(ids)
+        self.starts.extend(offsets_of(lengths)[1:] + self.starts.values[-1])
         self.edges.extend(np.zeros((n_words, 4)) if edges is None else edges)
 
 # %% ../../../nbs/text/engine/06_core.ipynb #7f354282
