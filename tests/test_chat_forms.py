@@ -84,7 +84,7 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["arrow", "records of arrow", "parquet", "csv"])
+@pytest.mark.parametrize("kind", ["arrow", "records of arrow", "datasets", "parquet", "csv"])
 def test_tables_add_nothing_to_calls_and_tools(kind, tmp_path):
     data = pa.Table.from_pylist(ROWS)
     if kind == "records of arrow":

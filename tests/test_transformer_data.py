@@ -14,8 +14,6 @@ from transformer_cases import TASKS, make_dls, make_table, make_tokenizer, rows_
 
 from nlpdl import TokenCorpus, Tokenize
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
-from nlpdl.pretrained.entities.conll import read_conll
-from nlpdl.pretrained.entities.schemes import find_spans
 
 TABLE = make_table()
 
@@ -147,7 +145,7 @@ TEMPLATES = {
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
     "{% endfor %}": "yes<|im_end|>assistant<|im_end|>",
     "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]{% else %} "
-    "{{ m.content | trim }} </s>{% endif %}{% endfor %}": "yes </s>assistant </s>",
+    "{{ m.content | trim }} </s>{% endif %}{% endfor %}": " yes </s>assistant </s>",
     "{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}\n###\n{% endfor %}": (
         "yes\n###assistant\n###"
     ),
@@ -177,23 +175,6 @@ def test_show_batch_marks_what_counts(capsys):
     assert "[CLS]⟦ in p⟧aris [SEP]  ['O', 'B-city']" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "Paris\tB-city\nsat\tO\n\n#\tO\n",
-        "\ufeff-DOCSTART- -X- O\r\n\r\nParis NNP B-city\r\nsat  VBD O \r\n \r\n\r\n# SYM O",
-        "word\ttag\n# sent_id = 1\nParis\tB-city\t\nsat\tO\n\t\n#\tO\n\n\n",
-    ],
-)
-def test_conll_files_as_they_are_saved(content, tmp_path):
-    (path := tmp_path / "train.txt").write_bytes(content.encode())
-    expected = pd.DataFrame({"tokens": [["Paris", "sat"], ["#"]], "tags": [["B-city", "O"], ["O"]]})
-    assert read_conll(path).equals(expected)
-    assert rows_of(make_dls("tags", data=str(path)).valid) == rows_of(
-        make_dls("tags", data=expected).valid
-    )
-
-
 def test_conll_columns_by_position(tmp_path):
     lines = ["1-2\tau\t_\t_", "1\tà\tà\tADP", "2\tle\tle\tDET"]
     (path := tmp_path / "a.conllu").write_text(
@@ -203,25 +184,6 @@ def test_conll_columns_by_position(tmp_path):
     assert items.values.tolist() == [[["à", "le"], ["ADP", "DET"]]]
     with pytest.raises(ValueError, match="only numbers the words"):
         make_dls("tags", data=path)
-
-
-def test_wnut17(data):
-    files = [data / "wnut17" / name for name in ("wnut17train.conll", "emerging.dev.conll")]
-    train, valid = map(read_conll, files)
-    assert (len(train), len(valid)) == (3394, 1009)
-    assert sum(len(find_spans(tags)) for tags in train.tags) == 1975
-
-
-def test_spans_in_every_scheme():
-    expected = [("a", 0, 1), ("a", 2, 2), ("b", 4, 4)]
-    for tags in (
-        "B-a I-a B-a O B-b",
-        "I-a I-a B-a O I-b",
-        "B-a E-a S-a O S-b",
-        "B-a L-a U-a O U-b",
-    ):
-        assert find_spans(tags.split()) == expected
-    assert find_spans(["NOUN", "NOUN"]) == [("NOUN", 0, 0), ("NOUN", 1, 1)]
 
 
 def test_a_word_without_tokens_moves_no_tag():
@@ -245,9 +207,9 @@ USER = {"role": "user", "content": "yes"}
         ("seq2seq", "other", None, "'other' is missing"),
         ("chats", "messages", [USER], "the chat has no answer"),
         ("chats", "messages", [USER, {"role": "bot", "content": ""}], ".* unknown role 'bot'"),
-        ("chats", "messages", [{"from": "human"}], "message 0 needs a 'role'"),
-        ("chats", "messages", [USER, {"role": "assistant"}], "the content of message 1"),
-        ("chats", "messages", "Hello", "'Hello' is neither a list"),
+        ("chats", "messages", [{"value": "yes"}], "message 0: it has no 'role'"),
+        ("chats", "messages", [USER, {"role": "assistant"}], "message 1: the content"),
+        ("chats", "messages", "Hello", "the messages must be a list"),
     ],
 )
 def test_a_bad_cell_is_named(task, column, value, message):

@@ -101,7 +101,7 @@ def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def split_rows(
     lengths: np.ndarray,
-    max_len: int,
+    max_len: int | np.ndarray,  # For all rows, or for each
     n_first: int | np.ndarray = 0,  # Tokens at the start that every window repeats
     n_last: int = 0,  # Tokens at the end that every window repeats
     *,
@@ -113,7 +113,7 @@ def split_rows(
     head, tail = np.where(is_long, n_first, 0), np.where(is_long, n_last, 0)
     body, room = lengths - head - tail, max_len - head - tail - before - after
     if (room[is_long] < 1).any():
-        raise ValueError(f"windows of {max_len} tokens have no room for new text; raise max_len")
+        raise ValueError("the windows have no room for new text; raise max_len")
     rows, number, count = _numbered(np.where(is_long, -(-body // np.maximum(room, 1)), 1))
     head, tail, body = head[rows], tail[rows], body[rows]
 

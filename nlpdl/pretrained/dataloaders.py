@@ -182,16 +182,19 @@ class TransformerDataLoaders(_TaskLoaders):
     @classmethod
     def for_tags(
         cls,
-        data: Data,  # Also a CoNLL file, whose columns go by position
+        data: Data,  # Also CoNLL files
         tok: TokenizerSource,
-        words_col: str | int = "tokens",
-        tags_col: str | int = "tags",
+        words_col: str | int = "tokens",  # Lists of words, or texts
+        tags_col: str | int = "tags",  # Lists of tags, or of character spans
         *,
         classes: Sequence[ClassName] | None = None,  # The tags' names, in the order of their ids
+        sentence_col: str | int | None = None,  # In a table with a word on each row
+        partial_words: str = "error",  # Or "expand", which widens a span to whole words
         **kwargs: Any,
     ) -> Self:
         "A tag for each word, on its first subword."
-        return cls.from_task(Tags(words_col, tags_col, classes), data, tok, **kwargs)
+        task = Tags(words_col, tags_col, classes, sentence_col, partial_words)
+        return cls.from_task(task, data, tok, **kwargs)
 
     @classmethod
     def for_seq2seq(
@@ -226,10 +229,16 @@ class TransformerDataLoaders(_TaskLoaders):
 
     @classmethod
     def for_chats(
-        cls, data: Data, tok: TokenizerSource, messages_col: str = "messages", **kwargs: Any
+        cls,
+        data: Data,  # In the form of OpenAI, ShareGPT or Alpaca, or a list of chats
+        tok: TokenizerSource,
+        messages_col: str = "messages",
+        *,
+        unknown: str = "error",  # As in `for_seq2seq`
+        **kwargs: Any,
     ) -> Self:
         "Chats in the tokenizer's template, with the assistant's turns as targets."
-        return cls.from_task(Chats(messages_col), data, tok, **kwargs)
+        return cls.from_task(Chats(messages_col, unknown), data, tok, **kwargs)
 
     @classmethod
     def for_dialogs(

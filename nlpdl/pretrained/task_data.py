@@ -78,7 +78,8 @@ class TaskReader:
         needs_targets = labelled and self.target_cols
         if len(self.input_cols) == 1 and not needs_targets and _is_plain_text(data):
             (column,) = self.input_cols
-            name = None if column == "text" else column
+            is_txt = not labelled and all(extension(path) for path in _paths_in(data))
+            name = None if column == "text" or is_txt else column
             texts = read_texts(data, name, keep_blank=False, **options)  # type: ignore[arg-type]
             return pd.DataFrame({column: list(texts)}, dtype=object)
         is_table = hasattr(data, "columns") or hasattr(data, "column_names")

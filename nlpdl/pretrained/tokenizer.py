@@ -80,6 +80,14 @@ class ModelTokenizer:
         "What makes a `TokenCorpus` of single texts."
         return Tokenize(self.own)
 
+    def check_offsets(self) -> None:
+        "Refuse a tokenizer that can't say where each token lies in its text."
+        if not getattr(self.own, "is_fast", False):
+            raise ValueError(
+                f"this task needs a tokenizer that gives offsets, and {type(self.own).__name__} "
+                "doesn't; choose a model that has a tokenizer.json"
+            )
+
     def encodings(self, columns: Mapping[str, Sequence[str]], **options: bool) -> Iterator[Arrays]:
         "The tokenizer's result for each row, as arrays. `columns` are its arguments by name."
         for start in range(0, max(map(len, columns.values())), 1000):

@@ -110,11 +110,13 @@ def _message(given: object) -> Message:
     return {"role": role, "content": _text(content, role), **message}
 
 # %% ../../../nbs/pretrained/chat/01_forms.ipynb #959dbd15
+def _is_filled(cell: object) -> bool:
+    return bool(cell) if isinstance(cell, str) else pd.isna(cell) is not True
+
+
 def _alpaca(row: Mapping[str, object]) -> list[Message]:
     "The input follows the instruction after a blank line. A row to answer has no output."
-    request = "\n\n".join(
-        str(row[key]) for key in ("instruction", "input") if row.get(key, "") != ""
-    )
+    request = "\n\n".join(str(row[key]) for key in ("instruction", "input") if key in row)
     history = _decoded(row.get("history", []), list, "history")
     turns = [*(_decoded(pair, list, "a pair of the history") for pair in history), [request]]
     if "output" in row:
@@ -133,14 +135,13 @@ def _tool(given: object) -> dict[str, Any]:
 
 
 def as_chat(
-    row: Mapping[str, object],  # A table's row. A missing value is the same as no key
-    messages_col: str = "messages",  # Without this key, the row is in Alpaca's form
+    row: Mapping[str, object],  # With `messages` or an `instruction`. Empty cells are left out
 ) -> Chat:
     "The messages and the tools of a row, in any of the forms above."
-    row = {key: value for key, value in row.items() if pd.isna(value) is not True}
-    if messages_col not in row and "instruction" not in row:
-        raise ValueError(f"{messages_col!r} is missing")
-    given = row[messages_col] if messages_col in row else _alpaca(row)
+    row = {key: value for key, value in row.items() if _is_filled(value)}
+    if "messages" not in row and "instruction" not in row:
+        raise ValueError("'messages' is missing")
+    given = row["messages"] if "messages" in row else _alpaca(row)
     tools = row.get("tools", row.get("functions", []))
     if _went_through_arrow(given) or isinstance(tools, np.ndarray):
         given, tools = _without_filling(given), _without_filling(tools)
