@@ -14,6 +14,7 @@ import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -90,9 +91,25 @@ def _json_frame(path: str, encoding: str, wanted: list) -> pd.DataFrame:
     return pd.DataFrame(list(records.values()))
 
 
+def _json_decoded(cell: Any, kind: pa.DataType) -> Any:
+    "`cell`, with its JSON decoded. `datasets` keeps values of mixed types or keys as JSON."
+    if cell is None or "arrow.json" not in str(kind):
+        return cell
+    if pa.types.is_struct(kind):
+        return {field.name: _json_decoded(cell[field.name], field.type) for field in kind}
+    if isinstance(kind, pa.JsonType):
+        return json.loads(cell) if isinstance(cell, str) else cell
+    items = [_json_decoded(item, kind.value_type) for item in cell]
+    return np.fromiter(items, object) if pa.types.is_struct(kind.value_type) else items
+
+
 def _arrow_frame(table: pa.Table) -> pd.DataFrame:
     "With the names of classes, which Hugging Face keeps in the schema, in Parquet files too."
     frame = table.to_pandas()
+    for field in table.schema:
+        if "arrow.json" in str(field.type):
+            cells = [_json_decoded(cell, field.type) for cell in table[field.name].to_pylist()]
+            frame[field.name] = pd.Series(cells, frame.index, object)
     notes = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in notes.get("info", {}).get("features", {}).items():
         feature = {"feature": feature[0]} if isinstance(feature, list) else feature

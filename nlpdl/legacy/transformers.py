@@ -73,7 +73,7 @@ class Masked(Task):
 
 class Chats(Task):
     def successor(self) -> task.Task:
-        return chats.Chats(self.input_cols[0])
+        return chats.Chats(self.input_cols[0], unknown="keep")
 
 
 class Seq2Seq(Task):
