@@ -156,3 +156,22 @@ def test_fastais_report_on_a_tagger_counts_only_words(capsys):
     tags = np.concatenate(TABLE.tags)
     line = next(x for x in capsys.readouterr().out.splitlines() if x.split()[:1] == ["O"]).split()
     assert (line[1], int(line[-1])) == (f"{np.mean(tags == 'O'):.2f}", np.sum(tags == "O"))
+
+
+@pytest.mark.parametrize("task", ["classes", "causal"])
+def test_tensorboard_gets_the_graph_the_losses_and_some_results(task, tmp_path):
+    from fastai.callback.tensorboard import TensorBoardCallback
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    make_learner(task).fit(1, cbs=(board := TensorBoardCallback(tmp_path)))
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert events.Tags()["graph"] and {"train_loss", "valid_loss"} <= {*events.Tags()["scalars"]}
+    (shown,) = events.Tensors("Sample results/text_summary")
+    assert shown.tensor_proto.string_val[0].split()[:3] == [b"text", b"target", b"predicted"]
+    assert board.log_preds
+
+
+def test_strings_name_files_only_where_labels_are_needed(tmp_path):
+    TABLE.to_csv(name := str(tmp_path / "a.csv"), index=False)
+    dls = make_dls("classes", "roberta", data=[name, name])
+    assert len(dls.train_ds) == 24 and dls.test_dl([name]).items.text.tolist() == [name]

@@ -33,6 +33,7 @@ from .preparation import complete_rows
 from .steps import SteppingLearner
 from .task import RowBatch
 from .task_data import Data
+from .tensorboard import results_in_tensorboard
 from ..progress import Progress
 
 # %% ../../nbs/pretrained/19_learner.ipynb #036115e5
@@ -156,6 +157,15 @@ class TransformerLearner(_PredictingLearner):
             raise ValueError("there are no validation rows to report on; pass labelled data")
         return self.task.report(self, dl)
 
+    def first_results(self, dl: TaskLoader, max_n: int) -> tuple[TaskLoader, tuple, torch.Tensor]:
+        "A loader like `dl` of at most `max_n` rows, its first batch, and the model's choices."
+        loader = dl.new(bs=max_n, drop_last=False, training=False, rank=0, world_size=1)
+        loader = loader.by_rows() if self.task.scores_rows else loader
+        batch, plan = loader.one_batch(), loader._current_plan()
+        with evaluating(self.model):
+            _, choices = self.task.choices(self, loader.row_batch(plan, 0, batch[0]))
+        return loader, batch, choices
+
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
     ) -> Any:
@@ -164,12 +174,12 @@ class TransformerLearner(_PredictingLearner):
             print("There are no validation rows, so these are from training.")
             ds_idx = 0
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
-        shown: TaskLoader = dl.new(bs=max_n, drop_last=False, training=False, rank=0, world_size=1)
-        shown = shown.by_rows() if self.task.scores_rows else shown
-        batch, plan = shown.one_batch(), shown._current_plan()
-        with evaluating(self.model):
-            _, choices = self.task.choices(self, shown.row_batch(plan, 0, batch[0]))
-        return shown.show_results(batch, choices, max_n=max_n, **kwargs)
+        loader, batch, choices = self.first_results(dl, max_n)
+        return loader.show_results(batch, choices, max_n=max_n, **kwargs)
+
+    def _do_fit(self) -> None:
+        with results_in_tensorboard(self):
+            super()._do_fit()
 
     def save_pretrained(
         self,

@@ -49,6 +49,10 @@ def _paths_in(data: Data) -> list[str]:
     return [os.fspath(path) for path in data] if is_paths else []
 
 
+def _are_strings(data: Data) -> bool:
+    return isinstance(data, list | tuple) and bool(data) and all(isinstance(x, str) for x in data)
+
+
 def _is_plain_text(data: Data) -> bool:
     endings = {extension(path) for path in _paths_in(data)}
     return isinstance(data, TextSource) or bool(endings and endings <= {"", ".txt", ".md"})
@@ -83,7 +87,9 @@ class TaskReader:
             texts = read_texts(data, name, keep_blank=False, **options)  # type: ignore[arg-type]
             return pd.DataFrame({column: list(texts)}, dtype=object)
         is_table = hasattr(data, "columns") or hasattr(data, "column_names")
-        if is_table or isinstance(data, Mapping) or _paths_in(data):
+        # Strings alone have no targets, so where those are needed the strings are paths.
+        are_paths = _paths_in(data) or (needs_targets and _are_strings(data))
+        if is_table or isinstance(data, Mapping) or are_paths:
             labels = list(self.target_cols) if labelled else []
             return as_frame(data, list(self.input_cols), label_cols=labels, **options)
         return _table_of_items(list(data), self.input_cols)

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
@@ -105,7 +106,10 @@ class ModelTokenizer:
         "Tokenize single texts. With `eos`, each ends with the end token."
         if any(self._sample.get("token_type_ids", ())):
             return self.texts_of(_corpus_of(list(self.encodings({"text": texts}))))
-        return self.texts_of(TokenCorpus.from_texts(texts, self.tokenize, eos=eos, progress=False))
+        column = pd.Series(
+            texts, dtype=object
+        )  # In a list, a text might be taken for a file's name.
+        return self.texts_of(TokenCorpus.from_texts(column, self.tokenize, eos=eos, progress=False))
 
     def encode_pairs(self, firsts: Sequence[str], seconds: Sequence[str]) -> Pairs:
         "Tokenize pairs of texts, each as the model reads a pair."

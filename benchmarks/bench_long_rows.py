@@ -1,0 +1,54 @@
+"""One document of 10 MB
+
+The document is IMDB's reviews joined, and the peer is its first tenth. Each run has a new process.
+It makes the loaders and one epoch of batches, and a classifier of one narrow layer then predicts
+the document. Speeds count CPU time, and memory is the peak growth of the heap.
+"""
+
+import time
+from collections.abc import Iterator
+
+import pandas as pd
+import torch
+import transformers
+
+from benchmarks.harness import Result, imdb_texts, in_new_process, measure
+from nlpdl import TransformerDataLoaders, transformer_learner
+
+MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+PEER = "a tenth of it"
+
+
+def classify(text: str) -> None:
+    table = pd.DataFrame({"text": [text, "Short."], "label": ["long", "short"]})
+    dls = TransformerDataLoaders.for_labels(table, MINILM, valid=0, device="cpu")
+    assert sum(int(inputs["attention_mask"].sum()) for inputs, _ in dls.train) > len(text) / 6
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(num_hidden_layers=1, **sizes)
+    transformer_learner(dls, transformers.BertForSequenceClassification(config)).predict(text)
+
+
+def model_language(text: str) -> None:
+    dls = TransformerDataLoaders.for_lm([text], GPT2, valid=[text], device="cpu")
+    for dl in dls.loaders:
+        assert sum(int((targets >= 0).sum()) for _, targets in dl) == dl.dataset.n_tokens - 1
+
+
+WORK = {"A classifier": classify, "A language model": model_language}
+
+
+def costs(name: str, text: str) -> tuple[float, float]:
+    torch.set_num_threads(1)
+    WORK[name](text[:20_000])  # Loads the libraries
+    start = time.process_time()
+    with measure() as usage:
+        WORK[name](text)
+    return len(text) / 1e6 / (time.process_time() - start), usage.added_mb
+
+
+def run() -> Iterator[Result]:
+    text = " ".join(imdb_texts()[:9000])[: 10**7]
+    for name in WORK:
+        small, large = (in_new_process(costs, name, part) for part in (text[: 10**6], text))
+        yield Result(name, large[0], "MB/s", PEER, small[0])
+        yield Result("Its memory", large[1], "MB", PEER, small[1])
