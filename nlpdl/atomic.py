@@ -28,7 +28,7 @@ def sync_names(folder: Path) -> None:
 def atomic_write(
     path: str | os.PathLike,
     *,
-    sole_writer: bool = False,  # Nobody else writes `path`, so reuse what a killed write left
+    sole_writer: bool = False,  # No other writer, so overwrite the file that a killed one left
 ) -> Iterator[BinaryIO]:
     "A stream whose bytes take the place of `path` when the block ends without an error."
     path = Path(path).resolve()

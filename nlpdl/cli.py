@@ -42,8 +42,10 @@ def _read(args: argparse.Namespace) -> Any:
     )
     # An explicit --unit line applies to the files of a folder too.
     texts = FileSource(list(find_files(args.source, options, by_line=args.unit == "line")))
-    is_cheap = os.path.exists(texts.paths[0]) or texts.size < 2**20  # No large download
-    if is_cheap and next(iter(texts), None) is None:  # Or empty files would replace a good store
+    is_cheap = (
+        os.path.exists(texts.paths[0]) or texts.size < 2**20
+    )  # The check below must not start a large download.
+    if is_cheap and next(iter(texts), None) is None:  # Empty files must not replace a good store.
         raise ValueError(f"there are no texts in {' '.join(args.source[:3])}")
     return texts
 
@@ -105,7 +107,7 @@ def _prepare(args: argparse.Namespace) -> None:
 
 
 def _check_is_no_source(out: str, sources: list[str], files: list[str]) -> None:
-    "`nlpdl vocab *.txt`, with OUT forgotten, would write over the last of the texts."
+    "Refuse an OUT that is a source, as in `nlpdl vocab *.txt` with OUT forgotten."
     if os.path.isdir(out):
         raise IsADirectoryError(f"{out} is a folder; OUT is the vocab file to write")
     if not os.path.exists(out):

@@ -380,3 +380,18 @@ def test_a_transform_that_changes_its_input_is_not_taken_for_a_random_one():
 
     dataset = stock.Datasets(["a film"] * 3, [[Tokenize(), add_mark, Numericalize(min_freq=1)]])
     assert as_corpus(dataset).decode(2) == "xxbos a film !"
+
+
+def test_transforms_may_pass_iterators_to_each_other():
+    pipeline = [
+        lambda text: iter(text.split()),
+        lambda words: list(words),
+        Numericalize(["xxunk", "a", "film"]),
+    ]
+    assert as_corpus(stock.Datasets(["a film"] * 3, [pipeline]))[2].tolist() == [1, 2]
+
+
+def test_a_huge_class_id_is_refused_before_it_fills_memory():
+    with pytest.raises(ValueError, match="2,000,000,000.*Categorical"):
+        as_dataset([[2], [3]], [1, 2 * 10**9])
+    assert as_dataset([[2], [3]], pd.Categorical([1, 2 * 10**9]))[1][1] == 1

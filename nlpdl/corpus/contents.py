@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from ..legacy.formats import upgrade_stamp
 from ..ragged import Integers, as_lengths, join_ranges, offsets_of
 from ..text.special import SpecialIds, special_ids
 from ..text.splitters.base import Splitter
@@ -181,7 +182,7 @@ def _reopen(
     stamp: str, tokenizer: Tokenize | None, opener: Callable[..., Contents], *arguments: Any
 ) -> Contents:
     contents = opener(*arguments)
-    if stamp not in (contents.stamp, contents.short_fingerprint):
+    if contents.stamp != upgrade_stamp(stamp, contents.short_fingerprint, contents.stamp):
         raise ValueError(
             f"{arguments[0]} holds other data than when this corpus was opened: it has been built"
             " again since, from other texts or settings; open it again, and make its loaders anew"

@@ -52,7 +52,7 @@ class BareIds(Transform):
 
 
 class LostTokenizer(Splitter):
-    "Stands in for one that a store couldn't keep. Exported learners name this class."
+    "Stands in for a tokenizer that a store lacks. Exported learners name this class."
 
     def split(self, text: str) -> list[str]:
         raise ValueError(
@@ -80,6 +80,9 @@ def _text_lists(data: Any, tok: Any = None) -> BulkLists:
     return _known_lists(corpus, [as_tokenize(tok), numericalize], types, corpus)
 
 # %% ../../nbs/loaders/05_datasets.ipynb #b06c9432
+_MOST_CLASSES = 10**7
+
+
 class OptionalCategorize(Categorize):
     "Classes, among which -100 stands for none. Exported learners name this class."
 
@@ -102,6 +105,11 @@ def _single_labels(values: np.ndarray, classes: Any) -> tuple[list[Transform], A
     known = values[values != IGNORED] if values.dtype.kind == "i" else values
     kind = Categorize if len(known) == len(values) else OptionalCategorize
     if classes is None and values.dtype.kind in "iub" and known.min(initial=0) >= 0:
+        if int(known.max(initial=0)) >= _MOST_CLASSES:
+            raise ValueError(
+                f"the class id {known.max():,} would need that many classes; if the numbers are "
+                "names, pass targets=pd.Categorical(...), and for regression pass floats"
+            )
         categorize = kind(range(int(known.max(initial=0)) + 1), sort=False)
         column = TensorCategory(values.astype(np.int64))
     else:

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -103,10 +102,10 @@ def _tokenize(tokenize: Tokenize, column: Any) -> Any:
     return texts if isinstance(texts[0], list | L) else PendingTokens(texts, tokenize)
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #3829280a
-def _one_by_one(transform: Transform, column: Any, split_idx: int | None) -> list:
+def _one_by_one(transform: Transform, inputs: Iterable, count: int, split_idx: int | None) -> list:
     results: list = []
-    with Progress(len(column)) as bar:
-        for entry in entries(column):
+    with Progress(count) as bar:
+        for entry in inputs:
             try:
                 results.append(transform(entry, split_idx=split_idx))
             except StopIteration as error:
@@ -117,6 +116,7 @@ def _one_by_one(transform: Transform, column: Any, split_idx: int | None) -> lis
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #c42442d5
 _N_REPEATED = 1000  # Most items that are transformed a second time
+_MUTABLE = list | L | dict | np.ndarray | torch.Tensor | pd.Series  # A transform may change these
 
 
 def _printed(value: object) -> str:
@@ -131,12 +131,17 @@ def _generator_states() -> str:
 
 
 def _unless_random(transform: Transform, column: Any, split_idx: int | None) -> list:
-    step = -(-len(column) // _N_REPEATED)
-    # The sample is copied, since the transform may change its input in place.
-    sample = deepcopy(list(islice(entries(column), 0, None, step)))
-    results, states = _one_by_one(transform, column, split_idx), _generator_states()
-    again = _one_by_one(transform, sample, split_idx)
-    if _generator_states() != states or _printed(again) != _printed(results[::step]):
+    step, sample = -(-len(column) // _N_REPEATED), dict[int, object]()
+
+    def inputs() -> Iterator[object]:
+        for row, entry in enumerate(entries(column)):
+            if row % step == 0 and not isinstance(entry, Iterator):  # Which gives its values once
+                sample[row] = deepcopy(entry) if isinstance(entry, _MUTABLE) else entry
+            yield entry
+
+    results, states = _one_by_one(transform, inputs(), len(column), split_idx), _generator_states()
+    again = _one_by_one(transform, sample.values(), len(sample), split_idx)
+    if _generator_states() != states or _printed(again) != _printed([results[n] for n in sample]):
         raise ValueError(
             f"the transform {transform.name} is random, but a dataset's own transforms run only "
             "once, so every epoch would get the same draw; pass it as item_tfms= or after_item=, "
@@ -175,7 +180,7 @@ def _apply(transform: Transform, column: Any, split_idx: int | None) -> Any:
     if _wraps(transform, reverse_text) and isinstance(column, TokenCorpus):
         return _reverse_documents(column)
     if split_idx or kind.__module__.startswith(("fastai.data.", "fastai.text.", "nlpdl.")):
-        return _one_by_one(transform, column, split_idx)
+        return _one_by_one(transform, entries(column), len(column), split_idx)
     return _unless_random(transform, column, split_idx)
 
 

@@ -52,7 +52,7 @@ class WindowLR(Callback):
 
 # %% ../../nbs/training/02_callbacks.ipynb #b2d0d970
 def _count_padding(ids: Any, loader: Any, pad_idx: int | None) -> Any:
-    "A tensor where there is one, since reading its value would wait for the GPU."
+    "The number of padding tokens. It stays a tensor, since reading it would wait for the GPU."
     if pad_idx is None and isinstance(loader, Loader):
         return (~loader._real_cells(0, ids)).sum()
     if pad_idx is None:

@@ -51,9 +51,9 @@ class _BiLM(nn.Module):
 
 
 def _split_both(split: Callable, model: _BiLM) -> list[list[nn.Parameter]]:
-    "The architecture's parameter groups, each joined with its twin."
-    twins = zip(*map(split, model.directions), strict=True)
-    return [list(dict.fromkeys([*forward, *backward])) for forward, backward in twins]
+    "The architecture's parameter groups, each joined with that of the other direction."
+    pairs = zip(*map(split, model.directions), strict=True)
+    return [list(dict.fromkeys([*forward, *backward])) for forward, backward in pairs]
 
 # %% ../../nbs/ulmfit/06_bilm.ipynb #417f5391
 class _DirectionPerplexity(TokenPerplexity):
@@ -113,11 +113,11 @@ def bilm_learner(
         raise ValueError("no pretrained weights have a shared embedding; pass pretrained=False")
     if not isinstance(getattr(dls, "vocab", None), list):
         raise ValueError("bilm_learner needs the size of the vocab; give the corpus vocab=")
-    twins = [
+    learners = [
         language_model_learner(dls, arch, config, drop_mult, pretrained=False) for _ in range(2)
     ]
-    model = _BiLM(*(twin.model for twin in twins))
+    model = _BiLM(*(learn.model for learn in learners))
     kwargs.setdefault("loss_func", CrossEntropyLossFlat())
-    kwargs.setdefault("splitter", partial(_split_both, twins[0].splitter))
+    kwargs.setdefault("splitter", partial(_split_both, learners[0].splitter))
     metrics = [_DirectionPerplexity(False), _DirectionPerplexity(True), *L(metrics)]
     return BiLMLearner(dls, model, metrics=metrics, **kwargs)

@@ -67,7 +67,7 @@ class AdaptedLoader(TfmdDL):
         return self.fake_l.num_workers
 
     def _users_hook(self, name: str) -> Callable | None:
-        "What the user put in place of the method `name`, if anything."
+        "The function that the user passed in place of the method `name`, if any."
         hook = vars(self).get(name)
         inherited = isinstance(hook, MethodType) and hook.__func__ is getattr(type(self), name)
         return None if inherited else hook

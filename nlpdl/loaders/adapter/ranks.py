@@ -48,7 +48,7 @@ def is_shared(dl: AdaptedLoader) -> bool:
 
 # %% ../../../nbs/loaders/adapter/04_ranks.ipynb #898cbbd9
 def check_ranks_agree(dl: AdaptedLoader) -> None:
-    "Raise on every rank unless all have the same data, settings and place."
+    "Raise on every rank unless all have the same data, settings and position."
     place = {"seed": dl.seed, "epoch": dl.epoch, "resumed position": dl._cursor.start}
     state = dl.state_dict()
     ranks = from_all_ranks({**place, "order": state.get("order"), **state["settings"]})
@@ -70,7 +70,7 @@ def share_buffers(model: torch.nn.Module) -> None:
 
 
 def validation_loader(dl: AdaptedLoader) -> AdaptedLoader:
-    "The stand-in for `dl` in a validation pass."
+    "The copy of `dl` that a validation pass iterates."
     dl = dl._for_validation()
     if is_shared(dl) and dl.shares == "batches" and len(dl._current_plan()) == 1:
         dl._cursor.fixed_rank, dl._cursor.fixed_size = 0, 1

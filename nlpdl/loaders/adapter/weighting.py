@@ -31,7 +31,7 @@ _BY_ROWS = (AvgLoss.accumulate, AvgMetric.accumulate, LossMetric.accumulate)
 
 
 def rescale_averages(metrics: Iterable[Metric], factor: float) -> None:
-    "Multiply the sums of those metrics that fastai averages by rows. Others weigh for themselves."
+    "Multiply the sums of those metrics that fastai averages by rows. Others are left alone."
     for metric in metrics:
         if factor != 1 and type(metric).accumulate in _BY_ROWS:
             total = metric.total.double() if torch.is_tensor(metric.total) else metric.total
