@@ -9,13 +9,16 @@ import torch
 import transformers as tf
 from scipy.stats import binomtest
 
+from nlpdl.pretrained.tasks.causal import Causal
+from nlpdl.pretrained.tasks.language import TESTED_ARCHITECTURES
+from nlpdl.pretrained.tasks.masked import Masked
+from nlpdl.pretrained.tasks.seq2seq import Seq2Seq
 from nlpdl.pretrained.tuning import dropout as dropout_module
 from nlpdl.pretrained.tuning import vocab_loss as loss_module
 from nlpdl.pretrained.tuning.adapters import add_adapters, train_in_float32
 from nlpdl.pretrained.tuning.dropout import attention_with_dropout, dropout
 from nlpdl.pretrained.tuning.precision import computing_in
 from nlpdl.pretrained.tuning.step import FAST_ARCHITECTURES, fast_step, first_position_only
-from nlpdl.pretrained.tuning.vocab_loss import VOCAB_ARCHITECTURES, has_vocab_loss, vocab_loss
 
 ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert")
 TWO_STACKS = ("bart", "marian", "mbart", "mt5", "t5")
@@ -31,6 +34,7 @@ OWN_SIZES = {
     **dict.fromkeys(("t5", "mt5"), T5),
     "distilbert": {"hidden_dim": 24},
     "gpt2": {},
+    "gemma2": DECODER | {"final_logit_softcapping": None},
     "mistral": DECODER | {"sliding_window": 3},
     "opt": {"ffn_dim": 8, "word_embed_proj_dim": 8},
 }
@@ -88,6 +92,14 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4)
 
 
+def vocab_loss(model, inputs, targets):
+    "The loss in pieces, as the model's task computes it."
+    kinds = {kind.head: kind for kind in (Causal, Masked, Seq2Seq)}
+    task = kinds[language_head(model.config.model_type)].from_settings({})
+    labels = {"labels": targets} if model.config.is_encoder_decoder else {}
+    return task.loss_alone(model, inputs | labels, targets)
+
+
 def language_head(family):
     return "MaskedLM" if family in ENCODERS else "Seq2SeqLM" if family in TWO_STACKS else "CausalLM"
 
@@ -104,10 +116,9 @@ def test_a_classifier_has_the_stock_loss_and_gradients(family, rate):
         assert output.hidden_states[-1].shape[1] == (1 if family in ENCODERS else 7)
 
 
-@pytest.mark.parametrize("family", VOCAB_ARCHITECTURES)
+@pytest.mark.parametrize("family", sorted(TESTED_ARCHITECTURES))
 def test_a_language_model_has_the_stock_loss_and_gradients(family):
     model = small(family, head := language_head(family))
-    assert has_vocab_loss(model)
     for padding in ("right", "none", "left")[: 2 if family in TWO_STACKS else 3]:
         inputs = batch(family, padding)
         labels = labels_of(inputs)
@@ -190,10 +201,13 @@ def test_other_losses_are_left_to_the_model():
         pass
 
     on_projection = peft.LoraConfig(r=2, target_modules=["lm_head"])
-    assert not has_vocab_loss(Own(small("llama", "CausalLM").config))
-    assert not has_vocab_loss(small("mixtral", "CausalLM"))
-    assert not has_vocab_loss(small("gemma3_text", "CausalLM", final_logit_softcapping=3.0))
-    assert not has_vocab_loss(add_adapters(small("llama", "CausalLM"), on_projection))
+    for model in (
+        Own(small("llama", "CausalLM").config),
+        small("mixtral", "CausalLM"),
+        small("gemma2", "CausalLM", final_logit_softcapping=3.0),
+        add_adapters(small("llama", "CausalLM"), on_projection),
+    ):
+        assert vocab_loss(model, batch("llama"), labels_of(batch("llama"))) is None
 
 
 @pytest.mark.parametrize("family", FAST_ARCHITECTURES)

@@ -181,9 +181,13 @@ def in_two_ranks(work, folder):
 
 def make_learner(task, family=None, model=None, metrics=(), **keywords):
     _, _, head, n_outputs, usual = TASKS[task]
+    options = {
+        "lora": keywords.pop("lora", None),
+        "precision": keywords.pop("precision", "float32"),
+    }
     dls = make_dls(task, family, **{"device": "cpu"} | keywords)
     model = model or make_model(family or usual, head, num_labels=n_outputs)
-    learn = transformer_learner(dls, model)
+    learn = transformer_learner(dls, model, **options)
     learn.metrics = [*learn.metrics, *metrics]
     learn.logger = lambda values: None
     return learn.remove_cb(learn.progress)

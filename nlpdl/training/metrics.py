@@ -66,7 +66,7 @@ class _TokenMetric(Metric):
     def value(self) -> float | None:
         return self.total / self.count if self.count else None
 
-# %% ../../nbs/training/01_metrics.ipynb #17ef98ba
+# %% ../../nbs/training/01_metrics.ipynb #94de189d
 class TokenAccuracy(_TokenMetric):
     "The share of target tokens that are the model's first choice."
 
@@ -76,6 +76,13 @@ class TokenAccuracy(_TokenMetric):
 
 class TokenPerplexity(_TokenMetric):
     "The exponential of the mean cross-entropy of a target token, whatever the training loss is."
+
+    def accumulate(self, learn: Learner) -> None:
+        if vars(learn).get("has_logits", True):
+            super().accumulate(learn)
+        else:  # A transformer's learner computed the mean cross-entropy of these targets in pieces.
+            self.total += learn.loss.item() * len(learn.y)
+            self.count += len(learn.y)
 
     def _score(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(logits.float(), targets, reduction="none")

@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import AMPMode, MixedPrecision
-from fastai.torch_core import get_model
 
 from ...loaders.adapter.callback import find_callbacks
 
@@ -38,7 +37,7 @@ def working_dtype(values: torch.Tensor) -> torch.dtype:
 
 # %% ../../../nbs/pretrained/tuning/02_precision.ipynb #32cc0560
 class Precision(Callback):
-    "Choose the type of a training step's matrix products, as the model's `training_dtype`."
+    "Choose the type of a training step's matrix products, and keep it across a resume."
 
     def __init__(
         self,
@@ -50,22 +49,19 @@ class Precision(Callback):
             )
         self.wanted = precision
 
-    def _in_bfloat16(self) -> bool:
-        device = next(self.model.parameters()).device
+    def training_dtype(self) -> torch.dtype | None:
+        "bfloat16, or `None` to compute as the model and fastai's callbacks would."
         for explicit in find_callbacks(self.learn, MixedPrecision):
-            return explicit.amp_mode == AMPMode.BF16
-        return has_bfloat16(device) if self.wanted == "auto" else self.wanted == "bfloat16"
-
-    def before_batch(self) -> None:
-        if self.training:
-            get_model(self.model).training_dtype = torch.bfloat16 if self._in_bfloat16() else None
-
-    def after_batch(self) -> None:
-        get_model(self.model).training_dtype = None
+            return torch.bfloat16 if explicit.amp_mode == AMPMode.BF16 else None
+        if self.wanted != "auto":
+            return torch.bfloat16 if self.wanted == "bfloat16" else None
+        has_experts = any(name.endswith(".experts") for name, _ in self.model.named_modules())
+        is_faster = has_bfloat16(next(self.model.parameters()).device)
+        return torch.bfloat16 if is_faster and not has_experts else None
 
     def state_dict(self) -> dict[str, str]:
         "The precision in use, so that a run that resumes on other hardware keeps it."
-        return {"precision": "bfloat16" if self._in_bfloat16() else "float32"}
+        return {"precision": "bfloat16" if self.training_dtype() else "float32"}
 
     def load_state_dict(self, state: dict[str, str]) -> None:
-        self.wanted = state.get("precision", "float32")
+        self.wanted = state["precision"]
