@@ -97,7 +97,8 @@ def vocab_loss(model, inputs, targets):
     kinds = {kind.head: kind for kind in (Causal, Masked, Seq2Seq)}
     task = kinds[language_head(model.config.model_type)].from_settings({})
     labels = {"labels": targets} if model.config.is_encoder_decoder else {}
-    return task.loss_alone(model, inputs | labels, targets)
+    outputs = task.score_with_loss(model, inputs | labels, targets, with_logits=False)
+    return outputs and outputs.loss
 
 
 def language_head(family):

@@ -86,14 +86,6 @@ def train(task, lora, *callbacks):
     return learn
 
 
-class KillBeforeBatch(Callback):
-    "Has no event that could read logits, so the loss stays in pieces."
-
-    def before_batch(self):
-        if self.training and self.train_iter == 3:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
 @needs_fork
 @pytest.mark.parametrize("began_in_16_bits", [True, False])
 @pytest.mark.parametrize(("task", "lora"), [("classes", None), ("causal", None), ("chats", 2)])
@@ -101,7 +93,7 @@ def test_a_killed_run_resumes_bit_for_bit_on_other_hardware(
     task, lora, began_in_16_bits, tmp_path, monkeypatch
 ):
     pretend_hardware(monkeypatch, began_in_16_bits)
-    killed = task, lora, Checkpoint(tmp_path, every=2), KillBeforeBatch()
+    killed = task, lora, Checkpoint(tmp_path, every=2), Kill(3)
     assert forked(train, killed) == [-signal.SIGKILL]
     expected = weights(train(task, lora))
     pretend_hardware(monkeypatch, not began_in_16_bits)
@@ -112,7 +104,7 @@ def test_a_killed_run_resumes_bit_for_bit_on_other_hardware(
 @needs_fork
 def test_a_checkpoint_of_a_release_resumes_in_float32(tmp_path, monkeypatch):
     pretend_hardware(monkeypatch, True)
-    forked(train, ("classes", None, Checkpoint(tmp_path, every=2), KillBeforeBatch()))
+    forked(train, ("classes", None, Checkpoint(tmp_path, every=2), Kill(3)))
     content = torch.load(file := tmp_path / "checkpoint.pth")
     del content["shared"]["callbacks"]["Precision 1"], content["model"], content["frozen"]
     torch.save(content | {"version": 1}, file)
@@ -158,40 +150,64 @@ def test_two_ranks_equal_one(tmp_path):
             torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def widths_of_logits(learn):
-    "Collects whether the model was training, with whether it computed any logits."
-    seen, projection = set(), learn.model.transformer.get_output_embeddings()
-    projection.register_forward_hook(lambda x, _, y: seen.add((x.training, y.numel() > 0)))
+def batches_of(learn):
+    "Collects for each batch whether it trained, and its logits, without a callback that could."
+    seen = []
+    learn.model.register_forward_hook(lambda x, _, y: seen.append((x.training, y.logits.detach())))
     return seen
+
+
+def with_logits(seen):
+    return {training for training, logits in seen if logits.numel()}
 
 
 @pytest.mark.parametrize("task", ["causal", "masked", "seq2seq", "chats"])
 def test_the_default_loss_and_metric_need_no_logits(task):
-    results = []
-    for callbacks in ([], [Callback(after_pred=lambda self: self.pred.argmax(-1))]):
+    def fit(*callbacks):
         learn = make_learner(task)
-        learn.opt_func, seen = SGD, widths_of_logits(learn)
+        learn.opt_func, seen = SGD, batches_of(learn)
         set_seed(0)
         learn.fit(1, 0.01, cbs=callbacks)
-        assert seen == {(True, bool(callbacks)), (False, bool(callbacks))}
-        results.append((weights(learn), list(learn.final_record)))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+        assert with_logits(seen) == ({True, False} if callbacks else set())
+        return weights(learn), list(learn.final_record), seen
+
+    copying = Callback(after_pred=lambda self: setattr(self.learn, "pred", self.pred.clone()))
+    in_pieces, watched, plain = fit(), fit(Kill(-1)), fit(copying)
+    torch.testing.assert_close(in_pieces[:2], plain[:2], atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(watched, plain, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(watched[0], in_pieces[0], atol=0, rtol=0)
 
 
-def test_other_losses_metrics_and_callbacks_get_logits():
-    learn = make_learner("causal", metrics=[accuracy])
-    seen = widths_of_logits(learn)
-    learn.fit(1)
-    assert seen == {(True, False), (False, True)}
-    for change in (
-        lambda learn: setattr(learn.recorder, "train_metrics", True),
-        lambda learn: setattr(learn, "loss_func", CrossEntropyLossFlat(label_smoothing=0.1)),
-        lambda learn: learn.add_cb(Kill(-1)),
+def test_other_losses_and_metrics_get_logits():
+    smoothed = CrossEntropyLossFlat(label_smoothing=0.1)
+    for change, expected in (
+        (lambda learn: None, {False}),
+        (lambda learn: setattr(learn.recorder, "train_metrics", True), {True, False}),
+        (lambda learn: setattr(learn, "loss_func", smoothed), {True, False}),
     ):
         change(learn := make_learner("causal", metrics=[accuracy]))
-        seen = widths_of_logits(learn)
+        seen = batches_of(learn)
         learn.fit(1)
-        assert seen == {(True, True), (False, True)}
+        assert with_logits(seen) == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda self: setattr(self.learn, "pred", 0 * self.pred), lambda self: self.pred.zero_()],
+)
+def test_a_callback_may_change_the_logits(change):
+    learn = make_learner("causal")
+    learn.fit(1, cbs=Callback(after_pred=change))
+    assert learn.recorder.losses[0].exp().round() == len(learn.task.tokenizer.own)
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA")
+@pytest.mark.parametrize("shapes", [None, [(7, 64)]])
+def test_the_loss_in_pieces_works_beside_fastais_precision_and_filler_rows(shapes):
+    learn = make_learner("causal", **{"shapes": shapes, "bs": None} if shapes else {}).to_bf16()
+    seen = batches_of(learn)
+    learn.fit(1)
+    assert not with_logits(seen) and learn.final_record[2] > 1
 
 
 @pytest.mark.parametrize("task", ["classes", "stars", "tags", "seq2seq", "masked", "chats"])

@@ -18,7 +18,7 @@ from fastai.torch_core import get_model
 from ..atomic import atomic_write
 from .task import Task
 from .tokenizer import USUAL_TOKENS, ModelTokenizer, import_transformers
-from .tuning.adapters import save_model
+from .tuning.adapters import open_config, save_model
 
 # %% ../../nbs/pretrained/18_folders.ipynb #0b639162
 _FILE, _FORMAT, _VERSION = "nlpdl.json", "nlpdl-task", 1
@@ -70,7 +70,7 @@ def _saved_task(name: str, file: str) -> Task:
 
 
 def _task_of_head(name: str, kinds: Iterable[type[Task]]) -> Task:
-    config, tokenizer = import_transformers().AutoConfig.from_pretrained(name), ModelTokenizer(name)
+    config, tokenizer = open_config(name), ModelTokenizer(name)
     for kind in kinds:
         if "for_model" in vars(kind) and (task := kind.for_model(config, tokenizer)):
             task.tokenizer = tokenizer

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Step', 'TaskModel', 'make_model']
 
-# %% ../../nbs/pretrained/15_model.ipynb #e967e6b1
+# %% ../../nbs/pretrained/15_model.ipynb #453bb57f
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,15 +20,23 @@ from ..plans.row_windows import RowWindows
 from .checks import Model, evaluating, n_embeddings, position_limit
 from .groups import layer_groups
 from .task import Inputs, Outputs, Task
-from .tuning.adapters import train_in_float32
+from .tuning.adapters import add_adapters, train_in_float32
+from .tuning.precision import computing_in
+from .tuning.step import fast_step
 
-# %% ../../nbs/pretrained/15_model.ipynb #e5140fdb
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+# %% ../../nbs/pretrained/15_model.ipynb #2f920fc3
 @dataclass
 class Step:
     "What the learner tells the model about a batch, beside its inputs."
 
     targets: torch.Tensor | None = None  # If None, every position gets its logits
     windows: RowWindows | None = None  # Through which the model must read the rows
+    is_plain_loss: bool = False  # The loss is the mean cross-entropy, so the task may compute it
+    needs_logits: bool = True  # If False, such a task may leave them out
+    dtype: torch.dtype | None = None  # Of the matrix products, unless it is the model's own
 
 
 class TaskModel(nn.Module):
@@ -58,9 +67,18 @@ class TaskModel(nn.Module):
         self.check_ids(inputs)
         if step is None:
             return self.task.forward(self.transformer, inputs)
+        with computing_in(step.dtype, self.transformer.device), fast_step(self.transformer):
+            return self._outputs(inputs, step)
+
+    def _outputs(self, inputs: Inputs, step: Step) -> Outputs:
         if step.targets is None:
             return Outputs(self.task.row_logits(self.transformer, inputs, step.windows))
-        return self.task.score(self.transformer, inputs, step.targets, step.windows)
+        arguments = self.transformer, inputs, step.targets
+        if step.is_plain_loss and step.windows is None:
+            outputs = self.task.score_with_loss(*arguments, step.needs_logits)
+            if outputs is not None:
+                return outputs
+        return self.task.score(*arguments, step.windows)
 
 # %% ../../nbs/pretrained/15_model.ipynb #10bdcb9b
 def _fit_windows(dls: DataLoaders, model: Model) -> None:
@@ -90,17 +108,24 @@ def _sample_inputs(dls: DataLoaders) -> Inputs:
 def make_model(
     dls: DataLoaders,  # From `TransformerDataLoaders`
     model: "str | os.PathLike | Model | None",  # None for the one that the tokenizer belongs to
+    lora: "int | PeftConfig | None" = None,
 ) -> TaskModel:
     "The model for the task of `dls`, checked and with its groups of layers, on their device."
     task = dls.train.task
     if model is None and not (model := task.tokenizer.own.name_or_path):
         raise ValueError("the tokenizer doesn't say which model it belongs to; pass model=")
     transformer = task.load_model(model) if isinstance(model, str | os.PathLike) else model
-    train_in_float32(transformer.to(dls.device))
+    transformer.to(dls.device)
+    if lora is None:
+        train_in_float32(transformer)
     with evaluating(transformer):
         task.prepare_model(transformer)
-        _fit_windows(dls, transformer)
-        wrapped = TaskModel(transformer, task)
-        if len(dls.train_ds):
+    if lora is not None:  # Only now has the head its final size.
+        transformer = add_adapters(transformer, lora, task.adapter_type)
+        train_in_float32(transformer)
+    _fit_windows(dls, transformer)
+    wrapped = TaskModel(transformer, task)
+    if len(dls.train_ds):
+        with evaluating(transformer):
             wrapped.groups = layer_groups(transformer, lambda: wrapped(_sample_inputs(dls)))
     return wrapped

@@ -47,6 +47,7 @@ class Outputs:
     logits: torch.Tensor
     targets: torch.Tensor | None = None  # Those of `logits`, if they are only some of the batch's
     extra_loss: torch.Tensor | None = None  # Terms that the model adds to the loss
+    loss: torch.Tensor | None = None  # The mean cross-entropy, if the task computed it itself
 
 
 @dataclass
@@ -145,6 +146,12 @@ class TaskNetwork(TaskData):
     ) -> Outputs:
         "What the loss and the metrics need of a batch."
         return Outputs(self.row_logits(model, inputs, windows))
+
+    def score_with_loss(
+        self, model: Model, inputs: Inputs, targets: torch.Tensor, with_logits: bool
+    ) -> Outputs | None:
+        "Like `score`, but with the mean cross-entropy, if the task has a cheaper way to it."
+        return None
 
     def loss_func(self) -> Callable:
         "The default loss. Its `activation` and `decodes` turn logits into choices, as in fastai."

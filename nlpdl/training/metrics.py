@@ -78,9 +78,9 @@ class TokenPerplexity(_TokenMetric):
     "The exponential of the mean cross-entropy of a target token, whatever the training loss is."
 
     def accumulate(self, learn: Learner) -> None:
-        if vars(learn).get("has_logits", True):
+        if 0 not in learn.pred.shape[1:]:
             super().accumulate(learn)
-        else:  # A transformer's learner computed the mean cross-entropy of these targets in pieces.
+        else:  # A transformer's learner gave no logits, since its loss is their cross-entropy.
             self.total += learn.loss.item() * len(learn.y)
             self.count += len(learn.y)
 

@@ -28,6 +28,7 @@ from ..generation import left_padded
 from ..task import Inputs, Prediction, RowBatch, Task
 from ..task_data import Data, texts_in
 from ..tokenizer import ModelTokenizer
+from ..tuning.step import first_position_only
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -161,7 +162,8 @@ class Labels(_LabelsData):
         model.config.problem_type = _PROBLEM_TYPES[self.scheme.kind]
 
     def forward(self, model: Model, inputs: Inputs) -> torch.Tensor:
-        return _with_own_padding(super().forward, model, inputs)
+        with first_position_only(model):
+            return _with_own_padding(super().forward, model, inputs)
 
     def loss_func(self) -> Callable:
         if self.scheme.kind == "multi":

@@ -26,6 +26,7 @@ from ..task import Inputs, Outputs, Prediction, RowBatch
 from .tokens import TokenTask
 from ..texts import Texts
 from ..tokenizer import ModelTokenizer
+from ..tuning.vocab_loss import has_plain_projection, vocab_loss
 from ...training.metrics import TokenPerplexity
 
 # %% ../../../nbs/pretrained/tasks/04_language.ipynb #20cdc88f
@@ -118,6 +119,18 @@ class LanguageTask(TokenTask):
         logits = output.logits[:, -targets.shape[1] :].float()
         extra_loss = output.loss - cross_entropy(logits.flatten(0, 1), labels.flatten())
         return Outputs(logits[counted], targets[counted], extra_loss)
+
+    def score_with_loss(
+        self, model: Model, inputs: Inputs, targets: torch.Tensor, with_logits: bool
+    ) -> Outputs | None:
+        scores_as_usual = all(
+            getattr(type(self), name) is getattr(LanguageTask, name)
+            for name in ("forward", "score")
+        )
+        if not (scores_as_usual and is_tested(model) and has_plain_projection(model)):
+            return None
+        loss, logits = vocab_loss(model, lambda: self.call(model, inputs), targets, with_logits)
+        return Outputs(logits, targets[targets != IGNORED], loss=loss)
 
     def metrics(self) -> list[Callable | Metric]:
         return [TokenPerplexity()]

@@ -91,8 +91,9 @@ def vocab_loss(
     model: Any,
     run: Callable[[], object],  # Calls the model on a batch, without labels
     targets: torch.Tensor,  # `[rows, width]`: the token that each position predicts, or -100
-) -> torch.Tensor:
-    "The mean cross-entropy of the targets, or 0 if there are none."
+    with_logits: bool = False,  # Compute the logits of all targets as well
+) -> tuple[torch.Tensor, torch.Tensor]:
+    "The targets' mean cross-entropy, and their logits, which have no columns unless asked for."
     projection, counted, taken = model.get_output_embeddings(), targets != IGNORED, []
 
     def take_states(layer: nn.Module, states: tuple[torch.Tensor]) -> torch.Tensor:
@@ -107,4 +108,5 @@ def vocab_loss(
     states = taken[0][counted].to(working_dtype(projection.weight))
     is_training = torch.is_grad_enabled()
     total = _ProjectedLoss.apply(states, projection.weight, bias, targets[counted], is_training)
-    return total / max(len(states), 1)
+    logits = nn.functional.linear(states, projection.weight, bias) if with_logits else states[:, :0]
+    return total / max(len(states), 1), logits.float()
