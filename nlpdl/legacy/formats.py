@@ -27,9 +27,11 @@ def upgrade_state_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> 
         return {**saved, "data": own["data"]}
     return saved
 
-# %% ../../nbs/legacy/02_formats.ipynb #308ff885
+# %% ../../nbs/legacy/02_formats.ipynb #82195e5a
 def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     "`content`, with the keys that version 1 lacks."
     if content["version"] > 1:
         return content
+    in_float32 = {"attributes": {}, "own": {"precision": "float32"}}
+    content.get("shared", {}).get("callbacks", {})["Precision 1"] = in_float32
     return {"recipe": None, "model": {}, "frozen": {}} | content

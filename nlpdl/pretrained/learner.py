@@ -9,7 +9,7 @@ __all__ = ['Result', 'TransformerLearner', 'transformer_learner', 'load_pretrain
 import os
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,11 @@ from .steps import SteppingLearner
 from .task import RowBatch
 from .task_data import Data
 from .tensorboard import results_in_tensorboard
+from .tuning.precision import Precision
 from ..progress import Progress
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 # %% ../../nbs/pretrained/19_learner.ipynb #036115e5
 Result = TypeVar("Result")
@@ -194,15 +198,20 @@ class TransformerLearner(_PredictingLearner):
 def transformer_learner(
     dls: TransformerDataLoaders,
     model: "str | os.PathLike | Model | None" = None,  # Also of PEFT; by default the tokenizer's
+    *,
+    lora: "int | PeftConfig | None" = None,  # A rank for adapters, or PEFT's configuration
+    precision: str = "auto",  # Of training: "auto", "float32" or "bfloat16"
     **kwargs: Any,  # For `Learner`, such as `metrics`, `cbs` and `lr`
 ) -> TransformerLearner:
     "A `Learner` with the head, loss and metric that suit `dls`. A given model is trained in place."
     if not isinstance(dls, TransformerDataLoaders):
         raise TypeError(f"dls must come from TransformerDataLoaders, not be a {type(dls).__name__}")
-    task = dls.train.task
-    defaults = {"loss_func": task.loss_func(), "metrics": task.metrics(), "lr": 1e-4}
+    task, chooser, lr = dls.train.task, Precision(precision), 1e-4 if lora is None else 5e-4
+    defaults = {"loss_func": task.loss_func(), "metrics": task.metrics(), "lr": lr}
     defaults |= {"opt_func": FusedAdamW, "splitter": attrgetter("groups"), "train_bn": False}
-    return TransformerLearner(dls, make_model(dls, model), **defaults | kwargs)
+    return TransformerLearner(dls, make_model(dls, model, lora), **defaults | kwargs).add_cb(
+        chooser
+    )
 
 # %% ../../nbs/pretrained/19_learner.ipynb #88153b05
 def load_pretrained(

@@ -20,6 +20,7 @@ import pandas as pd
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from .texts import Arrays, Pairs, Texts
+from .tuning.adapters import open_config
 from ..text.tokenize import Tokenize
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _load(
     transformers, positions = import_transformers(), 0
     if isinstance(tok, str | os.PathLike):
         with suppress(OSError, ValueError):  # A folder may hold a tokenizer alone.
-            config = transformers.AutoConfig.from_pretrained(tok).get_text_config()
+            config = open_config(tok).get_text_config()
             positions = getattr(config, "max_position_embeddings", None) or 0
         tok = transformers.AutoTokenizer.from_pretrained(tok, **options)
     if not isinstance(tok, transformers.PreTrainedTokenizerBase):
