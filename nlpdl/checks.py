@@ -24,7 +24,7 @@ def whole_number(
 
 
 def as_limit(name: str, value: int | None) -> int | None:
-    "A positive limit, or None for none; zero and negative numbers also mean none."
+    "`value` as a positive int, or None for no limit. Zero and negative numbers mean no limit."
     if value is None or (isinstance(value, Real) and value <= 0):
         return None
     return whole_number(name, value)

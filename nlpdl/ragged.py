@@ -12,14 +12,14 @@ import numpy as np
 
 # %% ../nbs/02_ragged.ipynb #150cad8a
 def offsets_of(sizes: np.ndarray) -> np.ndarray:
-    "Where each of consecutive rows of these sizes starts, and where the last one ends."
+    "The offsets of rows of these sizes: where each row starts, and then where the last one ends."
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def join_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    "`range(start, start + size)` for each pair, end to end."
+    "Concatenate `range(start, start + size)` for each start and size."
     offsets = offsets_of(sizes)
     positions = np.repeat(starts - offsets[:-1], sizes)
     positions += np.arange(offsets[-1])
@@ -41,7 +41,7 @@ def as_integers(values: Integers, name: str) -> np.ndarray:
 
 
 def as_lengths(values: Integers) -> np.ndarray:
-    "`values` as a flat int64 array, none of them negative."
+    "`values` as a flat int64 array. A negative value is an error."
     lengths = as_integers(values, "lengths")
     if lengths.min(initial=0) < 0:
         raise ValueError(f"item {lengths.argmin()} has a negative length, {lengths.min()}")

@@ -182,7 +182,7 @@ def test_two_processes_share_an_epoch_with_and_without_accelerate(tmp_path):
     assert first["epochs"][0] == first["epochs"][2] != first["epochs"][1]
 
 
-def test_under_accelerate_a_state_is_exact_or_warned_of():
+def test_under_accelerate_a_state_is_exact_or_refused():
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
     from torch.utils.data import DataLoader
@@ -197,16 +197,24 @@ def test_under_accelerate_a_state_is_exact_or_warned_of():
         sampler.set_epoch(2)
         next(batches := iter(loader))
         other.load_state_dict(state := sampler.state_dict())
-        assert list(resumed) == list(batches)
+        rest = list(batches)
+        assert list(resumed) == rest
 
         sampler, loader = make(accelerator.prepare)
         sampler.load_state_dict(state)
-        with pytest.raises(ValueError, match="discard the state of epoch 2"):
+        with pytest.raises(ValueError, match=r"discard the state of epoch 2.*set_epoch\(2\)"):
             next(iter(loader))
-        sampler, loader = make(accelerator.prepare)
-        next(iter(loader))
+        loader.set_epoch(2)
+        assert next(batches := iter(loader)) == rest[0]
         with pytest.raises(ValueError, match="reads ahead"):
             sampler.state_dict()
+        assert list(batches) == rest[1:] and sampler.state_dict()["epoch"] == 3
+
+        accelerator.dataloader_config.use_stateful_dataloader = True
+        (_, loader), (_, resumed) = make(accelerator.prepare), make(accelerator.prepare)
+        next(batches := iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        assert list(resumed) == list(batches)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
 

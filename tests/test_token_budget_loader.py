@@ -136,7 +136,7 @@ def test_texts_that_are_too_long():
         ({"bs": 2, "max_token": 9}, "did you mean max_tokens"),
         ({"shapes": [(2, 8)], "padding": "chunks"}, "shapes= adds rows of padding"),
         ({"shapes": [(2, 8)], "targets": [0.5, 1.5]}, "float targets"),
-        ({"shapes": [(2, 8)], "max_tokens": 12}, "more cells than max_tokens"),
+        ({"shapes": [(2, 8)], "max_tokens": 12}, "more tokens than max_tokens"),
         ({"shapes": [(2, 2)]}, "item 0 has 3 tokens, more than the widest shape"),
         ({"max_tokens": 1, "too_long": "skip", "targets": [[2], [2, 2]]}, "leaves nothing"),
         ({"max_tokens": 64, "padding": "chunks"}, "can't hold one chunk"),

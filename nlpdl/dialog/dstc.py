@@ -27,28 +27,31 @@ from ..display import printable
 from ..io.files import extension, read_text
 
 # %% ../../nbs/dialog/06_dstc.ipynb #ee4b6e66
-def _act_slots(acts: list[Any]) -> list[tuple[str, str, Any]]:
-    "Each act with each of its slots and values. A request's value is taken as its slot."
-    return [
-        (name, str(value) if slot == "slot" else slot, value)
-        for act in acts
-        for name in [take(act, "act", str)]
-        for slot, value in (as_pair(item, "an act's slot") for item in take(act, "slots", list, []))
-    ]
+def _act_slots(acts: list[Any]) -> list[tuple[str, str]]:
+    "Pairs of an act's name and a slot. A request gives its slot as the value of `slot`."
+    found = []
+    for act in acts:
+        name = take(act, "act", str)
+        for item in take(act, "slots", list, []):
+            slot, value = as_pair(item, "an act's slot")
+            found.append((name, str(value) if slot == "slot" else slot))
+    return found
 
 
 def _mentioned(before: Mentioned, system_acts: list[Any], interpretations: list[Any]) -> Mentioned:
+    "What has been mentioned after one more turn."
     user_acts = [act for entry in interpretations for act in take(entry, "slu-hyp", list)]
     system, user = _act_slots(system_acts), _act_slots(user_acts)
-    asked = [slot for act, slot, _ in system if act in ("request", "expl-conf", "select")]
-    named = {slot for act, slot, _ in user if act != "request"}
-    named |= {slot for act, slot, _ in system if "conf" in act}
-    answered = {slot for act, slot, _ in system if act in ("inform", "offer")}
-    return Mentioned(
-        before.slots.union(named - {"this"}, asked[-1:] if "this" in named else ()),
-        (before.requested - answered) | {slot for act, slot, _ in user if act == "request"},
-        before.method or any(act["act"] in ("inform", "reqalts", "bye") for act in user_acts),
-    )
+    asked = [slot for act, slot in system if act in ("request", "expl-conf", "select")]
+    named = {slot for act, slot in user if act != "request"}
+    named |= {slot for act, slot in system if "conf" in act}
+    if "this" in named:  # As in "I don't care", which is about the slot that the system asked for
+        named = (named - {"this"}) | set(asked[-1:])
+    answered = {slot for act, slot in system if act in ("inform", "offer")}
+    requested = {slot for act, slot in user if act == "request"}
+    shows_method = any(act["act"] in ("inform", "reqalts", "bye") for act in user_acts)
+    pending = (before.requested - answered) | requested
+    return Mentioned(before.slots | named, pending, before.method or shows_method)
 
 # %% ../../nbs/dialog/06_dstc.ipynb #b408f05d
 def _hypothesis_pairs(entries: list[Any]) -> list[tuple[str, Any]]:
@@ -120,7 +123,9 @@ def listed_files(
     "The logs and labels of the calls in a `.flist`, in its order."
     lines = read_text(flist, encoding).replace("\\", "/").split("\n")
     calls = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
-    folder, files = _data_folder(flist, list(calls.values()), root) if calls else Path(), []
+    if not calls:
+        return []
+    folder, files = _data_folder(flist, list(calls.values()), root), []
     for number, call in calls.items():
         if not (log := folder / call / "log.json").is_file():
             raise FileNotFoundError(printable(f"{flist}, line {number}: there is no {log}"))
@@ -129,18 +134,17 @@ def listed_files(
 
 
 def read_calls(files: list[str], encoding: str) -> list[Dialog]:
-    "The call of each `log.json` among `files`, with the labels of the `label.json` beside it."
+    "Read each `log.json` among `files`, with the labels of the `label.json` beside it."
     labels = {os.path.dirname(file): file for file in files if call_part(file) == "label"}
     logs = [(os.path.dirname(file), file) for file in files if call_part(file) == "log"]
-    if lone := labels.keys() - dict(logs):
-        raise FileNotFoundError(
-            printable(f"the call {min(lone)} has a label.json, but no log.json")
-        )
+    if without_log := labels.keys() - dict(logs):
+        problem = f"the call {min(without_log)} has a label.json, but no log.json"
+        raise FileNotFoundError(printable(problem))
     return [read_call(log, labels.get(call), encoding) for call, log in logs]
 
 
 def call_part(file: str) -> str | None:
-    "Whether a file, which may be compressed, is a call's `log` or its `label`."
+    'Return "log" or "label" for those files of a call, compressed or not, and otherwise None.'
     stem, _, ending = os.path.basename(file).partition(".")
     return stem if stem in ("log", "label") and extension(f".{ending}") == ".json" else None
 
@@ -160,13 +164,13 @@ def _named(index: Any, names: list[str], what: str) -> str:
 
 
 def statenet_input(record: Any) -> Turn:
-    "A turn of StateNet's JSON, without its labels."
+    "Read one turn of StateNet's JSON, without its labels."
     hypotheses, scores = scored_hypotheses(_hypothesis_pairs(take(record, "user_input", list)))
     return Turn(hypotheses, scores, acts_text(take(record, "machine_output", list)))
 
 
 def statenet_turn(record: Any, ontology: OntologyFile) -> Turn:
-    "A turn of StateNet's JSON."
+    "Read one turn of StateNet's JSON."
     turn = statenet_input(record)
     if not (labels := take(record, "labelIdx", list, [])):
         return turn
@@ -179,10 +183,8 @@ def statenet_turn(record: Any, ontology: OntologyFile) -> Turn:
         for slot, index in zip(_SLOTS, labels[:4], strict=True)
     )
     turn.method = _named(labels[4], ontology.methods or _METHODS, "method")
-    flags, slots = (
-        expect(labels[5], list, "the request flags"),
-        ontology.requestable or _REQUESTABLE,
-    )
+    flags = expect(labels[5], list, "the request flags")
+    slots = ontology.requestable or _REQUESTABLE
     if len(flags) != len(slots) or any(flag not in (0, 1) for flag in flags):
         raise ValueError(f"there should be {len(slots)} request flags of 0 or 1, not {flags}")
     turn.requested = [slot for slot, flag in zip(slots, flags, strict=True) if flag]

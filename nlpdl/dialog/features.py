@@ -22,7 +22,7 @@ from scipy.sparse import csr_array
 from ..checks import whole_number
 from .records import Dialog, Dialogs, Turn, check_hypotheses
 from .states import DONTCARE
-from .stress import Stress, Stressed
+from .stress import Stress, WeightedTexts
 from ..kernels import compiled
 from ..plans.batches import IGNORED
 from ..ragged import offsets_of
@@ -110,14 +110,14 @@ def dialog_vocab(
         for turn in dialog.turns:
             heard = (ngrams(prepare(text), ngram) for text in turn.hypotheses)
             counts.update(ngrams(prepare(turn.system), 1).union(*heard))
-    kept = {gram for gram, count in counts.items() if count >= min_freq * (1 + (" " in gram))}
+    kept = {gram for gram, n in counts.items() if n >= (2 * min_freq if " " in gram else min_freq)}
     for slot, values in dialogs.ontology.items():
         kept.update(*(ngrams(prepare(text), ngram) for text in [slot, DONTCARE, *values]))
     return Vocab(sorted(kept, key=lambda gram: (-counts[gram], gram)), counts=counts)
 
 # %% ../../nbs/dialog/09_features.ipynb #d32cdfb2
 def _sparse(rows: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
-    "A matrix in which each row holds its bags end to end."
+    "A matrix with a row for each list of bags. Turn `t` has the columns from `t * n_words` on."
     columns, values, ends, longest = array("i"), array("f"), array("i", [0]), 0
     for bags in rows:
         for turn, bag in enumerate(bags):
@@ -142,6 +142,7 @@ def _fill(
     system: np.ndarray,
     batch_labels: np.ndarray,  # [rows, width, labels of a turn]
 ) -> None:
+    "Copy the sparse features and the labels of some dialogs into a dense batch."
     for row, index in enumerate(indices):
         if row >= len(user) or not 0 <= index < len(turn_offsets) - 1:
             raise IndexError("the batch has too few rows, or names a dialog that isn't there")
@@ -156,7 +157,7 @@ def _fill(
             for slot in range(labels.shape[1]):
                 batch_labels[row, turn, slot] = labels[turn_offsets[index] + turn, slot]
 
-# %% ../../nbs/dialog/09_features.ipynb #64961341
+# %% ../../nbs/dialog/09_features.ipynb #c6ab017d
 @dataclass
 class TurnFeatures:
     "The features and labels of dialogs."
@@ -172,12 +173,12 @@ class TurnFeatures:
         return np.diff(self.offsets)
 
     def arrays(self) -> list[np.ndarray]:
-        "Everything that is stored."
+        "All the arrays that hold the features and the labels."
         return [self.bags.data, self.bags.indices, self.bags.indptr, self.labels, self.offsets]
 
     @cached_property
     def fingerprint(self) -> str:
-        "Tells these features and labels from others."
+        "A hash of the features and the labels."
         digest = hashlib.blake2b(str(self.n_words).encode(), digest_size=8)
         for part in self.arrays():
             digest.update(part.tobytes())
@@ -197,7 +198,7 @@ class TurnFeatures:
         shape = rows, width, self.n_words
         return user.reshape(shape), system.reshape(shape), labels
 
-# %% ../../nbs/dialog/09_features.ipynb #77dfd14c
+# %% ../../nbs/dialog/09_features.ipynb #4da6a487
 def featurize(
     dialogs: Sequence[Dialog],
     vocab: AnyVocab,
@@ -211,19 +212,22 @@ def featurize(
     ids, size = index_of(vocab)
     prepare = fold_text if fold else str
 
-    def bag(parts: Stressed, ngram: int) -> dict[int, float]:
+    def bag(parts: WeightedTexts, ngram: int) -> dict[int, float]:
         return _bag((prepare(text) for text, _ in parts), (score for _, score in parts), ids, ngram)
 
-    def heard(turn: Turn) -> Stressed:
+    def heard(turn: Turn) -> WeightedTexts:
         scored = zip(turn.hypotheses, turn.scores, strict=True)
         if stress is None:
             return list(scored)
         return [(part, w * score) for text, score in scored for part, w in stress.user(text)]
 
+    def said(turn: Turn) -> WeightedTexts:
+        return [(turn.system, 1.0)] if stress is None else stress.system(turn.system)
+
     def rows() -> Iterator[list[dict[int, float]]]:
         for turns in (dialog.turns for dialog in dialogs):
             yield [bag(heard(turn), ngram) for turn in turns]
-            yield [bag(stress.system(t.system) if stress else [(t.system, 1)], 1) for t in turns]
+            yield [bag(said(turn), 1) for turn in turns]
 
     offsets = offsets_of(np.array([len(dialog) for dialog in dialogs], np.int64))
     if len(labels) != offsets[-1]:

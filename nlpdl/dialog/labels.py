@@ -46,7 +46,7 @@ def decode_state(
     labels: Sequence[int],  # One turn's
     ontology: Ontology,  # The slots of `labels`, in their order
 ) -> State | None:  # None for a turn without labels
-    "A state, without the slots that are none."
+    "The state that `labels` stand for. Slots that are none are left out."
     if IGNORED in labels:
         return None
     state = {}

@@ -21,7 +21,7 @@ OntologySource = str | PathLike[str] | Mapping[str, Any] | list[Any]
 
 @dataclass
 class OntologyFile:
-    "All that an ontology file says."
+    "The contents of an ontology file."
 
     values: Ontology
     open_slots: set[str] = field(default_factory=set)  # Slots that take any value
@@ -29,7 +29,7 @@ class OntologyFile:
     methods: list[str] = field(default_factory=list)
 
     def for_dialogs(self, dialogs: Iterable[Dialog]) -> Dialogs:
-        "`dialogs` under this ontology."
+        "Make `Dialogs` with this ontology, whose open slots take the values in `dialogs`."
         return Dialogs(dialogs, self.values, open_slots=self.open_slots)
 
 # %% ../../nbs/dialog/05_ontology.ipynb #80b379bc
@@ -38,8 +38,8 @@ def service_slot(service: str, slot: str) -> str:
     return slot if slot.startswith(f"{service}-") else f"{service}-{slot}"
 
 
-def _described(slots: Mapping[str, Any]) -> OntologyFile:
-    "The ontology of slots that are described as in a schema."
+def _from_descriptions(slots: Mapping[str, Any]) -> OntologyFile:
+    "Read slots that each have `possible_values` and `is_categorical`, as in a schema."
     schema = OntologyFile({})
     for name, slot in slots.items():
         schema.values[name] = list(map(value_text, take(slot, "possible_values", list, [])))
@@ -49,7 +49,7 @@ def _described(slots: Mapping[str, Any]) -> OntologyFile:
 
 
 def _parse_schema(services: list[Any]) -> OntologyFile:
-    return _described(
+    return _from_descriptions(
         {
             service_slot(take(service, "service_name", str), take(slot, "name", str)): slot
             for service in services
@@ -61,7 +61,7 @@ def _parse_schema(services: list[Any]) -> OntologyFile:
 def _parse_domains(content: Any) -> OntologyFile:
     "ConvLab describes every slot of a domain, and lists under `state` those that are tracked."
     domains, tracked = take(content, "domains", dict), take(content, "state", dict, {})
-    return _described(
+    return _from_descriptions(
         {
             service_slot(domain, slot): take(take(domains, domain), "slots", dict).get(slot, {})
             for domain in tracked

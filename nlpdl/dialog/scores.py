@@ -16,17 +16,19 @@ from rapidfuzz import fuzz, utils
 from .records import Dialog, Dialogs, Turn
 from .states import State, as_state
 
-# %% ../../nbs/dialog/13_scores.ipynb #6a69849d
-Marks = Iterator[tuple[str, float]]  # Names of scores, each with one thing's mark from 0 to 1
+# %% ../../nbs/dialog/13_scores.ipynb #490b4586
+Marks = Iterator[tuple[str, float]]  # Pairs of a score's name and a mark
 
 
-def _plain(value: str) -> str:
+def _comparable(value: str) -> str:
     return "".join(value.split()).casefold()
 
 
 def _wrong_slots(turn: Turn, state: State) -> set[str]:
     shared = state.keys() & (turn.state or {})
-    right = {slot for slot in shared if _plain(state[slot]) in map(_plain, turn.accepted(slot))}
+    right = {
+        slot for slot in shared if _comparable(state[slot]) in map(_comparable, turn.accepted(slot))
+    }
     return {*state, *(turn.state or {})} - right
 
 
@@ -62,7 +64,7 @@ def _of_service(slots: Iterable[str], service: str) -> set[str]:
     return {slot for slot in slots if slot.startswith(f"{service}-")}
 
 
-def _likeness(value: str, spelling: str) -> float:
+def _similarity(value: str, spelling: str) -> float:
     return round(fuzz.token_sort_ratio(value, spelling, processor=utils.default_process)) / 100
 
 
@@ -70,7 +72,7 @@ def _frame_marks(turn: Turn, state: State, wrong: set[str], open_slots: Set[str]
     gold = turn.state or {}
     marks = {slot: float(slot not in wrong) for slot in {*gold, *state}}
     for slot in wrong & open_slots & gold.keys() & state.keys():
-        marks[slot] = max(_likeness(state[slot], spelling) for spelling in turn.accepted(slot))
+        marks[slot] = max(_similarity(state[slot], spelling) for spelling in turn.accepted(slot))
     for service in turn.services:
         yield "frame_joint_goal", prod(marks[slot] for slot in sorted(_of_service(marks, service)))
         if filled := _of_service(gold, service):

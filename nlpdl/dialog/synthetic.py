@@ -33,7 +33,7 @@ def _recognize(said: str, rival: str, rng: Random) -> tuple[list[str], list[floa
     return [text for _, text in guesses], [round(weight / sum(weights), 3) for weight, _ in guesses]
 
 
-def _state_wishes(slots: list[str], state: State, rng: Random) -> tuple[str, str]:
+def _ask_for_values(slots: list[str], state: State, rng: Random) -> tuple[str, str]:
     "Choose values for `slots` in `state`. Returns the user's words, and a mishearing of them."
     phrases = {slot: rng.choice(_PHRASES[slot]) for slot in slots}
     state.update({slot: rng.choice(_ONTOLOGY[slot]) for slot in slots})
@@ -44,8 +44,8 @@ def _state_wishes(slots: list[str], state: State, rng: Random) -> tuple[str, str
     )
     return said, rival
 
-# %% ../../nbs/dialog/12_synthetic.ipynb #6fa2f356
-def _converse(rng: Random) -> list[Turn]:
+# %% ../../nbs/dialog/12_synthetic.ipynb #14e89238
+def _make_turns(rng: Random) -> list[Turn]:
     turns: list[Turn] = []
     state: State = {}
 
@@ -55,7 +55,7 @@ def _converse(rng: Random) -> list[Turn]:
 
     slots = rng.sample(list(_ONTOLOGY), 3)
     n_volunteered = rng.randint(1, 3)
-    add("welcomemsg", *_state_wishes(slots[:n_volunteered], state, rng))
+    add("welcomemsg", *_ask_for_values(slots[:n_volunteered], state, rng))
     if rng.random() < 0.4:
         slot, value = slots[0], rng.choice([state[slots[0]], rng.choice(_ONTOLOGY[slots[0]])])
         correction = "no " + rng.choice(_PHRASES[slot]).format(state[slot])
@@ -65,9 +65,9 @@ def _converse(rng: Random) -> list[Turn]:
             state[slot] = DONTCARE
             add(f"request slot {slot}", rng.choice(_INDIFFERENT), "the number")
         else:
-            add(f"request slot {slot}", *_state_wishes([slot], state, rng))
+            add(f"request slot {slot}", *_ask_for_values([slot], state, rng))
     while state["food"] != DONTCARE and rng.random() < 0.3:
-        add(f"canthelp food {state['food']}", *_state_wishes(["food"], state, rng))
+        add(f"canthelp food {state['food']}", *_ask_for_values(["food"], state, rng))
     offer = f"offer name table {rng.randint(1, 9)}"
     for slot in rng.sample(["phone", "address"], rng.randint(0, 2)):
         add(offer, f"what is the {slot}", rng.choice(_ONTOLOGY["area"]), (slot,))
@@ -81,4 +81,6 @@ def synthetic_dialogs(
 ) -> Dialogs:
     "Made-up restaurant dialogs with recognition errors; the same for the same seed."
     rng = Random(seed)
-    return Dialogs([Dialog(f"synthetic-{index}", _converse(rng)) for index in range(n)], _ONTOLOGY)
+    return Dialogs(
+        [Dialog(f"synthetic-{index}", _make_turns(rng)) for index in range(n)], _ONTOLOGY
+    )

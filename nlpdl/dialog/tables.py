@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from .parsing import expect, located, scored_hypotheses
-from .states import State, steady_state, value_text
+from .states import State, choose_spellings, value_text
 from ..io.columns import find_column
 from ..io.frames import as_frame
 from ..io.rows import is_total
@@ -80,7 +80,7 @@ def _turn_fields(row: dict[str, Any], before: State) -> dict[str, Any]:
             str(slot): list(map(_label, value if isinstance(value, list) else [value]))
             for slot, value in values.items()
         }
-        turn["state"] = steady_state(turn["spellings"], before)
+        turn["state"] = choose_spellings(turn["spellings"], before)
     return turn
 
 # %% ../../nbs/dialog/04_tables.ipynb #6226d05a

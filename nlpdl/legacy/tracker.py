@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Self
 
-import torch
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 from fastcore.foundation import L

@@ -22,7 +22,8 @@ IGNORED = -100  # The target that PyTorch's losses leave out
 def longest_first(
     lengths: np.ndarray,  # None negative
 ) -> tuple[np.ndarray, np.ndarray]:  # The indices, and the offsets of the runs among them
-    "Sort by falling length, with ties as they come."
+    "Sort from longest to shortest. Items of equal length keep their order."
+    # Flipping the bits of unsigned keys reverses their order.
     keys = ~lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
     order = np.argsort(keys, kind="stable")
     keys = keys.take(order)
@@ -39,7 +40,7 @@ class Batches(Sequence[np.ndarray]):
         order: np.ndarray,  # Dataset indices, batch after batch
         offsets: np.ndarray,  # Batch `i` is `order[offsets[i] : offsets[i + 1]]`
         widths: np.ndarray,  # The length that each batch is padded to
-        rows: np.ndarray | None = None,  # Each batch's rows, filler included; by default its items
+        rows: np.ndarray | None = None,  # Rows in each batch, with filler; by default its items
     ) -> None:
         self.order, self.offsets, self.widths = order, offsets, widths
         self.rows = np.diff(offsets) if rows is None else rows
@@ -48,7 +49,7 @@ class Batches(Sequence[np.ndarray]):
     def of_size(
         cls, order: np.ndarray, bs: int, width: int = 1, *, drop_last: bool = False
     ) -> Self:
-        "The items of `order`, `bs` at a time."
+        "Cut `order` into batches of `bs` items."
         n_items = len(order) - len(order) % bs if drop_last else len(order)
         offsets = np.append(np.arange(0, n_items, bs), n_items)
         return cls(order[:n_items], offsets, np.full(len(offsets) - 1, width))
@@ -70,7 +71,8 @@ class Batches(Sequence[np.ndarray]):
             starts, sizes = self.offsets[:-1][which], np.diff(self.offsets)[which]
             order = self.order.take(join_ranges(starts, sizes))
             return Batches(order, offsets_of(sizes), self.widths[which], self.rows[which])
-        if not -(count := len(self)) <= which < count:
+        count = len(self)
+        if not -count <= which < count:
             raise IndexError(f"there is no batch {which} among {count:,}")
         index = operator.index(which) % count
         return self.order[self.offsets[index] : self.offsets[index + 1]]

@@ -20,12 +20,12 @@ def best_buckets(
     lengths: np.ndarray,  # Turns of each item
     bs: int,  # Items in a full batch
 ) -> list[int]:  # Ascending; the last is the greatest length
-    "The buckets that serve `lengths` at the least cost. Time is quadratic in the distinct lengths."
+    "The cheapest buckets for `lengths`. Time is quadratic in the number of distinct lengths."
     widths, counts = np.unique(lengths, return_counts=True)
     before = offsets_of(counts)
     costs, cuts = np.zeros(len(widths) + 1), [0]
     for end, width in enumerate(widths, 1):
-        sizes = before[end] - before[:end]
+        sizes = before[end] - before[:end]  # The widest bucket's items, for each possible start
         options = costs[:end] + sizes * width + np.ceil(sizes / bs) * bs
         cuts.append(int(options.argmin()))
         costs[end] = options.min()
@@ -80,6 +80,6 @@ def ordered_batches(
     bs: int,  # Most items in a batch
     order: np.ndarray,  # The items to serve
 ) -> Batches:
-    "Batches that keep to `order`, each as wide as its widest item's bucket."
+    "Batches in the given `order`, each as wide as its widest item's bucket."
     starts = np.arange(0, len(order), bs)
     return Batches(order, np.append(starts, len(order)), np.maximum.reduceat(widths[order], starts))

@@ -24,9 +24,10 @@ def _cut_by_budget(
     multiple: int,
     offsets: np.ndarray,  # Filled in, from the second entry
     widths: np.ndarray,  # Filled in
-) -> int:  # The number of batches, which stop short at an item that no batch can hold
+) -> int:  # The number of batches. Cutting stops at the first item that no batch can hold.
     start = n_batches = 0
     while start < len(order):
+        # `room` is the most rows that fit at the batch's width so far.
         room, rows, width = min(max_rows, len(order) - start), 0, 0
         while rows < room:
             index = order[start + rows]
@@ -71,8 +72,8 @@ def lengths_in_order(order: np.ndarray, num_tokens: NumTokens) -> np.ndarray:
 def batch_by_size(
     indices: Integers,  # Dataset indices, in the order to keep
     num_tokens: NumTokens,  # A function of a dataset index, or an array indexed by it
-    max_tokens: int | None = None,  # Most rows × longest item; None, zero or less for no limit
-    max_sentences: int | None = None,  # Most rows; None, zero or less for no limit
+    max_tokens: int | None = None,  # In a batch, padding included; None or below 1 for no limit
+    max_sentences: int | None = None,  # Most rows; None or below 1 for no limit
     bsz_mult: int = 1,  # A batch of more rows than this is cut back to a multiple of it
 ) -> Batches:  # Every index once
     "Cut `indices` into batches, each as large as the limits allow."

@@ -34,10 +34,12 @@ class _Pieces:
 
 
 def _split(lengths: np.ndarray, seq_len: int) -> _Pieces:
+    "Cut each document into pieces of `seq_len`, the last of which may be shorter."
     counts = (lengths + (seq_len - 1)) // seq_len
     firsts, pieces = offsets_of(counts), lengths.repeat(counts)
     long = np.flatnonzero(counts > 1)
-    pieces[firsts[long + 1] - 1] = (lengths[long] - 1) % seq_len + 1
+    last_pieces = firsts[long + 1] - 1
+    pieces[last_pieces] = lengths[long] - (counts[long] - 1) * seq_len
     return _Pieces(firsts, np.minimum(pieces, seq_len, out=pieces), seq_len)
 
 # %% ../../nbs/plans/07_packing.ipynb #af80a2e1
@@ -59,7 +61,8 @@ class PackedRows(Sequence[np.ndarray]):
     @cached_property
     def lengths(self) -> np.ndarray:
         "The tokens in each row."
-        return np.diff(offsets_of(self._pieces.lengths[self._rows.order])[self._rows.offsets])
+        tokens_before = offsets_of(self._pieces.lengths[self._rows.order])
+        return np.diff(tokens_before[self._rows.offsets])
 
     def pieces(self) -> np.ndarray:
         "The `(doc, start, length)` of all pieces, row after row."
@@ -110,7 +113,7 @@ def _best_fit(
     counts: np.ndarray,  # Pieces of each length
     seq_len: int,
 ) -> Iterator[tuple[np.ndarray, int]]:
-    "Rows, numbered as they are first used, and how many of the next pieces each of them takes."
+    "Yield steps: the numbers of some rows, and how many of the next pieces each of them takes."
     open_rows = _OpenRows()
     open_rows.put(np.arange(counts.sum()), seq_len)
     for length, left in zip(lengths.tolist(), counts.tolist(), strict=True):
@@ -124,9 +127,9 @@ def _best_fit(
             open_rows.put(rows[used:], room)
             open_rows.put(rows[:used], room - each * length)
 
-# %% ../../nbs/plans/07_packing.ipynb #2191632c
+# %% ../../nbs/plans/07_packing.ipynb #1e0efa53
 def _fill_rows(order: np.ndarray, steps: list[tuple[np.ndarray, int]], seq_len: int) -> Batches:
-    "Hand out the pieces of `order` as the steps of `_best_fit` say."
+    "Put the pieces of `order` into rows, by the steps of `_best_fit`."
     sizes = np.zeros(max((rows.max() + 1 for rows, _ in steps), default=0), np.int64)
     for rows, each in steps:
         sizes[rows] += each

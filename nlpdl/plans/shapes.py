@@ -34,11 +34,12 @@ def as_shapes(shapes: Iterable[Sequence[int]]) -> list[Shape]:
 
 def fit_shapes(batches: Batches, shapes: list[Shape]) -> Batches:
     "The same batches, each in the smallest shape that holds it. There must be one."
-    chosen = np.zeros((2, len(batches)), np.int64)
+    chosen_rows, chosen_widths = np.zeros((2, len(batches)), np.int64)
     by_size = sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
-    for rows, width in reversed(by_size):
-        chosen[:, (batches.rows <= rows) & (batches.widths <= width)] = [[rows], [width]]
-    return Batches(batches.order, batches.offsets, rows=chosen[0], widths=chosen[1])
+    for rows, width in reversed(by_size):  # Smaller shapes overwrite larger ones.
+        fits = (batches.rows <= rows) & (batches.widths <= width)
+        chosen_rows[fits], chosen_widths[fits] = rows, width
+    return Batches(batches.order, batches.offsets, chosen_widths, chosen_rows)
 
 # %% ../../nbs/plans/05_shapes.ipynb #4fb49985
 def _cut_by_capacity(
@@ -72,7 +73,8 @@ def batch_fixed_shapes(
             f"item {order[first]} has {lengths[first]:,} tokens, more than the widest shape, "
             f"{declared[-1]}; add a wider shape, or leave the item out"
         )
-    capacities = np.maximum.accumulate(rows[::-1])[::-1][np.searchsorted(widths, lengths)]
+    most_rows = np.maximum.accumulate(rows[::-1])[::-1]  # Of each shape and all wider ones
+    capacities = most_rows[np.searchsorted(widths, lengths)]
     starts = np.zeros(len(order), np.int64)
     starts = starts[: run_kernel(_cut_by_capacity, capacities, starts)]
     batches = Batches(order, np.append(starts, len(order)), np.maximum.reduceat(lengths, starts))
@@ -80,18 +82,18 @@ def batch_fixed_shapes(
 
 # %% ../../nbs/plans/05_shapes.ipynb #0ceb2f72
 def _add_width(
-    cells: np.ndarray,  # Fewest cells for the first 0, 1, 2... distinct lengths, by fewer widths
+    costs: np.ndarray,  # For the first 0, 1, 2... distinct lengths, with one width fewer
     values: np.ndarray,  # The distinct lengths, ascending
     below: np.ndarray,  # Items with one of the first 0, 1, 2... distinct lengths
-) -> tuple[np.ndarray, np.ndarray]:  # The new `cells`, and where each widest group starts
-    best, starts = np.zeros_like(cells), np.zeros(len(cells), np.int64)
+) -> tuple[np.ndarray, np.ndarray]:  # The new `costs`, and where each widest group starts
+    best, starts = np.zeros_like(costs), np.zeros(len(costs), np.int64)
     pending = [(1, len(values), 0, len(values) - 1)]
     while pending:
         first_end, last_end, first_start, last_start = pending.pop()
         if first_end <= last_end:
             end = (first_end + last_end) // 2
             tried = slice(first_start, min(last_start + 1, end))
-            totals = cells[tried] + (below[end] - below[tried]) * values[end - 1]
+            totals = costs[tried] + (below[end] - below[tried]) * values[end - 1]
             start = first_start + int(totals.argmin())
             best[end], starts[end] = totals[start - first_start], start
             pending.append((first_end, end - 1, first_start, start))
@@ -101,7 +103,7 @@ def _add_width(
 
 def best_shapes(
     lengths: Integers,  # Tokens in each item
-    max_tokens: int,  # Most cells in a shape
+    max_tokens: int,  # Most rows × width of a shape
     n_shapes: int,  # Most shapes; there are never more than distinct lengths
 ) -> list[Shape]:  # `(rows, width)` pairs, narrowest first
     "The shapes whose widths pad `lengths` the least, each with as many rows as the budget allows."
@@ -115,10 +117,10 @@ def best_shapes(
         )
     values, counts = np.unique(np.maximum(lengths, 1), return_counts=True)
     below = offsets_of(counts)
-    cells = below * np.append(0, values)
+    costs = below * np.append(0, values)
     steps = [np.zeros_like(below)]
     for _ in range(min(n_shapes, len(values)) - 1):
-        cells, starts = _add_width(cells, values, below)
+        costs, starts = _add_width(costs, values, below)
         steps.append(starts)
     widths, end = [], len(values)
     while end:

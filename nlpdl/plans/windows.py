@@ -13,11 +13,12 @@ import numpy as np
 from ..ragged import join_ranges, offsets_of
 
 # %% ../../nbs/plans/02_windows.ipynb #a4013743
-_DEVIATION = 5
-_SHORTEST = 5
+_DEVIATION = 5  # The standard deviation of a window's length, in tokens
+_SHORTEST = 5  # The least length that is drawn
 
 
-def _without_single(lengths: np.ndarray, longest: int) -> np.ndarray:
+def _avoid_single_token(lengths: np.ndarray, longest: int) -> np.ndarray:
+    "`lengths` without a last window of one token, unless all windows are that short."
     if len(lengths) < 2 or lengths[-1] > 1 or lengths[-2] == 1:
         return lengths
     if lengths[-2] < longest or lengths[-2] == 2:
@@ -26,6 +27,7 @@ def _without_single(lengths: np.ndarray, longest: int) -> np.ndarray:
 
 
 def _cut_at(lengths: np.ndarray, row_length: int) -> np.ndarray:
+    "The first of `lengths`, with the last one changed so that they sum to `row_length`."
     ends = lengths.cumsum()
     return np.diff(ends[ends < row_length], prepend=0, append=row_length)
 
@@ -47,7 +49,7 @@ def window_lengths(
         centres = np.where(rng.random(n_windows) < p_bptt, bptt, bptt / 2)
         drawn = rng.normal(centres, _DEVIATION).round().astype(np.int64)
         lengths = np.append(lengths, drawn.clip(min(_SHORTEST, longest), longest))
-    return _without_single(_cut_at(lengths, row_length), longest)
+    return _avoid_single_token(_cut_at(lengths, row_length), longest)
 
 
 def fixed_window_lengths(
@@ -58,7 +60,7 @@ def fixed_window_lengths(
 ) -> np.ndarray:
     "Cut a row into windows of `seq_len`. The last takes what is left."
     lengths = _cut_at(np.full(row_length // seq_len, seq_len), row_length)
-    return _without_single(lengths, seq_len + 1) if training else lengths
+    return _avoid_single_token(lengths, seq_len + 1) if training else lengths
 
 # %% ../../nbs/plans/02_windows.ipynb #fee5a4f3
 Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]  # Documents, starts within them, and lengths
@@ -77,10 +79,10 @@ class Stream:
 
     def pieces(
         self,
-        firsts: np.ndarray,  # Where in the stream each stretch begins
-        length: int,  # Tokens in each stretch, at least 1
+        firsts: np.ndarray,  # Where in the stream each range begins
+        length: int,  # Tokens in each range, at least 1
     ) -> Pieces:
-        "The pieces of documents that make up some stretches, in order."
+        "The pieces of documents that make up some ranges of the stream, in order."
         first_documents = self.offsets.searchsorted(firsts, "right") - 1
         counts = self.offsets.searchsorted(firsts + length) - first_documents
         places = join_ranges(first_documents, counts)
@@ -108,7 +110,7 @@ class WindowPlan:
         return [(len(self.rows), width) for width in np.diff(self.edges).tolist()]
 
     def pieces(self, first: int, stop: int, *, backward: bool = False) -> Pieces:
-        "Row after row, the inputs of windows `first` to `stop` and one more token, read forward."
+        "The pieces with the inputs and targets of windows `first` to `stop`, in reading order."
         begin, end, row_length = self.edges[first], self.edges[stop], self.edges[-1]
         firsts = self.rows * row_length + (row_length - end if backward else begin)
         return self.stream.pieces(firsts, end - begin + 1)
