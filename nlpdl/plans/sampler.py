@@ -12,38 +12,68 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self
 
-from .cursor import Cursor, digest
+from .cursor import Cursor, Resumable, digest
 from .epochs import BudgetPlanner, make_budget
 from ..ragged import Integers
 
-# %% ../../nbs/plans/08_sampler.ipynb #5ee8fbe3
-def _accelerate_is_running() -> bool:
-    state = sys.modules.get("accelerate.state")
-    return state is not None and state.is_initialized()
-
-
-def _cannot_resume(problem: str) -> ValueError:
-    advice = "to resume exactly, leave the DataLoader out of accelerator.prepare"
-    return ValueError(f"{problem}; {advice}, since the sampler splits itself")
-
-# %% ../../nbs/plans/08_sampler.ipynb #a05e2b19
-class TokenBudgetSampler:
-    "Lists of indices, in batches under a token budget. Holds a few integers for each item."
+# %% ../../nbs/plans/08_sampler.ipynb #9d1fc350
+class _UnderAccelerate(Resumable):
+    "Notices when accelerate prepares the loader, and then refuses a resume that would be wrong."
 
     _prepared = False  # By accelerate
-    _loaded = False  # A state that no pass has taken up yet
+    _loaded = False  # A state was loaded, and no pass has begun since.
+    _ADVICE = "leave the DataLoader out of accelerator.prepare, since the sampler splits itself"
+
+    @property
+    def sampler(self) -> Self:
+        "This object. accelerate asks for it when it prepares a loader, and to call `set_epoch`."
+        accelerate = sys.modules.get("accelerate.state")
+        self._prepared = accelerate is not None and accelerate.is_initialized()
+        if self._prepared and self._cursor.fixed_size is None:
+            self._cursor.split = False  # accelerate splits the batches. A second split loses data.
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        "Make the next pass that of `epoch`. A loaded state of that same epoch is kept."
+        if self._prepared and self._loaded and epoch != self._cursor.epoch:
+            raise ValueError(
+                f"accelerate starts epoch {epoch}, which would discard the state of epoch "
+                f"{self._cursor.epoch}; call loader.set_epoch({self._cursor.epoch}) first, or "
+                f"{self._ADVICE}"
+            )
+        super().set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        "The seed, the epoch and how many batches were handed out, as plain JSON data."
+        # A StatefulDataLoader asks at every step, and itself allows for the batches read ahead.
+        for_torchdata = sys._getframe(1).f_globals.get("__name__", "").startswith("torchdata.")
+        if self._prepared and self._cursor.position > self._cursor.start and not for_torchdata:
+            raise ValueError(
+                "accelerate reads ahead, so this state would skip batches; "
+                f"save it between epochs, or {self._ADVICE}"
+            )
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        "Make the next pass yield the rest of the epoch in which `state` was saved."
+        super().load_state_dict(state)
+        self._loaded = True
+
+# %% ../../nbs/plans/08_sampler.ipynb #0716d5ff
+class TokenBudgetSampler(_UnderAccelerate):
+    "Lists of indices, in batches under a token budget. Holds a few integers for each item."
 
     def __init__(
         self,
         lengths: Integers,  # Tokens in each item of the dataset
-        max_tokens: int | None = None,  # Most rows × longest item
+        max_tokens: int | None = None,  # Most tokens in a batch, padding included
         *,
         bs: int | None = None,  # Most rows
         bsz_mult: int = 1,  # A batch of more rows than this has a multiple of it
         shapes: Iterable[Sequence[int]] | None = None,  # Each batch fits one of these (rows, width)
         too_long: str = "error",  # Or "skip", which warns with the number of such items
-        shuffle: bool = False,  # New neighbours and a new order in each epoch
-        drop_last: bool = False,  # If `bs` is the only limit, leave out what fills no batch
+        shuffle: bool = False,  # Form new batches in each epoch, in a new order
+        drop_last: bool = False,  # If `bs` is the only limit, drop the incomplete batch
         seed: int | None = None,  # If None, drawn once from Python's generator
         rank: int | None = None,  # This process; by default from the process group
         world_size: int | None = None,  # All processes; by default from the process group
@@ -73,43 +103,19 @@ class TokenBudgetSampler:
 
     @property
     def padding_share(self) -> float:
-        "The share of this epoch's cells that hold padding, from 0 to 1."
+        "The share of this epoch's tokens that are padding, from 0 to 1."
         plan = self._planner.plan(self._cursor.rng())
-        cells = int(plan.rows @ plan.widths)
-        return 1 - int(self._planner.lengths[plan.order].sum()) / cells if cells else 0.0
-
-    @property
-    def sampler(self) -> Self:
-        "This object. accelerate asks for it when it prepares a loader, and to call `set_epoch`."
-        self._prepared = _accelerate_is_running()
-        if self._prepared and self._cursor.fixed_size is None:
-            self._cursor.split = False  # accelerate deals out the batches; twice would lose data.
-        return self
+        padded = int(plan.rows @ plan.widths)
+        return 1 - int(self._planner.lengths[plan.order].sum()) / padded if padded else 0.0
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def _lengths_digest(self) -> str:
+        return digest(self._planner.lengths)
+
+    def _state_settings(self) -> dict[str, Any]:
         budget = asdict(self._planner.budget)
         del budget["segment"]  # A sampler has none.
-        return {"lengths": digest(self._planner.lengths), **budget, **self._options}
-
-    def set_epoch(self, epoch: int) -> None:
-        "Make the next pass that of `epoch`. A pending resume within that epoch is kept."
-        if self._prepared and self._loaded and epoch != self._cursor.epoch:
-            raise _cannot_resume(
-                f"set_epoch({epoch}) would discard the state of epoch {self._cursor.epoch}"
-            )
-        self._cursor.set_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        "The seed, the epoch and how many batches were handed out, as plain JSON data."
-        if self._prepared and self._cursor.position > self._cursor.start:
-            raise _cannot_resume("accelerate reads ahead, so this state would skip batches")
-        return self._cursor.state_dict(self._settings)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next pass yield the rest of the epoch in which `state` was saved."
-        self._cursor.load_state_dict(state, self._settings)
-        self._loaded = True
+        return {"lengths": self._lengths_digest, **budget, **self._options}
 
     def __repr__(self) -> str:
         items = f"{len(self._planner.lengths):,} items in {len(self._planner):,} batches"
