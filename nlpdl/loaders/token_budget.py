@@ -53,6 +53,9 @@ def _longest_texts(columns: list[Column], *, shapes: bool, segments: bool) -> np
     return texts[0] if len(texts) == 1 else np.maximum.reduce(texts)
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #fd7c9a82
+_CHECKED_TOKENS = 2**20
+
+
 def _own_pads(columns: list[Column]) -> list[int | None]:
     return [pad_idx_of(column) for column in columns if isinstance(column, TokenCorpus)]
 
@@ -75,7 +78,8 @@ def _check_unused(corpus: TokenCorpus, pad: int | None, keyword: str) -> None:
         return
     if pad == special.pad and pad not in (special.bos, special.eos, special.unk):
         return
-    if any(pad in ids for ids, _ in runs_of(corpus, progress=False)):
+    sample = corpus[:: corpus.n_tokens // _CHECKED_TOKENS + 1]
+    if any(pad in ids for ids, _ in runs_of(sample, progress=False)):
         raise ValueError(
             f"the texts hold the id {pad}, so a model could take it for padding; pass {keyword}= "
             f"with an id that no text holds, or {keyword}={pad} if the model masks by position"
