@@ -3,7 +3,7 @@
 Each figure is the median of three calls, each in a new process and after its imports. With the
 kernels loaded, spaCy's tokenizer is built too, as it is for fastai. fastai uses both cores on every
 fourth review, in memory. The large file is IMDB ten times, with 3.5 times the distinct words, and
-is read with the kernels loaded.
+is read with the kernels loaded. Its vocab is counted once.
 """
 
 import hashlib
@@ -68,11 +68,13 @@ def file_to_store(path: Path, n_workers: int) -> tuple[Usage, str]:
     return usage, corpus.fingerprint()
 
 
-def build_vocab(path: Path) -> tuple[Usage, str]:
+def build_vocab(path: Path, is_warm: bool) -> tuple[Usage, str]:
+    import nlpdl.text.counting  # noqa: F401
     from nlpdl import Vocab
     from nlpdl.text.engine.steps import load_kernels
 
-    load_kernels()
+    if is_warm:
+        load_kernels()
     with measure() as usage:
         vocab = Vocab.build(path, progress=False)
     return usage, digest(vocab.w2c.items())
@@ -87,7 +89,17 @@ def count_in_a_loop(path: Path) -> tuple[Usage, str]:
     return usage, digest(ranked)
 
 
-def one_round(texts: list[str], tokens: str, path: Path) -> list[Result]:
+def vocab_rows(path: Path, size: str, states: dict[str, bool]) -> Iterator[Result]:
+    loop, counts = in_new_process(count_in_a_loop, path)
+    for state, is_warm in states.items():
+        ours, same = in_new_process(build_vocab, path, is_warm)
+        require_equal(same, counts, "counts of words")
+        yield Result(
+            f"`Vocab.build`, {size}{state}", ours.seconds, "s", "a `Counter` loop", loop.seconds
+        )
+
+
+def one_round(texts: list[str], tokens: str, small: Path, path: Path) -> list[Result]:
     theirs, their_tokens = in_new_process(fastai_sample)
     require_equal(tokens, their_tokens, "tokens of IMDB")
     warm, new = (
@@ -95,8 +107,6 @@ def one_round(texts: list[str], tokens: str, path: Path) -> list[Result]:
     )
     (two, ids), (one, same_ids) = (in_new_process(file_to_store, path, n) for n in (2, 0))
     require_equal(ids, same_ids, "stores built by two threads and by one")
-    (ours, counts), (loop, same) = (in_new_process(f, path) for f in (build_vocab, count_in_a_loop))
-    require_equal(counts, same, "counts of words")
     rate = path.stat().st_size / 1e6 / two.seconds
     return [
         Result("IMDB, 33 MB, kernels loaded", warm, "MB/s", "fastai", theirs),
@@ -104,7 +114,7 @@ def one_round(texts: list[str], tokens: str, path: Path) -> list[Result]:
         Result("330 MB file to a store", rate, "MB/s", "fastai", theirs),
         Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds),
         Result("The same, peak added memory", two.added_mb, "MB"),
-        Result("`Vocab.build`, 330 MB", ours.seconds, "s", "a `Counter` loop", loop.seconds),
+        *vocab_rows(small, "33 MB", {", new process": False, ", kernels loaded": True}),
     ]
 
 
@@ -115,4 +125,6 @@ def run() -> Iterator[Result]:
     tokens = digest(Tokenize().batch(texts)[SAMPLE])
     with tempfile.TemporaryDirectory() as folder:
         path = write_large_text(Path(folder, "large.txt"))
-        yield from medians(lambda: one_round(texts, tokens, path))
+        small = write_large_text(Path(folder, "small.txt"), copies=1)
+        yield from medians(lambda: one_round(texts, tokens, small, path))
+        yield from vocab_rows(path, "330 MB", {"": True})

@@ -1,11 +1,12 @@
 """A large text in which new words keep coming, as they do in real ones."""
 
 import random
+import re
 import string
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.harness import imdb_texts
+from benchmarks.harness import data_path, imdb_texts
 
 
 def _respelled(word: str, rng: random.Random) -> str:
@@ -34,3 +35,14 @@ def write_large_text(path: Path, copies: int = 10) -> Path:
                 changed[place] = _respelled(words[place], rng)
             file.write(" ".join(changed).replace(" \n", "\n"))
     return path
+
+
+def chinese_texts(megabytes: int = 30) -> list[str]:
+    "New reviews, each of ten clauses drawn at random from 2.5 MB of Chinese book reviews."
+    reviews = data_path("tencentpretrain", "corpora", "book_review_cls.txt").read_text("utf-8")
+    clauses = re.findall(r"[^\t\n，。]{2,}[，。]?", reviews)
+    rng, texts, size = random.Random(0), [], 0
+    while size < megabytes * 1e6:
+        texts.append("".join(rng.choices(clauses, k=10)))
+        size += len(texts[-1].encode())
+    return texts

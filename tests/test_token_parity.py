@@ -194,6 +194,15 @@ def test_joins_between_words_on_any_number_of_threads(lang, rules, share):
                 assert ours == theirs, (form, n_threads, text)
 
 
+@pytest.mark.parametrize("lang", ["en", "de", "fr", "it", "ru", "pl"])
+def test_plain_words_with_every_ending(lang):
+    stems = ["word", "Word", "WORD", "wOrd", "ab", "I", "sooo", "he", "Mr", "km", "amp", "xxbos"]
+    marks = ["", *',.!?:)"']
+    endings = [f"{s}{a}{b}" for s in ("", "'s", "'S") for a in marks for b in marks]
+    texts = [" ".join(stem + ending for stem in stems) for ending in endings]
+    check_parity([*texts, "ab ab ab, ab's", "ab" * 21 + ". " + "ab" * 20 + "."], lang, alone=False)
+
+
 @pytest.mark.parametrize("special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"]])
 def test_special_tokens_of_ones_own(special):
     texts = ["no a-b a - b", "No new york", "NO new  york"]

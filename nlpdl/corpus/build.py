@@ -265,7 +265,10 @@ class Build:
 
     def _write_counted(self, scratch: Path, entries: dict[str, Any]) -> None:
         parts, work = list[FinishedPart](), partial(self._work.on_disk, scratch, None)
-        with closing(self._map(work)) as results, (scratch / "spool").open("w+b") as spool:
+        # Keys depend on the size of the parts, so that must not depend on the number of threads.
+        usual = counting.PART_BYTES * (2 if self.tok.runs_in_python else 1)
+        results = self._map(work, None if self.executor else usual)
+        with closing(results), (scratch / "spool").open("w+b") as spool:
             first = read_back(scratch, _noting(results, parts))
             vocab, runs = self._counted(first, read_back(scratch, parts), spool)
             entries |= write_arrays(scratch, runs, id_type(len(vocab)), {})

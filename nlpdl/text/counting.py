@@ -88,10 +88,13 @@ def _remote_worker(tok: Tokenize, work: Work, counts_only: bool) -> _Worker:
 PART_BYTES = 14 * 2**20  # Bounds the memory that a thread takes
 
 
-def _part_bytes(size: int | None, tok: Tokenize, executor: Executor | None) -> int:
+def _part_bytes(size: int | None, tok: Tokenize, executor: Executor | None, n_workers: int) -> int:
     if executor is not None:
         return min(max((size or 2**28) // 64, 2**12), PART_BYTES)
-    return 2 * PART_BYTES if tok.runs_in_python else PART_BYTES
+    if tok.runs_in_python:
+        return 2 * PART_BYTES
+    n_parts = n_workers * round((size or 0) / (PART_BYTES * max(n_workers, 1)))
+    return int(1.01 * size / n_parts) if size and 0 < n_parts <= 2 * n_workers else PART_BYTES
 
 
 def map_batches(
@@ -107,7 +110,7 @@ def map_batches(
 ) -> Generator[Any, None, None]:
     "`work(part, batches, skipped)` for each part of `source`, in order."
     size, all_skipped = source.size, Skipped()
-    parts = source.parts(part_bytes or _part_bytes(size, tok, executor))
+    parts = source.parts(part_bytes or _part_bytes(size, tok, executor, worker_count(n_workers)))
     with ExitStack() as cleanup:
         bar = cleanup.enter_context(Progress(size and size / 1e6, progress, "MB"))
         worker = _Worker(tok, work, counts_only, worker_count(n_workers), bar)

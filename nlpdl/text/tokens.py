@@ -14,12 +14,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..ragged import offsets_of
 from .engine.arrays import split_evenly
 from .engine.steps import Growing, StringTable, steps
-from .engine.strings import as_strings, bytes_and_bounds
+from .engine.strings import as_strings, bytes_and_bounds, each, edit
 from .rules import show_spaces
 
 # %% ../../nbs/text/03_tokens.ipynb #8c5f4077
@@ -167,8 +166,9 @@ def in_blocks(
 # %% ../../nbs/text/03_tokens.ipynb #dbf9dc96
 def map_tokens(batch: TokenBatch, rule: Callable[[str], str]) -> TokenBatch:
     "`batch` with `rule` applied to every token."
-    if rule is show_spaces and "▁".encode() not in bytes_and_bounds(batch.strings)[0].tobytes():
-        shown = pc.replace_substring(batch.strings, " ", "▁")  # The tokens stay distinct
+    data, _ = bytes_and_bounds(batch.strings)
+    if rule is show_spaces and "▁".encode() not in data.tobytes():  # The tokens stay distinct
+        shown = edit(batch.strings, np.flatnonzero(data == ord(" ")), each(rule))
         return TokenBatch(batch.ids, batch.offsets, shown, batch.counts)
     numbers, distinct = steps().number(as_strings(list(map(rule, batch.tokens))))
     counts = np.bincount(numbers, batch.counts).astype(np.int64)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...kernels import NO_FORK
 from ...ragged import offsets_of
@@ -41,7 +42,8 @@ def _may_differ(character: str, normalizes: bool) -> bool:
 
 def _texts_that_may_differ(texts: pa.Array, normalizes: bool) -> np.ndarray:
     data, bounds = bytes_and_bounds(texts)
-    codes = np.frombuffer(data[data > 127].tobytes().decode().encode("utf-32-le"), "<u4")
+    wide, _ = bytes_and_bounds(texts.filter(pc.invert(pc.string_is_ascii(texts))))
+    codes = np.frombuffer(wide[wide > 127].tobytes().decode().encode("utf-32-le"), "<u4")
     present = np.flatnonzero(np.bincount(codes)).tolist()
     result = np.zeros(len(texts), bool)
     if differing := [code for code in present if _may_differ(chr(code), normalizes)]:

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from ..engine.arrays import Cuts
 from ..engine.core import Engine
 from ..special import Roles, SpecialIds, usual_token
 from . import backends
@@ -78,35 +79,7 @@ def _implied_roles(definition: Json, tokens: list[str], affixes: Any) -> Roles:
     known = {role: tokens[i] for role, i in ids.items() if i is not None}
     return roles | {"unk": model.get("unk_token") or roles["unk"]} | known
 
-# %% ../../../nbs/text/splitters/10_huggingface.ipynb #aa9ff767
-class _Paths:
-    "The paths that are faster than whole texts, and exact, for one tokenizer."
-
-    def __init__(
-        self, splitter: "HuggingFaceSplitter", definition: Json, affixes: _Affixes
-    ) -> None:
-        self._splitter, self._affixes = splitter, affixes
-        backend, splits_special = splitter.backend, splitter.options["split_special"]
-        is_fast_already = backend.has_fast_bpe and definition["model"]["type"] == "BPE"
-        self.cuts = None if is_fast_already else cuts_for(definition)
-        self._separator = separator_for(definition, splits_special)
-        self.gigatoken: Gigatoken | None = None
-        pre_tokenizer = pre_tokenizer_for_gigatoken(definition, splitter.vocab)
-        if pre_tokenizer and has_gigatoken() and not splits_special:
-            described = str(backend.definition), pre_tokenizer, bool(definition["normalizer"])
-            self.gigatoken = Gigatoken(*described, splitter.vocab, affixes, self._otherwise)
-
-    def engine(self) -> Engine | None:
-        if self.cuts is None:
-            return None
-        tokenize = partial(tokenize_words, self._splitter.backend, self._separator, self.cuts)
-        prefix, suffix = self._affixes
-        return Engine(tokenize, self._splitter.vocab, prefix=prefix, suffix=suffix, cuts=self.cuts)
-
-    def _otherwise(self, texts: pa.Array, n_threads: int) -> TokenBatch:
-        return (self.engine() or self._splitter).batch(texts, n_threads)
-
-# %% ../../../nbs/text/splitters/10_huggingface.ipynb #71cccb38
+# %% ../../../nbs/text/splitters/10_huggingface.ipynb #d217dc42
 class HuggingFaceSplitter(SubwordSplitter):
     "A Hugging Face tokenizer."
 
@@ -117,12 +90,12 @@ class HuggingFaceSplitter(SubwordSplitter):
         tokenizer: Any,
         options: dict[str, Any] | None = None,  # Given with a tokenizer that was loaded for this
     ) -> None:
-        self.options = options or backends.options_of(tokenizer)
-        self.backend = backends.backend_of(tokenizer, self.options["split_special"], not options)
-        self.runs_in_python = self.backend.definition is None
-        tokens = _tokens_in_order(self.backend.tokenizer)
-        self._roles = {role: self.options.get(role) for role in SpecialIds._fields}
-        self._definition, self._affixes = _parsed(self.backend), _affixes(self.backend)
+        self._options = options or backends.options_of(tokenizer)
+        self._backend = backends.backend_of(tokenizer, self._options["split_special"], not options)
+        self.runs_in_python = self._backend.definition is None
+        tokens = _tokens_in_order(self._backend.tokenizer)
+        self._roles = {role: self._options.get(role) for role in SpecialIds._fields}
+        self._definition, self._affixes = _parsed(self._backend), _affixes(self._backend)
         if self._definition is not None:
             implied = _implied_roles(self._definition, tokens, self._affixes)
             self._roles = {role: token or implied[role] for role, token in self._roles.items()}
@@ -145,33 +118,53 @@ class HuggingFaceSplitter(SubwordSplitter):
         return self._roles
 
     def encode(self, texts: list[str], n_workers: int = 0) -> list[Any]:
-        encode = self.backend.encode
+        encode = self._backend.encode
         return encode(texts) if n_workers else [encode([text])[0] for text in texts]
 
     def decode(self, ids: list[int]) -> str:
-        return self.backend.tokenizer.decode(ids, skip_special_tokens=False)
+        return self._backend.tokenizer.decode(ids, skip_special_tokens=False)
 
     @cached_property
-    def _paths(self) -> _Paths | None:
+    def _cuts(self) -> Cuts | None:
+        "Where the engine may cut texts, if it is exact and faster than the library."
         if self._definition is None or self._affixes is None:
             return None
-        return _Paths(self, self._definition, self._affixes)
+        is_fast_already = self._backend.has_fast_bpe and self._definition["model"]["type"] == "BPE"
+        return None if is_fast_already else cuts_for(self._definition)
+
+    @cached_property
+    def _gigatoken(self) -> Gigatoken | None:
+        if self._definition is None or self._affixes is None or self._options["split_special"]:
+            return None
+        definition, text = self._definition, str(self._backend.definition)
+        if not (has_gigatoken() and (step := pre_tokenizer_for_gigatoken(definition, self.vocab))):
+            return None
+        normalizes = bool(definition["normalizer"])
+        return Gigatoken(text, step, normalizes, self.vocab, self._affixes, self._without_gigatoken)
 
     @property
     def via(self) -> str:
-        if self._paths and self._paths.gigatoken:
-            return "gigatoken"
-        if self._paths and self._paths.cuts:
-            return "the engine"
-        return "transformers" if self.runs_in_python else "tokenizers"
+        library = "transformers" if self.runs_in_python else "tokenizers"
+        return "gigatoken" if self._gigatoken else "the engine" if self._cuts else library
 
     def engine(self) -> BatchTokenizer | None:
-        return self._paths and (self._paths.gigatoken or self._paths.engine())
+        return self._gigatoken or self._new_engine()
+
+    def _new_engine(self) -> Engine | None:
+        if not (self._cuts and self._definition and self._affixes):
+            return None
+        separator = separator_for(self._definition, self._options["split_special"])
+        tokenize = partial(tokenize_words, self._backend, separator, self._cuts)
+        prefix, suffix = self._affixes
+        return Engine(tokenize, self.vocab, prefix=prefix, suffix=suffix, cuts=self._cuts)
+
+    def _without_gigatoken(self, texts: pa.Array, n_threads: int) -> TokenBatch:
+        return (self._new_engine() or self).batch(texts, n_threads)
 
     def settings(self) -> dict[str, Any]:
-        if self.backend.definition is not None:
-            return {"definition": self.backend.definition, "options": self.options}
-        return {"tok": type(self.backend.tokenizer).__name__, "custom": True, "vocab": self.vocab}
+        if self._backend.definition is not None:
+            return {"definition": self._backend.definition, "options": self._options}
+        return {"tok": type(self._backend.tokenizer).__name__, "custom": True, "vocab": self.vocab}
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
@@ -179,7 +172,7 @@ class HuggingFaceSplitter(SubwordSplitter):
         return cls(tokenizer, settings["options"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HuggingFaceSplitter, (self.backend.tokenizer, self.options)
+        return HuggingFaceSplitter, (self._backend.tokenizer, self._options)
 
 
 def _is_path(tok: Any) -> bool:

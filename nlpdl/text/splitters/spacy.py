@@ -7,7 +7,7 @@ __all__ = ['SpacySplitter']
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #26c08f2f
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,10 @@ from nlpdl.text.engine.cleaning import (
     lower,
     piece_keys,
 )
-from ..engine.core import HEAD, TAIL, Engine, WordTokens
+from ..engine.core import HEAD, TAIL, Engine, TokenizeWords, WordTokens
 from ..engine.language import Language, load_language, splits_on_spaces
-from ..engine.outlines import split_pieces
+from ..engine.outlines import find_names, split_pieces, telling_marks
+from ..engine.plain_words import PlainWords
 from ..engine.steps import steps
 from ..engine.strings import as_strings, bytes_and_bounds
 from nlpdl.text.rules import (
@@ -75,7 +76,7 @@ def _tokenize_clean(words: pa.Array, language: Language, has_rules: bool) -> Wor
         tokens = pa.concat_arrays([tokens, whole.strings])
     return WordTokens(ids, lengths, edges, tokens)
 
-# %% ../../../nbs/text/splitters/03_spacy.ipynb #c5a10840
+# %% ../../../nbs/text/splitters/03_spacy.ipynb #a1ca70cb
 def _tokenize_words(language: Language, has_rules: bool, words: pa.Array) -> WordTokens:
     words = clean_words(words) if has_rules else words
     bare = pc.ascii_trim(words, " ")
@@ -88,6 +89,15 @@ def _tokenize_words(language: Language, has_rules: bool, words: pa.Array) -> Wor
     if has_rules:
         edges[pc.starts_with(stripped, TK_WREP).to_numpy(zero_copy_only=False), HEAD] = 1
     return result
+
+
+@cache
+def _word_tokenizer(language: Language, has_rules: bool) -> TokenizeWords:
+    tokenize, marks = partial(_tokenize_words, language, has_rules), telling_marks(language)
+    if marks is None or not has_rules:
+        return tokenize
+    names = pa.concat_arrays([find_names(language).runs, *language.links[:2]])
+    return PlainWords(tokenize, names, marks)
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #3b6a8203
 _LEAST_FOR_ENGINE = 4000  # Characters
@@ -117,7 +127,7 @@ class SpacySplitter(Splitter):
         if not are_whole or np.any(language.links.classes(as_strings(markers))):
             return None
         return Engine(
-            partial(_tokenize_words, language, has_rules),
+            _word_tokenizer(language, has_rules),
             prefix=markers[:1],
             cuts=Cuts(GLUE if has_rules else b"", space_trails=True),
             links=language.links.matrix,
