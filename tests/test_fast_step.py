@@ -168,7 +168,8 @@ def test_adapters_have_the_stock_loss_and_gradients(family, lora):
     ],
 )
 def test_gradients_in_16_bits_are_close_and_in_float32(family, lora, given, dtype):
-    model, inputs = small(family, head := language_head(family)).to(given), batch(family)
+    head, inputs = language_head(family), batch(family)
+    model = small(family, head, 0.0 if lora else NO_VALUE_DROPS).to(given)
     model = add_adapters(model, lora, "CAUSAL_LM") if lora else model
     train_in_float32(model)
     exact, labels = copy.deepcopy(model).float(), labels_of(inputs)

@@ -230,10 +230,10 @@ def test_adapters_train_alone_and_open_again(task, tmp_path):
     for merge in (True, False):
         learn.save_pretrained(folder := tmp_path / str(merge), merge=merge)
         assert (folder / "adapter_config.json").exists() != merge
-        reopened.append(load_pretrained(folder, "cpu"))
+        reopened.append(load_pretrained(folder))
     inputs = learn.dls.valid.one_batch()[0]
     for other in reopened:
-        found, expected = other.model.eval()(inputs), learn.model.eval()(inputs)
+        found, expected = other.model.cpu().eval()(inputs), learn.model.eval()(inputs)
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
 
 

@@ -48,8 +48,13 @@ def _attend(
     scores = query @ key.mT
     if allowed is not None and not allowed.numpy().all():
         scores += torch.where(allowed, 0, torch.finfo(scores.dtype).min / 2).to(scores.dtype)
+    # torch's softmax in 16 bits is several times slower on rows that don't fill its vectors.
+    dtype = torch.float32 if scores.shape[-1] < 64 else None
+    weights = scores.softmax(-1, dtype=dtype).to(scores.dtype)
+    if not rate:
+        return weights @ value
     mask, scale = _draw_mask(scores.shape, rate)
-    return ((scores.softmax(-1) * mask) @ value).mul_(scale)
+    return ((weights * mask) @ value).mul_(scale)
 
 
 def attention_with_dropout(

@@ -14,6 +14,7 @@ from torch import nn
 
 from ...plans.batches import IGNORED
 from .precision import working_dtype
+from .step import large_zeros
 
 # %% ../../../nbs/pretrained/tuning/05_vocab_loss.ipynb #d3af378c
 _LOGITS_AT_ONCE, _LOGITS_IN_CACHE = 2**26, 2**19
@@ -54,11 +55,13 @@ class _ProjectedLoss(torch.autograd.Function):
         is_training: bool,
     ) -> torch.Tensor:
         ctx.gradients = states_grad, weight_grad, bias_grad = [
-            torch.zeros_like(x) if is_training and x is not None and x.requires_grad else None
+            large_zeros(x.shape, x) if is_training and x is not None and x.requires_grad else None
             for x in (states, weight, bias)
         ]
-        weight, n_rows = weight.to(states.dtype), max(1, _LOGITS_AT_ONCE // len(weight))
-        buffer = states.new_empty(min(n_rows, len(states)), len(weight))
+        if weight.dtype != states.dtype:
+            weight = large_zeros(weight.shape, states).copy_(weight)
+        n_rows = max(1, _LOGITS_AT_ONCE // len(weight))
+        buffer = large_zeros((min(n_rows, len(states)), len(weight)), states)
         total = states.new_zeros((), dtype=torch.float32)
         for start in range(0, len(states), n_rows):
             piece = slice(start, start + n_rows)
