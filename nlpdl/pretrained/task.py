@@ -28,6 +28,7 @@ from ..plans.row_windows import RowWindows
 from .checks import Model, check_head, check_vocab
 from .class_names import match_classes, output_order
 from .examples import Examples
+from .fitting.pooling import settle_pooling
 from .fitting.recipe import Recipe, usual_recipe
 from .task_data import TaskData
 from .tokenizer import USUAL_TOKENS, ModelTokenizer, import_transformers
@@ -114,6 +115,7 @@ class TaskNetwork(TaskData):
         "Refuse a model that doesn't suit the task, and write the task into its configuration."
         check_head(model, self.head, self.n_outputs)
         check_vocab(model, self.tokenizer)
+        settle_pooling(model)
         if self.classes:
             match_classes(model, self.classes)
 

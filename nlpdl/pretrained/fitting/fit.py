@@ -48,8 +48,8 @@ class KeepBest(Callback):
         self.offer(self.learn, self.epoch + 1)
 
     def after_fit(self) -> None:
-        if self.best:
-            get_model(self.learn.model).load_state_dict(self.best["weights"], strict=False)
+        for name, weight in self.best.get("weights", {}).items():
+            get_model(self.learn.model).get_parameter(name).detach().copy_(weight)
 
     def state_dict(self) -> dict[str, Any]:
         return self.best

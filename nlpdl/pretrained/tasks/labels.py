@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from fastai.learner import Learner, Metric
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
-from fastai.metrics import accuracy, accuracy_multi, rmse
+from fastai.metrics import APScoreMulti, F1Score, accuracy, accuracy_multi, rmse
 from sklearn import metrics
 
 from ...io.labels import ClassName, LabelScheme, has_label, read_labels
@@ -24,6 +24,15 @@ from ...io.rows import row_error
 from ..checks import Model, was_saved_with_head
 from ..class_names import classes_in
 from ..examples import Examples
+from nlpdl.pretrained.fitting.decisions import (
+    BalanceClasses,
+    best_thresholds,
+    is_uneven,
+    restore_prior,
+)
+from ..fitting.linear import LinearProblem
+from ..fitting.recipe import Recipe, usual_recipe
+from ..fitting.start import start_from_linear_model
 from ..generation import left_padded
 from ..task import Inputs, Prediction, RowBatch, Task
 from ..task_data import Data, texts_in
@@ -134,6 +143,44 @@ def _scores_of_numbers(true: np.ndarray, predicted: np.ndarray, names: Sequence)
     }
     return pd.DataFrame(columns | {"support": len(true)}, list(names))
 
+# %% ../../../nbs/pretrained/tasks/01_labels.ipynb #968890e7
+class _LabelsFitting(_LabelsData):
+    "The methods of `Labels` that `fit_default` calls."
+
+    thresholds: float | list[float] = 0.5  # The least probability of a label, among several
+
+    def _uneven_counts(self, learn: Learner) -> np.ndarray | None:
+        "The training rows of each class, if the classes need balancing."
+        if self.scheme.kind != "class":
+            return None
+        counts = np.bincount(learn.dls.train_ds.targets, minlength=self.scheme.n_outputs)
+        return counts if is_uneven(counts) else None
+
+    def start_fit(self, learn: Learner) -> list[str]:
+        is_balanced = self._uneven_counts(learn) is not None
+        problem = LinearProblem(self.scheme.kind, self.scheme.n_outputs, is_balanced=is_balanced)
+        notes = ["The classes are uneven, so all weigh the same in training."] * is_balanced
+        return [*notes, start_from_linear_model(learn, problem)]
+
+    def recipe(self, learn: Learner) -> Recipe:
+        metric = {"class": accuracy, "multi": APScoreMulti(average="micro")}.get(self.scheme.kind)
+        recipe = usual_recipe(learn, steps=250, epochs=(3, 6), metric=metric)
+        if (counts := self._uneven_counts(learn)) is not None:
+            recipe.metric, recipe.cbs = F1Score(average="macro"), [BalanceClasses(counts)]
+        return recipe
+
+    def finish_fit(self, learn: Learner) -> list[str]:
+        if not len(learn.dls.valid_ds):
+            return []
+        if (counts := self._uneven_counts(learn)) is not None:
+            return restore_prior(learn, counts)
+        if self.scheme.kind != "multi" or not hasattr(learn.loss_func, "thresh"):
+            return []
+        probabilities, true = (x.numpy() for x in learn.get_preds())
+        self.thresholds = chosen = best_thresholds(probabilities, true > 0.5)
+        learn.loss_func.thresh = torch.tensor(chosen)
+        return [f"The labels' thresholds are {dict(zip(self.classes or (), chosen, strict=True))}."]
+
 # %% ../../../nbs/pretrained/tasks/01_labels.ipynb #d61f5320
 _PROBLEM_TYPES: dict[str, Any] = {
     "class": "single_label_classification",
@@ -142,12 +189,11 @@ _PROBLEM_TYPES: dict[str, Any] = {
 }
 
 
-class Labels(_LabelsData):
+class Labels(_LabelsFitting):
     "One class, several labels or numbers for each text or pair of texts."
 
     head, adapter_type = "SequenceClassification", "SEQ_CLS"
     can_split = max_len_cuts = True
-    thresholds: float | list[float] = 0.5  # The least probability of a label, among several
 
     @property
     def n_outputs(self) -> int:

@@ -33,6 +33,7 @@ from ..entities.span_f1 import ScoresByKind, SpanF1
 from ..entities.tables import conll_files, sentence_rows
 from ..entities.words import encode_words, entities_of, marked_words
 from ..examples import Examples
+from ..fitting.recipe import Recipe, usual_recipe
 from ..task import Prediction, RowBatch
 from ..task_data import Data
 from .tokens import TokenTask
@@ -227,6 +228,11 @@ class Tags(_ShownTags):
 
     def metrics(self) -> list[Callable | Metric]:
         return [SpanF1()] if TagScheme(self.classes or ()).marks_entities else super().metrics()
+
+    def recipe(self, learn: Learner) -> Recipe:
+        recipe = usual_recipe(learn, rate_factor=3, metric=self.metrics()[0])
+        recipe.may_keep_start = False  # Random tags find more entities than cautious ones may.
+        return recipe
 
     def report(self, learn: Learner, dl: Iterable) -> pd.DataFrame:
         scores = ScoresByKind(TagScheme(self.classes or ()))
