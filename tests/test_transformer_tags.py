@@ -36,6 +36,7 @@ FILES = {
     "lists.csv": (TABLE.to_csv(index=False), {}),
     "lists.tsv": (TABLE.to_csv(index=False, sep="\t"), {}),
     "spaces.tsv": (TABLE.map(" ".join).to_csv(index=False, sep="\t"), {}),
+    "commas.tsv": (TABLE.map(" ".join).to_csv(index=False), {}),
     "words.csv": (WORD_ROWS.to_csv(index=False), {}),
     "words.tsv": (WORD_ROWS.to_csv(index=False, sep="\t"), {}),
     "named.tsv": (WORD_ROWS.to_csv(sep="\t").replace("sentence_", "post_"), {"sentence_col": 1}),

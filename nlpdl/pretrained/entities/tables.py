@@ -65,7 +65,9 @@ def sentence_rows(
 def _is_conll(path: str, encoding: str, known_tags: Collection[str] | None) -> bool:
     lines = read_text(path, encoding).strip().split("\n", 200)[:200]
     rows = [line.strip().split("\t") for line in lines if "\t" in line and line[0] != "#"]
-    if rows and all(map(str.strip, lines)) and any(map(_SENTENCE_COLUMN.fullmatch, rows[0])):
+    names_sentences = bool(rows) and any(map(_SENTENCE_COLUMN.fullmatch, rows[0]))
+    has_csv_header = re.fullmatch(r"\w+([,;]\w+)+", lines[0]) is not None
+    if (names_sentences or has_csv_header) and all(map(str.strip, lines)):
         return False
     n_cells_needed = 2 if known_tags is None else 1  # A text to tag has no tags beside it.
     is_long = [sum(" " in x.strip() or "[" in x for x in row) >= n_cells_needed for row in rows]
