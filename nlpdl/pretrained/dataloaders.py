@@ -31,8 +31,10 @@ from nlpdl.pretrained.preparation import (
 )
 from .task import Task
 from .task_data import Data
+from .tasks.answers import Answers
 from .tasks.causal import Causal
 from .tasks.chats import Chats
+from .tasks.embeddings import Embeddings
 from .tasks.labels import Labels
 from .tasks.masked import Masked
 from .tasks.seq2seq import Seq2Seq
@@ -194,6 +196,37 @@ class TransformerDataLoaders(_TaskLoaders):
     ) -> Self:
         "A tag for each word, on its first subword."
         task = Tags(words_col, tags_col, classes, sentence_col, partial_words)
+        return cls.from_task(task, data, tok, **kwargs)
+
+    @classmethod
+    def for_answers(
+        cls,
+        data: Data,  # Also a file in SQuAD's layout
+        tok: TokenizerSource,
+        question_col: str | int = "question",
+        text_col: str | int = "context",  # The text that holds the answer
+        answers_col: str | int = "answers",  # One answer, several or none
+        **kwargs: Any,
+    ) -> Self:
+        "The slice of a context that answers a question."
+        return cls.from_task(Answers(question_col, text_col, answers_col), data, tok, **kwargs)
+
+    @classmethod
+    def for_embeddings(
+        cls,
+        data: Data,
+        tok: TokenizerSource,
+        text_col: str | int = "text",
+        *,
+        pair_col: str | int | None = None,  # A text that belongs with the first
+        label_col: str | int | None = None,  # A text's class, or with `pair_col` the pair's score
+        classes: Sequence[ClassName] | None = None,  # The names that are meant, if any is in doubt
+        **kwargs: Any,
+    ) -> Self:
+        "Vectors that lie close together for pairs, or for texts of one class."
+        if kwargs.get("shapes"):
+            raise TypeError("for_embeddings has no shapes=, since a step sorts its texts by length")
+        task = Embeddings(text_col, pair_col, label_col, classes)
         return cls.from_task(task, data, tok, **kwargs)
 
     @classmethod

@@ -16,6 +16,7 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from ..atomic import atomic_write
+from .embedding.pooling import read_pooling, write_pooling
 from .task import Task
 from .tokenizer import USUAL_TOKENS, ModelTokenizer, import_transformers
 from .tuning.adapters import open_config, save_model
@@ -30,7 +31,9 @@ def save_folder(learn: Learner, folder: str | os.PathLike, merge: bool) -> None:
     content = {"format": _FORMAT, "version": _VERSION, "task": type(task).__name__}
     content |= {"max_len": task.tokenizer.max_len, "settings": task.settings(learn)}
     text = json.dumps(content, indent=1)
-    save_model(get_model(learn.model).transformer, folder, merge)
+    save_model(model := get_model(learn.model).transformer, folder, merge)
+    if (pooling := task.pooling(model)).has_files:
+        write_pooling(pooling, model.config.get_text_config().hidden_size, folder)
     if task.max_len_cuts:
         tok.model_max_length = task.tokenizer.max_len
     tok.save_pretrained(folder)
@@ -71,6 +74,8 @@ def _saved_task(name: str, file: str) -> Task:
 
 def _task_of_head(name: str, kinds: Iterable[type[Task]]) -> Task:
     config, tokenizer = open_config(name), ModelTokenizer(name)
+    if read_pooling(name).has_files:  # It has no head, though it may name the one it once had.
+        config.architectures = None
     for kind in kinds:
         if "for_model" in vars(kind) and (task := kind.for_model(config, tokenizer)):
             task.tokenizer = tokenizer

@@ -23,6 +23,7 @@ from ..dialog.records import Dialog
 from ..dialog.states import TrackedState
 from .checks import Model, evaluating
 from .dataloaders import TransformerDataLoaders
+from .embedding.vectors import embed_texts
 from .examples import only_rows
 from .fitting.fit import fit_by_recipe
 from .folders import open_task, save_folder
@@ -32,7 +33,7 @@ from .optimizer import FusedAdamW
 from .preparation import complete_rows
 from .steps import SteppingLearner
 from .task import RowBatch
-from .task_data import Data
+from .task_data import Data, TaskReader, texts_in
 from .tensorboard import results_in_tensorboard
 from .tuning.precision import Precision
 from ..progress import Progress
@@ -69,8 +70,8 @@ class _PredictingLearner(SteppingLearner):
         if options:
             return self.generate([item], **options)[0]
         (prediction,) = self.for_each_row([item], lambda batch: self.task.predict(self, batch))
-        if prediction.details is None:
-            return prediction.value
+        if not isinstance(prediction.details, tuple):
+            return prediction.details or prediction.value
         return (item, *prediction.details) if with_input else prediction.details
 
     def generate(
@@ -117,6 +118,19 @@ class _PredictingLearner(SteppingLearner):
                     values[row], scores[row] = value, score
         predictions = pd.Series(values, dtype=object).infer_objects().array
         return result.assign(**dict(zip(names, (predictions, scores), strict=False)))
+
+    def embed(
+        self,
+        texts: Data,  # A list of texts, or a table or a file that has the task's column of texts
+        **options: Any,  # `encoding`, `header` and `delimiter`, for files
+    ) -> np.ndarray:  # `[len(texts), size]`, as float32
+        "A vector for each text, from the model without its head. A long text is read whole."
+        model, reader = get_model(self.model).transformer, TaskReader()
+        reader.input_cols = self.task.input_cols[:1]
+        table = reader.read([texts] if isinstance(texts, str) else texts, False, **options)
+        strings = texts_in(table, reader.input_cols[0])
+        with evaluating(model):
+            return embed_texts(model, self.task.tokenizer, self.task.pooling(model), strings)
 
     def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
         "The state after each turn, from that turn and earlier ones. For `for_dialogs`."

@@ -77,7 +77,7 @@ class _ShownTaskLoader(BudgetLoader):
             targets = [part[row].numpy() for part in batch[1:]]
             targets = [part[:_MOST_SHOWN] if is_by_token else part for part in targets]
             text = self.task.show_text(ids[..., :length], *targets)
-            items.append((text, *map(self.task.show_targets, targets)))
+            items.append((text, *(self.task.show_row_targets(ids, part) for part in targets)))
         return items
 
     def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:
@@ -88,8 +88,10 @@ class _ShownTaskLoader(BudgetLoader):
             choices = (predicted[0] if isinstance(predicted, tuple) else predicted).cpu()
             if len(batch) > 1 and self.task.target_pad is not None:
                 choices = choices.masked_fill(batch[1][: len(choices)].cpu() == IGNORED, IGNORED)
-            pairs = zip(rows, choices.numpy(), strict=False)
-            rows = [[*row, self.task.show_targets(choice)] for row, choice in pairs]
+            shown = map(
+                self.task.show_row_targets, batch[0]["input_ids"].cpu().numpy(), choices.numpy()
+            )
+            rows = [[*row, choice] for row, choice in zip(rows, shown, strict=False)]
             columns.append("predicted")
         n_characters = 6 * trunc_at if trunc_at else 2**31  # About `trunc_at` words
         return self.task.show_table(rows, columns, n_characters)
@@ -154,6 +156,10 @@ class TaskLoader(_ShownTaskLoader):
     def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
         windows = self.windows(self.training)
         numbers = None if order is None else windows.numbers_of(order)[0]
+        is_mixed = self.shuffle or order is not None
+        if self.task.compares_rows and self.dataset.labelled and not is_mixed:
+            # A table that is sorted by class would give batches of one class.
+            numbers = np.random.default_rng(0).permutation(len(windows))
         return WindowBatches(super().plan(rng, numbers), windows, self.task.weights(windows))
 
     def _layout(self, plan: Any, index: int) -> RowWindows:

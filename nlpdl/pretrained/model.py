@@ -18,6 +18,7 @@ from torch import nn
 
 from ..plans.row_windows import RowWindows
 from .checks import Model, evaluating, n_embeddings, position_limit
+from .embedding.pooling import pooling_of
 from .groups import layer_groups
 from .task import Inputs, Outputs, Task
 from .tuning.adapters import add_adapters, train_in_float32
@@ -101,7 +102,8 @@ def _sample_inputs(dls: DataLoaders) -> Inputs:
     number = np.where(windows.lengths > 0, windows.lengths, np.inf).argmin()
     shortest = windows[number : number + 1]
     inputs = task.inputs(examples, shortest)
-    task.targets(examples, shortest, inputs, None)
+    if examples.labelled:
+        task.targets(examples, shortest, inputs, None)
     return to_device({name: torch.tensor(x) for name, x in inputs.items()}, dls.device)
 
 
@@ -115,6 +117,7 @@ def make_model(
     if model is None and not (model := task.tokenizer.own.name_or_path):
         raise ValueError("the tokenizer doesn't say which model it belongs to; pass model=")
     transformer = task.load_model(model) if isinstance(model, str | os.PathLike) else model
+    pooling_of(transformer)  # Its files may be gone when an exported learner needs them.
     transformer.to(dls.device)
     if lora is None:
         train_in_float32(transformer)

@@ -8,7 +8,7 @@ __all__ = ['Inputs', 'Outputs', 'RowBatch', 'Prediction', 'Tracker', 'window_inp
 # %% ../../nbs/pretrained/08_task.ipynb #3df6dfef
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -25,13 +25,14 @@ from ..dialog.records import Dialog
 from ..dialog.states import TrackedState
 from ..display import Table, shorten
 from ..plans.row_windows import RowWindows
-from .checks import Model, check_head, check_vocab
+from .checks import Model, auto_class, check_head, check_vocab, position_limit
 from .class_names import match_classes, output_order
+from .embedding.pooling import Pooling, pooling_of
 from .examples import Examples
 from .fitting.pooling import settle_pooling
 from .fitting.recipe import Recipe, usual_recipe
 from .task_data import TaskData
-from .tokenizer import USUAL_TOKENS, ModelTokenizer, import_transformers
+from .tokenizer import USUAL_TOKENS, ModelTokenizer
 from .tuning.adapters import open_model
 
 if TYPE_CHECKING:
@@ -67,7 +68,9 @@ class Prediction:
 
     value: object  # A class's name, a list of them, a number, a list of entities or a text
     score: float | None = None  # Its probability, if the task has one
-    details: tuple | None = None  # What `learn.predict` returns instead of `value`, if anything
+    details: tuple | dict | None = (
+        None  # What `learn.predict` returns instead of `value`, if anything
+    )
 
 
 class Tracker(Protocol):
@@ -102,12 +105,11 @@ class TaskNetwork(TaskData):
 
     def load_model(self, name: str | os.PathLike) -> Model:
         "The model with this name or in this folder, with the task's head, in full precision."
-        auto = getattr(import_transformers(), f"AutoModelFor{self.head}")
         options: dict[str, Any] = {"dtype": torch.float32}
         if self.n_outputs and self.classes is None:
             options |= {"num_labels": self.n_outputs, "ignore_mismatched_sizes": True}
-        model: Any = open_model(auto, name, **options)
-        if self.classes and model.config.num_labels != self.n_outputs:
+        model: Any = open_model(auto_class(self.head), name, **options)
+        if self.classes and self.n_outputs not in (None, model.config.num_labels):
             match_classes(model, self.classes)
         return model
 
@@ -207,6 +209,11 @@ class Task(TaskFitting):
         "The texts that the model writes for each row. `options` are for transformers' `generate`."
         raise TypeError("this model writes no text; use predict or get_preds")
 
+    def pooling(self, model: Model) -> Pooling:
+        "How `embed` makes a vector. By default it is as the model's own files say."
+        own, usual = pooling_of(model), min(self.tokenizer.own.model_max_length, USUAL_TOKENS)
+        return replace(own, max_len=own.max_len or position_limit(model) or usual)
+
     def tracker(self, learn: Learner) -> Tracker:
         "What follows the state of dialogs with this learner's model."
         raise TypeError("to track dialogs, train on TransformerDataLoaders.for_dialogs")
@@ -222,6 +229,10 @@ class Task(TaskFitting):
     def show_targets(self, targets: np.ndarray) -> object:
         "One row's targets, or the model's choices for them, as the user would write them."
         return targets.tolist() if self.classes is None else self.classes[int(targets)]
+
+    def show_row_targets(self, ids: np.ndarray, targets: np.ndarray) -> object:
+        "The same, for a task whose targets mean nothing without the row's `ids`."
+        return self.show_targets(targets)
 
     def show_table(self, rows: Iterable[Iterable[object]], columns: list[str], limit: int) -> Table:
         "What `show_batch` and `show_results` display, with at most `limit` characters in a cell."

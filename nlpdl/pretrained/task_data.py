@@ -128,6 +128,7 @@ class TaskData(TaskReader):
     "The methods of `Task` that make batches of examples."
 
     can_split: ClassVar[bool] = False  # Whether `split` and `join` suit this task
+    compares_rows: ClassVar[bool] = False  # Whether a row's loss depends on the rest of its batch
     max_len_cuts: ClassVar[bool] = False  # Whether giving `max_len` means `too_long="truncate"`
     target_pad: ClassVar[int | None] = (
         None  # The padding of targets, if there is one for each token

@@ -83,6 +83,11 @@ class Pairs(Texts):
     def __getitem__(self, rows: np.ndarray) -> Self:
         return replace(self, corpus=self.corpus[rows], first_lengths=self.first_lengths[rows])
 
+    @property
+    def second_starts(self) -> np.ndarray:
+        "The position of each second text's first token."
+        return self.n_first + self.first_lengths + self.n_between
+
     def _windows(self, max_len: int, split: bool) -> RowWindows:
         added = self.n_first, self.n_between, self.n_last
         second_lengths = self.lengths - sum(added) - self.first_lengths

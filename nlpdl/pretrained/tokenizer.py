@@ -112,12 +112,18 @@ class ModelTokenizer:
         )  # In a list, a text might be taken for a file's name.
         return self.texts_of(TokenCorpus.from_texts(column, self.tokenize, eos=eos, progress=False))
 
-    def encode_pairs(self, firsts: Sequence[str], seconds: Sequence[str]) -> Pairs:
+    def encode_pairs(
+        self,
+        firsts: Sequence[str],
+        seconds: Sequence[str],
+        offsets: bool = False,  # Keep each token's characters, in the fields "starts" and "ends"
+    ) -> Pairs:
         "Tokenize pairs of texts, each as the model reads a pair."
         added = self.own("a", "a", return_special_tokens_mask=True)["special_tokens_mask"]
         n_first, n_last = _n_leading(added), _n_leading(added[::-1])
         n_between, keep_end = sum(added) - n_first - n_last, self.own.truncation_side == "left"
-        corpus = _corpus_of(list(self.encodings({"text": firsts, "text_pair": seconds})))
+        columns = {"text": firsts, "text_pair": seconds}
+        corpus = _corpus_of(list(self.encodings(columns, return_offsets_mapping=offsets)))
         alone = self.encodings({"text": firsts}, add_special_tokens=False)
         lengths = np.array([len(row["input_ids"]) for row in alone], np.int64)
         return Pairs(
@@ -127,4 +133,6 @@ class ModelTokenizer:
 
 def _corpus_of(rows: list[Arrays]) -> TokenCorpus:
     fields = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
+    if offsets := fields.pop("offset_mapping", None):
+        fields |= {"starts": [x[:, 0] for x in offsets], "ends": [x[:, 1] for x in offsets]}
     return TokenCorpus.from_ids(fields.pop("input_ids", []), fields=fields)
