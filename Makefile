@@ -8,9 +8,9 @@ export NLPDL_TOKENIZERS_1 := $(CURDIR)/.venv/tokenizers-1
 export NLPDL_NEWEST_FASTCORE := $(CURDIR)/.venv/newest-fastcore
 
 # For `make quick`: fast test files of each layer, from reading files to the command line.
-QUICK := frames text_csv vocab splitters tokenize corpus store batch_plans resume \
+QUICK := frames text_csv vocab splitters tokenize corpus batch_plans resume \
 	language_model_loader token_budget_loader callbacks text_dataloaders dialog_readers \
-	dialog_loader transformer_data formats cli demo
+	dialog_loader transformer_data own_task formats cli demo
 
 .PHONY: demo test quick lint export check-export check-packaging bench docs
 

@@ -20,7 +20,7 @@ def shorten(
     text: str,
     limit: int,  # Most characters in the result
 ) -> str:
-    "`text`, or its start and an ellipsis."
+    "Return `text` if it is short enough, and otherwise its start and an ellipsis."
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 # %% ../nbs/05_display.ipynb #793ee9d6
@@ -51,13 +51,13 @@ def _html_row(cells: Iterable[object], tag: str) -> str:
 
 
 def printable(cell: object) -> str:
-    "Spell out line breaks and control characters, which would disturb a terminal."
+    "Write line breaks and control characters as escapes, so they can't disturb a terminal."
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(cell))
 
 
 @dataclass(repr=False)
 class Table:
-    "Rows of values, shown as text whatever they hold."
+    "A table whose values are shown as plain text, even if they hold HTML or control characters."
 
     rows: Sequence[Sequence[object]]
     columns: Sequence[str] = ()  # Headings, if any

@@ -71,7 +71,7 @@ class _FeatureLoader(Loader):
     slots: list[str]
     ngram: int
     fold: bool
-    stress = False
+    stress = False  # Also for an exported loader that doesn't have the attribute
     _features: TurnFeatures
 
     @property

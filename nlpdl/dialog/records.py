@@ -159,7 +159,7 @@ class _CountedDialogs(_ShownAsTable):
 class Dialogs(_CountedDialogs, Sequence[Dialog]):
     "Dialogs and their ontology. A slice, a list of indices or a mask gives `Dialogs` again."
 
-    open_slots: frozenset[str] = frozenset()
+    open_slots: frozenset[str] = frozenset()  # Also for an export that doesn't have the attribute
 
     def __init__(
         self,
