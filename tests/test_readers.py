@@ -181,7 +181,6 @@ def test_table_forms_give_the_clean_texts(save, form, ending, name, text_col):
         ("a.tsv", 'id\ttext\n1\t"No" she said\n2\t"Yes"\n', ['"No" she said', '"Yes"']),
         ("a.tsv", 'id\ttext\n1\t"Yes"\n2\tok\n', ['"Yes"', "ok"]),
         ("a.tsv", "id\ttext\n" + "1\tok\n" * 999 + '2\t"a\n""b"""\n', ["ok"] * 999 + ['a\n"b"']),
-        ("a.tsv", 'text\n"Tiny\nok\n', ['"Tiny', "ok"]),
         ("a.tsv", 'text\n"Two\nlines"\nok, fine\n', ["Two\nlines", "ok, fine"]),
         ("a.jsonl", '"bare"\n""\n', ["bare", ""]),
         ("a.jsonl", '{" Text": "a\tb", "title": "c"}\n', ["a\tb"]),
@@ -241,6 +240,7 @@ def test_ambiguous_files_are_refused_with_the_cause(save, name, content, message
 def test_options_settle_what_is_ambiguous(save):
     assert list(read_texts(save("a.csv", "1;Warm\n0;Dull\n"), header=None)) == ["Warm", "Dull"]
     assert list(read_texts(save("a.csv", "By,me\n\n2019,q\n1,a\n"), 1, header=1)) == ["a"]
+    assert list(read_texts(save("a.tsv", "By\t\n\t\nq\tn\na\t1\n"), 0, header=2)) == ["a"]
     assert list(read_texts(save("a.csv", 'text\n"a" b\n'), quoting=csv.QUOTE_NONE)) == ['"a" b']
     quoted = save("a.tsv", 'id\ttext\n1\t"a"\n2\tb\n')
     assert list(read_texts(quoted, quoting=csv.QUOTE_ALL)) == ["a", "b"]
@@ -249,6 +249,18 @@ def test_options_settle_what_is_ambiguous(save):
     assert list(read_texts(save("a.csv", "1,a\n"), format="text")) == ["1,a"]
     assert list(read_texts(save("a.txt", "\ufeffa\n"), encoding="utf8")) == ["a"]
     assert list(read_texts(save("a.txt", "a\n\nb\n"), keep_blank=True)) == ["a", "", "b"]
+
+
+def test_an_open_quote_in_a_tsv_of_one_column_needs_quoting(save):
+    path = save("a.tsv", 'text\n"Tiny\nok\n')
+    with pytest.raises(ValueError, match="line 2 .* never closed.*quoting=csv.QUOTE_NONE"):
+        read_texts(path)
+    assert list(read_texts(path, quoting=csv.QUOTE_NONE)) == ['"Tiny', "ok"]
+
+
+def test_a_ragged_row_does_not_hide_the_delimiter(save):
+    with pytest.raises(ValueError, match="line 2 .* has 1 cell, but the header has 2"):
+        list(read_texts(save("a.csv", "body;kind\nOne\nlong\ntext is here;a\n"), 0))
 
 
 def test_a_name_among_the_data_is_not_taken_for_the_header(save):

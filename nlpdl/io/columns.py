@@ -180,7 +180,7 @@ def checked_strings(
     "Each run of values as Arrow strings, checked to be texts."
     row = 0
     for values, lines in runs:
-        if not isinstance(values, list) and is_textual(values.type):
+        if not isinstance(values, list | pa.LargeStringArray) and is_textual(values.type):
             values = values.cast(pa.large_string())
         if isinstance(values, pa.LargeStringArray) and not values.null_count:
             yield values

@@ -252,7 +252,8 @@ def one_file(path: PathLike) -> str:
 
 # %% ../../nbs/io/02_files.ipynb #502f293c
 def _check_start(start: bytes) -> None:
-    if re.match(rb"\xff\xfe|\xfe\xff|\0{0,3}(?:[^\0]\0{1,3}){4}", start):
+    has_mark = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if has_mark or re.match(rb"\0{0,3}(?:[^\0]\0{1,3}){4}", start):  # Four letters, each with NULs
         raise UnicodeError("it has two or four bytes for each letter")
 
 

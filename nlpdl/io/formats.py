@@ -7,7 +7,7 @@ __all__ = ['json_record', 'is_json_document', 'json_records', 'open_parquet', 'T
 
 # %% ../../nbs/io/07_formats.ipynb #15f93e78
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -21,6 +21,7 @@ import pyarrow.json
 from ..display import printable
 from . import columns, files
 from .delimited import DelimitedFile
+from .layout import is_word
 from .options import ReadOptions
 from .remote import Remote, shown
 
@@ -133,6 +134,25 @@ def json_records(path: str, encoding: str, wanted: Collection[object]) -> list:
         raise ValueError(f"{shown(path)} has records under each of {keys}; load it and pass one")
     return value[keys[0]]
 
+# %% ../../nbs/io/07_formats.ipynb #489f3945
+_Runs = Iterator[
+    tuple[list | pa.Array, Sequence[int] | np.ndarray | None]
+]  # Values, and their lines
+
+
+def _csv_runs(path: str, options: ReadOptions) -> _Runs:
+    file = DelimitedFile(path, options, [options.text_col])
+
+    def textual() -> Iterator[int]:
+        rows, _ = next(file.batches(size=200))
+        for i, column in enumerate(zip(*rows, strict=True)):
+            if any(map(is_word, column)):
+                yield i
+
+    position = columns.text_position(file.columns, options.text_col, textual(), shown(path))
+    for rows, lines in file.batches(position):
+        yield pa.array([cells[position] or None for cells in rows], pa.large_string()), lines
+
 # %% ../../nbs/io/07_formats.ipynb #e68730e3
 @contextmanager
 def open_parquet(path: str) -> Iterator[Any]:
@@ -147,9 +167,6 @@ def open_parquet(path: str) -> Iterator[Any]:
             raise ValueError(f"{shown(path)} {fault}") from None
 
 # %% ../../nbs/io/07_formats.ipynb #8fae007d
-_Runs = Iterator[tuple[list | pa.Array, np.ndarray | None]]  # Values, and the line of each
-
-
 @dataclass(slots=True)
 class TextFile:
     "A file of texts."
@@ -164,9 +181,8 @@ class TextFile:
         "The bytes at which spans of about `step` start, the first aside."
         has_lines = self.format in ("text", "jsonl") and self.options.unit != "file"
         is_packed = files.is_compressed(self.path) or isinstance(self.path, Remote)
-        if size <= step or is_packed or not has_lines or self.options.encoding != "utf-8":
-            return []
-        if self._is_json_document():
+        can_enter = has_lines and not is_packed and self.options.encoding == "utf-8"
+        if size <= step or not can_enter or self._is_json_document():
             return []
         return files.document_starts(self.path, size, step, self.options.unit)
 
@@ -180,7 +196,7 @@ class TextFile:
             yield from columns.checked_strings(runs, self.options, skipped, str(path), self.start)
 
     def runs(self, skipped: columns.Skipped) -> _Runs:
-        "The values that should be texts, a megabyte or so at a time."
+        "The values that should be texts, some at a time."
         text_col = self.options.text_col
         if self._is_json_document():
             records = json_records(self.path, self.options.encoding, [text_col or "text"])
@@ -195,7 +211,7 @@ class TextFile:
                     batch.validate(full=True)
                     yield batch.column(name), None
         else:
-            yield from DelimitedFile(self.path, self.options, [text_col]).texts()
+            yield from _csv_runs(self.path, self.options)
 
     def _line_runs(self, skipped: columns.Skipped) -> _Runs:
         path, options, line = self.path, self.options, 1

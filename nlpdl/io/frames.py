@@ -42,37 +42,36 @@ def _by_pandas(rows: list, names: list | None = None) -> pd.DataFrame:
     return pd.read_csv(io.StringIO(saved), names=names, skip_blank_lines=False, low_memory=False)
 
 
-def _typed(column: pa.ChunkedArray) -> pd.Series:
+def _typed(column: pd.Series) -> pd.Series:
     "Numbers and truth values as pandas reads them. Among other words, `NA` or `None` is a word."
-    encoded = column.fill_null("").combine_chunks().dictionary_encode()
-    cells = [unicodedata.normalize("NFC", cell.strip()) for cell in encoded.dictionary.to_pylist()]
+    codes, distinct = pd.factorize(column)
+    cells = [unicodedata.normalize("NFC", cell.strip()) for cell in distinct]
     values = _by_pandas(cells, names=[0])[0]
     decimals = {cell: value for cell, value in zip(cells, values, strict=True) if "." in cell}
     are_codes = len(set(decimals.values())) < len(decimals)
     if are_codes or all(isinstance(value, str) for value in values.dropna().head(1)):
         values = pd.Series([cell or None for cell in cells], dtype=object).infer_objects()
-    return values.take(encoded.indices.to_numpy()).reset_index(drop=True)
+    return values.take(codes).reset_index(drop=True)
 
 
 def _csv_frame(
     path: str, options: ReadOptions, texts: list, labels: list, others: list
 ) -> pd.DataFrame:
     "All of a CSV or TSV file, without its title and blank rows."
-    file = DelimitedFile(path, options, texts + labels + others)
+    file = DelimitedFile(path, options, texts + labels + others, keeps_crlf=True)
     names = list(_by_pandas([file.columns]).columns) if file.has_header else file.columns
     texts = [column_position(names, col, shown(path)) for col in _present(names, texts) or texts]
     labels = [column_position(names, col, shown(path)) for col in _present(names, labels)]
-    table = pa.concat_tables([rows for rows, _ in file.tables(min(texts, default=None))])
-    if not len(table):
+    rows = [cells for batch, _ in file.batches(min(texts, default=None)) for cells in batch]
+    if not rows:
         raise ValueError(f"{shown(path)} has a header but no rows")
-    columns = {}
-    for position, (name, column) in enumerate(zip(names, table.columns, strict=True)):
-        if position in texts + labels:
-            empty = "" if position in labels else None
-            columns[name] = pd.Series([cell or empty for cell in column.to_pylist()], dtype=object)
-        else:
-            columns[name] = _typed(column)
-    return pd.DataFrame(columns)
+    frame = pd.DataFrame(rows, columns=names, dtype=object)
+    for position, (name, column) in enumerate(frame.items()):
+        if position not in texts + labels:
+            frame[name] = _typed(column)
+        elif position not in labels:
+            frame[name] = column.where(column != "", None)
+    return frame
 
 # %% ../../nbs/io/10_frames.ipynb #8b0b7499
 def _json_frame(path: str, encoding: str, wanted: list) -> pd.DataFrame:
@@ -137,12 +136,11 @@ def _joined(frames: list[pd.DataFrame]) -> pd.DataFrame:
     if len(frames) == 1:
         return frames[0]
     usual = {plain_name(name): name for name in frames[0]}
-    renamed = [
-        frame.rename(
-            columns=lambda name: name if name in frames[0] else usual.get(plain_name(name), name)
-        )
-        for frame in frames
-    ]
+
+    def usual_name(name: Hashable) -> Hashable:
+        return name if name in frames[0] else usual.get(plain_name(name), name)
+
+    renamed = [frame.rename(columns=usual_name) for frame in frames]
     return pd.concat(renamed, ignore_index=True)
 
 
@@ -184,11 +182,9 @@ def whole_again(frame: pd.DataFrame, columns: list) -> pd.DataFrame:
         if pd.api.types.infer_dtype(column) not in ("floating", "string"):
             continue
         cells = column.mask(column == "")
-        if (
-            cells.hasnans
-            and cells.dropna().astype(str).str.fullmatch(r"-?\d+\.0").all()
-            and cells.count()
-        ):
+        if not 0 < cells.count() < len(cells):
+            continue
+        if cells.dropna().astype(str).str.fullmatch(r"-?\d+\.0").all():
             frame = frame.copy(deep=False)
             frame[name] = pd.to_numeric(cells).astype("Int64")
     return frame

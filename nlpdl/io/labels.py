@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -59,11 +60,8 @@ def spelled_labels(
     cells = [column_of(table, column) for column in columns]
     declared = table.attrs.get("class_names", {}).get(cells[0].name, ())
     read = partial(_label, delimiter, declared)
-    if (
-        len(cells) == 1
-        and not cells[0].hasnans
-        and pd.api.types.infer_dtype(cells[0]) in _PLAIN_KINDS
-    ):
+    is_plain = len(cells) == 1 and pd.api.types.infer_dtype(cells[0]) in _PLAIN_KINDS
+    if is_plain and not cells[0].hasnans:  # Each distinct cell is read once
         codes, distinct = pd.factorize(cells[0])
         with suppress(ValueError):  # The loop below finds the row to name
             return pd.Series(list(map(read, distinct.tolist())), dtype=object).take(codes).tolist()
@@ -82,8 +80,9 @@ def _parts(label: Label) -> Collection[str]:
 
 def _counts(labels: list[Label]) -> Counter[str]:
     "How often each name or number occurs."
-    are_single = set(map(type, labels)) == {str}  # The usual case, which needs no loop in Python
-    return Counter(map(str, labels) if are_single else chain.from_iterable(map(_parts, labels)))
+    if set(map(type, labels)) == {str}:  # The usual case, which needs no loop in Python
+        return Counter(cast(list[str], labels))
+    return Counter(chain.from_iterable(map(_parts, labels)))
 
 
 def _value(name: str) -> ClassName:
@@ -102,8 +101,10 @@ def has_label(
 ) -> np.ndarray:  # bool [rows]
     "Which rows have a label, with none of its flags or numbers missing."
     found = np.logical_and.reduce([column_of(table, column).notna() for column in columns])
-    filled = table[found]
-    filled.attrs["rows"] = np.asarray(table.attrs.get("rows", np.arange(len(table))))[found]
+    filled = table
+    if not found.all():
+        filled = table[found]
+        filled.attrs["rows"] = np.asarray(table.attrs.get("rows", np.arange(len(table))))[found]
     labels = spelled_labels(filled, columns, delimiter)
     names = set(_counts(labels))
     marks = {name for name in names if _NO_LABEL.fullmatch(name) or name in ("NA", "None")}

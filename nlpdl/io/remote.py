@@ -80,9 +80,8 @@ class Remote(str):
         folders = {info["name"] for info in listing if info["type"] == "directory"}
         names = [info["name"] for info in listing if inside.fullmatch(info["name"].rstrip("/"))]
         if start in folders and not is_page:  # Keys with two slashes are in a folder with no name
-            names += filter(
-                re.compile(re.escape(start) + "/.*[^/]$").match, self.request(self.fs.find)
-            )
+            keys = self.request(self.fs.find)
+            names += [key for key in keys if key.startswith(start + "/") and not key.endswith("/")]
         kinds = {name.rstrip("/"): name in folders for name in names}
         return [remote(self.fs, path, is_folder, self.archive) for path, is_folder in kinds.items()]
 

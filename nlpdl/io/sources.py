@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..checks import whole_number
 from .columns import BLANK, BROKEN, Place, Skipped, checked_strings
@@ -32,10 +31,18 @@ from .remote import Remote
 _Stamped = list[tuple[TextFile, Stamp]]
 
 
+def _offsets(strings: pa.LargeStringArray) -> np.ndarray:
+    "The byte at which each string starts, and the one at which the last ends."
+    if not len(strings):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1, 8 * strings.offset)
+
+
 def _size_of(value: object) -> int:
     "Of a text or an array of texts, with one more for the end of each."
-    if isinstance(value, pa.Array):
-        return (pc.sum(pc.binary_length(value)).as_py() or 0) + len(value)
+    if isinstance(value, pa.LargeStringArray):
+        offsets = _offsets(value)
+        return int(offsets[-1] - offsets[0]) + len(value)
     return len(value) + 1 if isinstance(value, str) else 1
 
 
@@ -64,8 +71,7 @@ def _texts_key(arrays: Iterable[pa.Array]) -> str:
     "A hash of the texts, however they are divided among the arrays."
     sizes, data = hashlib.sha256(), hashlib.sha256()
     for strings in filter(len, arrays):
-        _, offsets, letters = strings.buffers()
-        offsets = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
+        offsets, letters = _offsets(strings), strings.buffers()[2]
         sizes.update(np.diff(offsets).data)
         data.update(letters[offsets[0] : offsets[-1]])
     return hashlib.sha256(sizes.digest() + data.digest()).hexdigest()
@@ -143,6 +149,7 @@ class TextSource(ABC):
 # %% ../../nbs/io/08_sources.ipynb #90a1f77f
 _USUAL_COMPRESSION = 3  # How many times smaller text gets, to estimate a size by
 _TINY_BYTES, _MANY_FILES = 2**16, 256
+_USUAL_GROUP = 512  # Tiny files in a part
 
 
 def _text_size(file: TextFile, stamp: Stamp) -> int:
@@ -179,7 +186,8 @@ class FileSource(TextSource):
         for file, stamp in _stamped(self._files):
             size = _text_size(file, stamp)
             is_tiny = len(self._files) > _MANY_FILES and size < min(_TINY_BYTES, n_bytes)
-            is_full = group.size >= n_bytes or not zlib.crc32(os.fsencode(file.path)) % 512
+            is_boundary = zlib.crc32(os.fsencode(file.path)) % _USUAL_GROUP == 0
+            is_full = group.size >= n_bytes or is_boundary
             if group.content and (is_full or not is_tiny):
                 yield group
                 group = SourcePart([], 0, n_bytes)
