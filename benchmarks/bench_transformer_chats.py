@@ -10,19 +10,14 @@ import transformers as tf
 
 import nlpdl
 from benchmarks.harness import Result
-from benchmarks.transformer_recipes import fit_learner, sgd_chats
+from benchmarks.transformer_recipes import GPT2, SPEAKERS, fit_learner, sgd_chats
 
-MODEL, N_TRAIN, N_VALID = "distilbert/distilgpt2", 96, 24
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
+N_TRAIN, N_VALID = 96, 24
 
 
 def run() -> Iterator[Result]:
     tf.set_seed(0)
-    tok = tf.AutoTokenizer.from_pretrained(MODEL, chat_template=TEMPLATE)
+    tok = tf.AutoTokenizer.from_pretrained(GPT2, chat_template=SPEAKERS)
     train, valid = (chats := sgd_chats())[:N_TRAIN], chats[N_TRAIN : N_TRAIN + N_VALID]
     dls = nlpdl.TransformerDataLoaders.for_chats(train, tok, valid=valid, max_tokens=768, seed=0)
     with (untrained := nlpdl.transformer_learner(dls)).no_bar():

@@ -1,130 +1,201 @@
 """Fine-tuning transformers
 
-Each side goes from a table to the end of one epoch on the CPU, with the same model, optimizer and
-number of steps, and has its best of two runs. MiniLM-L6 reads IMDB reviews and WikiText lines. A
-Llama of its size reads Schema-Guided dialogs, each up to a random answer. `Trainer` groups larger
-sets better than these.
+Real tokens a second on the CPU, as the median of three turns. Each side trains in a process of its
+own, and after one step to warm up the sides take turns. A turn is two steps for classes, eight for
+tags and one for chats. MiniLM-L6 reads 2,000 IMDB reviews, cut at 256 tokens, and the sentences of
+WNUT 17. The chats are 1,024 Schema-Guided dialogs, each up to a random answer. nlpdl has its
+default settings, but for LoRA, of rank 8 on all linear layers, a budget of 2,048 tokens. The tuned
+`Trainer` takes as many steps for an epoch, groups by length, has a fused optimizer, and uses
+bfloat16 where the CPU has it. Its batches are taken evenly from its epoch, by size. With its
+defaults it reads 8 random rows at a time in float32, and a turn has a quarter of the tokens, or one
+step. Memory is the most that a process added, with the model.
 """
 
+import multiprocessing
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from copy import deepcopy
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection
+from statistics import median
 from typing import Any
 
-import pandas as pd
+import numpy as np
+import peft
+import torch
 import transformers as tf
+from fastai.callback.core import Callback
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import nlpdl
-from benchmarks.harness import Result, require_equal
+from benchmarks.harness import Result, data_path, measure
 from benchmarks.transformer_recipes import (
+    GPT2,
     MINILM,
     SMOLLM,
-    as_rows,
+    SPEAKERS,
     fit_learner,
     fit_trainer,
     reviews,
     sgd_chats,
-    small_llama,
-    wikitext_lines,
+    trainer_rows,
 )
+from nlpdl.pretrained.tuning.precision import has_bfloat16
 
-N_REVIEWS, N_LINES, N_CHATS, BS, LR = 128, 128, 96, 8, 1e-4
-PEERS = {"Trainer": "random", "Trainer, grouped by length": "group_by_length"}
-# SmolLM2's format, with the marks that transformers needs to find the answers
-MARKED = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
-    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
-    "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
-)
+N_TURNS, LR = 3, 1e-4
+PEERS = ["tuned Trainer", "Trainer's defaults"]
 
 
-def budget_for(dl: Any, n_steps: int) -> int:
-    "The smallest budget under which an epoch of `dl` takes no more steps."
-    budgets = range(int(dl._item_lengths().max()), 2**16, 16)
-    return next(n for n in budgets if len(dl.new(max_tokens=n, bs=None)) <= n_steps)
+@dataclass
+class Work:
+    title: str
+    model: str
+    head: str
+    make_dls: Callable[[Any], Any]  # From the tokenizer
+    collator: type
+    steps_in_turn: int = 1
+    lora: int | None = None
+
+    def tokenizer(self) -> Any:
+        if self.model == GPT2:
+            options = {"chat_template": SPEAKERS, "pad_token": "<|endoftext|>"}
+            return tf.AutoTokenizer.from_pretrained(GPT2, **options)
+        return tf.AutoTokenizer.from_pretrained(self.model)
 
 
-def compare(
-    name: str,
-    table: pd.DataFrame,
-    model: Any,
-    factory: Callable,  # From a table to nlpdl's loaders
-    encode: Callable,  # From a table to `Trainer`'s examples
-    collator: Any,
-) -> Iterator[Result]:
-    dl = factory(table, valid=0, seed=0).train
-    lengths = [len(row["input_ids"]) for row in encode(table)]
-    require_equal(dl._item_lengths().tolist(), lengths, name)
-    max_tokens = budget_for(dl, len(table) // BS)
-
-    def ours(table: pd.DataFrame, model: Any) -> None:
-        dls = factory(table, valid=0, seed=0, max_tokens=max_tokens, device="cpu")
-        fit_learner(dls, model, 1, LR)
-
-    def theirs(table: pd.DataFrame, model: Any, order: str) -> None:
-        options = {"train_sampling_strategy": order, "use_cpu": True}
-        fit_trainer(encode(table), collator, model, 1, LR, BS, **options)
-
-    def rate(train: Callable) -> float:
-        train(table.iloc[pd.Series(lengths).argsort()[:2]], deepcopy(model))  # Lazy imports
-        copy, start = deepcopy(model), time.perf_counter()
-        train(table, copy)
-        return sum(lengths) / (time.perf_counter() - start)
-
-    sides = [ours, *(partial(theirs, order=order) for order in PEERS.values())]
-    # The sides take turns, since the first run in a process also pays for growing its heap.
-    own, *rates = map(max, *(list(map(rate, sides)) for _ in range(2)))
-    for peer, peer_rate in zip(PEERS, rates, strict=True):
-        yield Result(name, own, "tokens/s", peer, peer_rate)
+class Finished(BaseException):
+    "Ends a side's training after its last turn."
 
 
-def classes(tok: Any) -> Iterator[Result]:
-    return compare(
-        f"Classes, {N_REVIEWS} reviews",
-        reviews(N_REVIEWS),
-        tf.AutoModelForSequenceClassification.from_pretrained(MINILM),
-        partial(nlpdl.TransformerDataLoaders.for_labels, tok=tok),
-        lambda table: as_rows(tok(table.text.tolist(), truncation=True), label=table.label),
-        tf.DataCollatorWithPadding(tok),
-    )
+class Turns:
+    "Holds a training loop until it is its turn, and reports the rate of each turn."
+
+    def __init__(self, pipe: Connection, steps_in_turn: int) -> None:
+        self.pipe, self.steps_in_turn = pipe, steps_in_turn
+        self.n_steps, self.n_tokens, self.start = 0, 0, time.perf_counter()
+
+    def begin_step(self, n_tokens: int) -> None:
+        if self.n_steps and (self.n_steps - 1) % self.steps_in_turn == 0:  # The first warms up.
+            self.pipe.send(self.n_tokens / (time.perf_counter() - self.start))
+            if not self.pipe.recv():
+                raise Finished
+            self.n_tokens, self.start = 0, time.perf_counter()
+        self.n_steps, self.n_tokens = self.n_steps + 1, self.n_tokens + n_tokens
 
 
-def masked(tok: Any) -> Iterator[Result]:
-    return compare(
-        f"Masked, {N_LINES} lines",
-        wikitext_lines().sample(N_LINES, random_state=0),
-        tf.AutoModelForMaskedLM.from_pretrained(MINILM),
-        partial(nlpdl.TransformerDataLoaders.for_lm, tok=tok, mask=0.15),
-        lambda table: as_rows(tok(table.text.tolist(), truncation=True)),
-        tf.DataCollatorForLanguageModeling(tok, mlm_probability=0.15),
-    )
+def train_ours(work: Work, dls: Any, pipe: Connection) -> None:
+    turns = Turns(pipe, work.steps_in_turn)
+    pace = Callback(before_batch=lambda cb: turns.begin_step(int(cb.x["attention_mask"].sum())))
+    fit_learner(dls, work.model, 1, LR, lora=work.lora, cbs=pace)
 
 
-def chats(tok: Any) -> Iterator[Result]:
-    def encode(table: pd.DataFrame) -> list[dict]:
-        options = {"chat_template": MARKED, "return_assistant_tokens_mask": True}
-        rows = as_rows(tok.apply_chat_template(table.messages.tolist(), **options))
-        for row in rows:
-            pairs = zip(row["input_ids"], row.pop("assistant_masks"), strict=True)
-            row["labels"] = [id if counts else -100 for id, counts in pairs]
-        return rows
+def typical_batches(lengths: np.ndarray, order: list[int], bs: int, n_each: int) -> np.ndarray:
+    "`n_each` batches for each turn, between one to warm up with and one to end on."
+    batches = np.reshape(order[: len(order) // bs * bs], (-1, bs))
+    by_size, n = batches[lengths[batches].max(1).argsort()], N_TURNS * n_each
+    taken = by_size[((np.arange(n) + 0.5) / n * len(by_size)).astype(int)]
+    in_turns = taken.reshape(n_each, N_TURNS, bs).swapaxes(0, 1).reshape(n, bs)
+    return np.concatenate([taken[-1:], in_turns, taken[:1]])
 
-    return compare(
-        f"Chats, {N_CHATS} dialogs",
-        sgd_chats()[:N_CHATS],
-        small_llama(tok),
-        partial(nlpdl.TransformerDataLoaders.for_chats, tok=tok),
-        encode,
-        tf.DataCollatorForSeq2Seq(tok),
-    )
+
+def train_theirs(is_tuned: bool, work: Work, dls: Any, pipe: Connection) -> None:
+    rows, options = trainer_rows(dls.train, work.head == "CausalLM"), {}
+    lengths = np.array([len(row["input_ids"]) for row in rows])
+    bs, n_each = round(len(rows) / len(dls.train)), work.steps_in_turn
+    if is_tuned:
+        order = get_length_grouped_indices(lengths.tolist(), bs)
+        options = {"bf16": has_bfloat16(torch.device("cpu")), "optim": "adamw_torch_fused"}
+    else:
+        order, bs, n_each = torch.randperm(len(rows)).tolist(), 8, max(n_each * bs // 32, 1)
+    batches, turns = typical_batches(lengths, order, bs, n_each), Turns(pipe, n_each)
+
+    class Pace(tf.TrainerCallback):
+        def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            turns.begin_step(int(lengths[batches[state.global_step]].sum()))
+
+    auto, labels = getattr(tf, f"AutoModelFor{work.head}"), {"num_labels": len(dls.vocab or "ab")}
+    model = auto.from_pretrained(work.model, dtype=torch.float32, **labels)
+    if work.lora:
+        lora = {"r": work.lora, "lora_alpha": 2 * work.lora, "target_modules": "all-linear"}
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+    options |= {"train_sampling_strategy": "sequential", "use_cpu": True}
+    chosen, collator = [rows[row] for row in batches.flat], work.collator(work.tokenizer())
+    fit_trainer(chosen, collator, model, 1, LR, bs, [Pace()], **options)
+
+
+def take_part(train: Callable, work: Work, pipe: Connection) -> None:
+    tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
+    tf.set_seed(0)
+    dls = work.make_dls(work.tokenizer(), valid=0, seed=0, device="cpu")
+    with measure() as usage, suppress(Finished):
+        train(work, dls, pipe)
+    pipe.send(usage.added_mb)
+
+
+def compare(work: Work) -> Iterator[Result]:
+    context, pipes = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload([__name__])
+    for train in (train_ours, partial(train_theirs, True), partial(train_theirs, False)):
+        pipe, other_end = context.Pipe()
+        context.Process(target=take_part, args=(train, work, other_end), daemon=True).start()
+        other_end.close()
+        pipe.recv()  # It has warmed up.
+        pipes.append(pipe)
+
+    def ask(pipe: Connection, goes_on: bool) -> float:
+        pipe.send(goes_on)
+        return pipe.recv()
+
+    rates = [[ask(pipe, True) for pipe in pipes] for _ in range(N_TURNS)]
+    memory = [ask(pipe, False) for pipe in pipes]
+    print("Each turn:", np.round(rates).tolist())
+    ours, *theirs = map(median, zip(*rates, strict=True))
+    for peer, rate in zip(PEERS, theirs, strict=True):
+        yield Result(work.title, ours, "tokens/s", peer, rate)
+    if work.lora:
+        yield Result(f"{work.title}, memory", memory[0], "MB", PEERS[0], memory[1])
+
+
+def classes(tok: Any, **options: Any) -> Any:
+    return nlpdl.TransformerDataLoaders.for_labels(reviews(2000), tok, max_len=256, **options)
+
+
+def tags(tok: Any, **options: Any) -> Any:
+    file = data_path("wnut17", "wnut17train.conll")
+    return nlpdl.TransformerDataLoaders.for_tags(file, tok, **options)
+
+
+def chats(tok: Any, **options: Any) -> Any:
+    table = sgd_chats("sgd_full", "train", n_files=8)
+    return nlpdl.TransformerDataLoaders.for_chats(table, tok, **options)
+
+
+WORKS = [
+    Work(
+        "Classes, MiniLM", MINILM, "SequenceClassification", classes, tf.DataCollatorWithPadding, 2
+    ),
+    Work(
+        "Tags, MiniLM",
+        MINILM,
+        "TokenClassification",
+        tags,
+        tf.DataCollatorForTokenClassification,
+        8,
+    ),
+    Work("Chats, DistilGPT-2", GPT2, "CausalLM", chats, tf.DataCollatorForSeq2Seq),
+    Work(
+        "Chats, SmolLM2-135M with LoRA",
+        SMOLLM,
+        "CausalLM",
+        partial(chats, max_tokens=2048),
+        tf.DataCollatorForSeq2Seq,
+        lora=8,
+    ),
+]
 
 
 def run() -> Iterator[Result]:
-    warnings.filterwarnings("ignore", "truncated")
-    tf.logging.set_verbosity_error()
-    minilm = tf.AutoTokenizer.from_pretrained(MINILM)
-    yield from classes(minilm)
-    yield from masked(minilm)
-    yield from chats(tf.AutoTokenizer.from_pretrained(SMOLLM))
+    for work in WORKS:
+        yield from compare(work)

@@ -5,6 +5,7 @@ import random
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 import transformers
@@ -16,6 +17,13 @@ from benchmarks.harness import data_path, imdb_files
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+# A chat template for a model that has none
+SPEAKERS = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 def reviews(n: int) -> pd.DataFrame:
@@ -31,9 +39,9 @@ def wikitext_lines() -> pd.DataFrame:
     return pd.DataFrame({"text": [line for line in text.split("\n") if line.strip()]})
 
 
-def sgd_chats() -> pd.DataFrame:
+def sgd_chats(*folder: str, n_files: int | None = None) -> pd.DataFrame:
     "Each dialog as a chat that ends at a random answer, in random order."
-    files = sorted(data_path("sgd", "dev").glob("dialogues_*.json"))
+    files = sorted(data_path(*folder or ("sgd", "dev")).glob("dialogues_*.json"))[:n_files]
     roles = {"USER": "user", "SYSTEM": "assistant"}
     rng, chats = random.Random(0), []
     for dialog in (x for file in files for x in json.loads(file.read_text(encoding="utf-8"))):
@@ -51,16 +59,23 @@ def small_llama(tok: Any) -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
-def fit_learner(dls: Any, model: Any, n_epochs: int, lr: float) -> Any:
+def fit_learner(dls: Any, model: Any, n_epochs: int, lr: float, **options: Any) -> Any:
     "With `Trainer`'s defaults: fused AdamW, no weight decay, clipping and a falling rate."
-    learn = nlpdl.transformer_learner(dls, model, wd=0)
+    learn = nlpdl.transformer_learner(dls, model, wd=0, **options)
     with learn.no_bar(), learn.no_logging():
         learn.fit(n_epochs, cbs=[ParamScheduler({"lr": SchedLin(lr, 0)}), GradientClip(1.0)])
     return learn
 
 
 def fit_trainer(
-    rows: list[dict], collator: Any, model: Any, n_epochs: int, lr: float, bs: int, **options: Any
+    rows: list[dict],
+    collator: Any,
+    model: Any,
+    n_epochs: int,
+    lr: float,
+    bs: int,
+    callbacks: list | None = None,
+    **options: Any,
 ) -> Any:
     with TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -73,13 +88,19 @@ def fit_trainer(
             dataloader_pin_memory=torch.cuda.is_available(),
             **options,
         )
-        trainer = transformers.Trainer(model, arguments, collator, rows)
+        trainer = transformers.Trainer(model, arguments, collator, rows, callbacks=callbacks)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     return trainer
 
 
-def as_rows(encodings: Any, **columns: Any) -> list[dict]:
-    "A dict for each example, from a list for each key."
-    columns = {**encodings, **columns}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def trainer_rows(dl: Any, is_causal: bool = False) -> list[dict]:
+    "The rows of one of nlpdl's loaders as `Trainer`'s examples, so that both read the same ids."
+    rows, order = [], dl.get_idxs()
+    for inputs, targets in dl:
+        for row, length in enumerate(inputs["attention_mask"].sum(1)):
+            example = {name: x[row, :length].tolist() for name, x in inputs.items()}
+            labels = targets[row, :length] if targets.ndim == 2 else targets[row]
+            # A causal model shifts its labels itself.
+            rows.append(example | {"labels": (labels.roll(1) if is_causal else labels).tolist()})
+    return [rows[position] for position in np.argsort(order)]
