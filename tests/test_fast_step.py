@@ -1,7 +1,9 @@
 """The fast step and the loss in pieces give the stock model's loss and gradients."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import peft
 import pytest
@@ -14,6 +16,7 @@ from nlpdl.pretrained.tasks.language import TESTED_ARCHITECTURES
 from nlpdl.pretrained.tasks.masked import Masked
 from nlpdl.pretrained.tasks.seq2seq import Seq2Seq
 from nlpdl.pretrained.tuning import dropout as dropout_module
+from nlpdl.pretrained.tuning import step as step_module
 from nlpdl.pretrained.tuning import vocab_loss as loss_module
 from nlpdl.pretrained.tuning.adapters import add_adapters, train_in_float32
 from nlpdl.pretrained.tuning.dropout import attention_with_dropout, dropout
@@ -190,6 +193,28 @@ def test_no_more_logits_exist_than_one_piece():
         vocab_loss(model, inputs, inputs["input_ids"]).backward()
     shapes = [torch.Size(x) for event in profile.events() for x in event.input_shapes if x]
     assert max(x.numel() for x in shapes if x[-1] == 30 and 16 not in x) == 5 * 30
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_memory_of_a_gradient_is_reused_only_when_it_is_free(family):
+    model, inputs = small(family, "CausalLM"), batch(family)
+    weight = model.get_input_embeddings().weight
+
+    def gradient(targets):
+        model.zero_grad()
+        with fast_step(model):
+            vocab_loss(model, inputs, targets).backward()
+        return weight.grad
+
+    row = gradient(inputs["input_ids"])[2:]
+    before = row.clone()
+    places = {gradient(labels_of(inputs)).data_ptr() for _ in range(6)}
+    assert row.equal(before) and not weight.grad[2:].equal(before) and len(places) <= 2
+    model.zero_grad()
+    spare = weakref.ref(next(iter(step_module._SPARE_MEMORY[weight].values()))[0])
+    model = weight = row = None
+    gc.collect()
+    assert spare() is None
 
 
 def test_a_batch_without_targets_has_zero_gradients():

@@ -21,7 +21,8 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # An old torch doesn't tell.
+    # An old torch doesn't tell what the processor has.
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from ...plans.batches import IGNORED
 from .precision import working_dtype
-from .step import large_zeros
+from .step import reused_empty
 
 # %% ../../../nbs/pretrained/tuning/05_vocab_loss.ipynb #d3af378c
 _LOGITS_AT_ONCE, _LOGITS_IN_CACHE = 2**26, 2**19
@@ -54,14 +54,20 @@ class _ProjectedLoss(torch.autograd.Function):
         targets: torch.Tensor,  # `[n]`
         is_training: bool,
     ) -> torch.Tensor:
-        ctx.gradients = states_grad, weight_grad, bias_grad = [
-            large_zeros(x.shape, x) if is_training and x is not None and x.requires_grad else None
-            for x in (states, weight, bias)
+        def zeros(x: torch.Tensor | None) -> torch.Tensor | None:
+            if x is None or not (is_training and x.requires_grad):
+                return None
+            return (
+                reused_empty(x, x.shape, x.dtype) if x is weight else torch.empty_like(x)
+            ).zero_()
+
+        states_grad, weight_grad, bias_grad = ctx.gradients = [
+            zeros(x) for x in (states, weight, bias)
         ]
-        if weight.dtype != states.dtype:
-            weight = large_zeros(weight.shape, states).copy_(weight)
         n_rows = max(1, _LOGITS_AT_ONCE // len(weight))
-        buffer = large_zeros((min(n_rows, len(states)), len(weight)), states)
+        buffer = reused_empty(weight, (n_rows, len(weight)), states.dtype)
+        if weight.dtype != states.dtype:
+            weight = reused_empty(weight, weight.shape, states.dtype).copy_(weight)
         total = states.new_zeros((), dtype=torch.float32)
         for start in range(0, len(states), n_rows):
             piece = slice(start, start + n_rows)
