@@ -118,9 +118,8 @@ def _alpaca(row: Mapping[str, object]) -> list[Message]:
     "The input follows the instruction after a blank line. A row to answer has no output."
     request = "\n\n".join(str(row[key]) for key in ("instruction", "input") if key in row)
     history = _decoded(row.get("history", []), list, "history")
-    turns = [*(_decoded(pair, list, "a pair of the history") for pair in history), [request]]
-    if "output" in row:
-        turns[-1].append(row["output"])
+    turns: list[list[object]] = [_decoded(pair, list, "a pair of the history") for pair in history]
+    turns.append([request, row["output"]] if "output" in row else [request])
     roles = ("user", "assistant")
     return [
         {"role": role, "content": text}

@@ -157,8 +157,7 @@ def counted_tokens(
 ) -> np.ndarray:
     "Which tokens count in the loss."
     counted = np.zeros(len(offsets), bool)
-    starts, ends = np.reshape(answers, (-1, 2)).T
-    firsts = np.searchsorted(offsets[:, 1], starts, side="right")
-    for first, end in zip(firsts, np.searchsorted(offsets[:, 0], ends), strict=True):
-        counted[first:end] = True
+    starts, ends = offsets.T.astype(np.int64, order="C")
+    for start, end in answers:
+        counted[ends.searchsorted(start, side="right") : starts.searchsorted(end)] = True
     return counted

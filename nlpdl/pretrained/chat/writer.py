@@ -91,9 +91,10 @@ class ChatWriter:
         from jinja2 import TemplateError
 
         messages = [_in_dialect(message, *self._dialect) for message in chat.messages]
+        tools: list | None = chat.tools
         try:
             text = self.tok.apply_chat_template(
-                messages, chat.tools, add_generation_prompt=add_generation_prompt, tokenize=False
+                messages, tools, add_generation_prompt=add_generation_prompt, tokenize=False
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses this chat: {error}") from error

@@ -85,10 +85,10 @@ def conll_files(
     known_tags: Collection[str] | None = None,  # A tagger's, if the data is to be tagged
 ) -> list[str]:
     "The files that `data` names, if they are all in CoNLL's columns."
-    is_paths = isinstance(data, list | tuple) and all(isinstance(x, os.PathLike) for x in data)
-    if not is_paths and not isinstance(data, str | os.PathLike):
+    paths: list = list(data) if isinstance(data, list | tuple) else [data]
+    if not isinstance(data, str) and not all(isinstance(path, os.PathLike) for path in paths):
         return []
-    files = list(find_files(data if is_paths else [data], ReadOptions()))  # type: ignore[arg-type]
+    files = list(find_files(paths, ReadOptions()))
     for file in files:
         if file.format not in ("text", "tsv") or not _is_conll(file.path, encoding, known_tags):
             return []
