@@ -147,6 +147,20 @@ def test_a_resumed_run_has_the_same_weights(kind, precision, deterministic, tmp_
     torch.testing.assert_close(resumed, train(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["classes", "chats"])
+def test_the_default_precision_trains_with_the_librarys_own_attention(kind):
+    learn, seen = transformer_cases.make_learner(kind, device=GPU, precision="auto"), set()
+    model = learn.model.transformer
+    layer = next(x for x in model.modules() if isinstance(x, torch.nn.Linear))
+    layer.register_forward_hook(
+        lambda _, x, y: seen.add((model.training, y.dtype, model.config._attn_implementation))
+    )
+    learn.fit(1)
+    is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if is_native else torch.float32
+    assert seen == {(True, dtype, "sdpa"), (False, torch.float32, "sdpa")}
+
+
 def test_bleu_is_that_of_the_cpu():
     learn = make_learner("seq2seq", metrics=[nlpdl.Bleu(max_new_tokens=8)])
     learn.fit(8, 2e-2)

@@ -201,6 +201,17 @@ def test_a_callback_may_change_the_logits(change):
     assert learn.recorder.losses[0].exp().round() == len(learn.task.tokenizer.own)
 
 
+def test_a_callback_may_take_gradients_of_the_loss_itself():
+    def compare(self):
+        weight = self.model.transformer.get_output_embeddings().weight
+        one, other = (torch.autograd.grad(2 * self.loss, weight, retain_graph=True) for _ in "ab")
+        found.append(one[0].any() and one[0].equal(other[0]))
+
+    found = []
+    make_learner("causal").fit(1, cbs=Callback(before_backward=compare))
+    assert found and all(found)
+
+
 @pytest.mark.filterwarnings("ignore:.*CUDA")
 @pytest.mark.parametrize("shapes", [None, [(7, 64)]])
 def test_the_loss_in_pieces_works_beside_fastais_precision_and_filler_rows(shapes):

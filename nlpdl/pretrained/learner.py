@@ -223,9 +223,8 @@ def transformer_learner(
     task, chooser, lr = dls.train.task, Precision(precision), 1e-4 if lora is None else 5e-4
     defaults = {"loss_func": task.loss_func(), "metrics": task.metrics(), "lr": lr}
     defaults |= {"opt_func": FusedAdamW, "splitter": attrgetter("groups"), "train_bn": False}
-    return TransformerLearner(dls, make_model(dls, model, lora), **defaults | kwargs).add_cb(
-        chooser
-    )
+    learn = TransformerLearner(dls, make_model(dls, model, lora), **defaults | kwargs)
+    return learn.add_cb(chooser)
 
 # %% ../../nbs/pretrained/19_learner.ipynb #88153b05
 def load_pretrained(

@@ -143,6 +143,8 @@ def _lora(layer: Any, values: torch.Tensor) -> torch.Tensor:
 
 
 def _faster_forward(layer: nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    if "forward" in vars(layer):  # Someone else has replaced it, as accelerate does to offload.
+        return None
     if type(layer) is nn.Dropout:
         return partial(_dropout, layer)
     if type(layer) is nn.Embedding and not (layer.sparse or layer.max_norm):
@@ -167,15 +169,14 @@ def fast_step(model: Model) -> Iterator[None]:
         change, base = stack.enter_context, without_wrapper(model)
         if model.training and _may_change(model, FAST_ARCHITECTURES) and base.device.type == "cpu":
             if base.config._attn_implementation == "sdpa":
-                change(
-                    with_attribute(base.config, "_attn_implementation_internal", _attention_name())
-                )
-            for name, layer in base.named_modules():
+                name = _attention_name()
+                change(with_attribute(base.config, "_attn_implementation_internal", name))
+            for path, layer in base.named_modules():
                 if forward := _faster_forward(layer):
                     change(with_attribute(layer, "forward", forward))
                 elif type(layer).__name__.endswith("SelfAttention"):
                     change(layer.register_forward_pre_hook(_convert_input))
-                elif name.endswith(("input_layernorm", "post_attention_layernorm")):
+                elif path.endswith(("input_layernorm", "post_attention_layernorm")):
                     change(layer.register_forward_hook(_convert_output))
         yield
 
@@ -190,11 +191,8 @@ def first_position_only(model: Model) -> Iterator[None]:
     with ExitStack() as stack:
         base: Any = without_wrapper(model)
         is_classifier = type(base).__name__.endswith("ForSequenceClassification")
-        if (
-            is_classifier
-            and _may_change(base, _ENCODERS)
-            and not base.config.chunk_size_feed_forward
-        ):
+        is_chunked = getattr(base.config, "chunk_size_feed_forward", 0)
+        if is_classifier and _may_change(base, _ENCODERS) and not is_chunked:
             if base.config.model_type == "distilbert":
                 last = base.base_model.transformer.layer[-1]
                 attention, after = last.attention, [last.attention.out_lin, last.sa_layer_norm]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 
 from ...plans.batches import IGNORED
 from .precision import working_dtype
@@ -53,17 +54,17 @@ class _ProjectedLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,  # `[n]`
         is_training: bool,
+        may_repeat: bool,  # Whether the backward pass may run more than once
     ) -> torch.Tensor:
-        def zeros(x: torch.Tensor | None) -> torch.Tensor | None:
-            if x is None or not (is_training and x.requires_grad):
-                return None
-            return (
-                reused_empty(x, x.shape, x.dtype) if x is weight else torch.empty_like(x)
-            ).zero_()
+        states_grad = weight_grad = bias_grad = None
+        if is_training and states.requires_grad:
+            states_grad = torch.empty_like(states)
+        if is_training and weight.requires_grad:
+            weight_grad = reused_empty(weight, weight.shape, weight.dtype).zero_()
+        if is_training and bias is not None and bias.requires_grad:
+            bias_grad = torch.zeros_like(bias)
+        ctx.gradients, ctx.may_repeat = (states_grad, weight_grad, bias_grad), may_repeat
 
-        states_grad, weight_grad, bias_grad = ctx.gradients = [
-            zeros(x) for x in (states, weight, bias)
-        ]
         n_rows = max(1, _LOGITS_AT_ONCE // len(weight))
         buffer = reused_empty(weight, (n_rows, len(weight)), states.dtype)
         if weight.dtype != states.dtype:
@@ -84,10 +85,12 @@ class _ProjectedLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, *factors: torch.Tensor) -> tuple:
-        gradients = ctx.gradients
-        del ctx.gradients  # autograd copies a gradient that anything else refers to.
-        return *(None if x is None else x.mul_(factors[0]) for x in gradients), None, None
+    @once_differentiable
+    def backward(ctx: Any, factor: torch.Tensor) -> tuple:
+        gradients, scale = ctx.gradients, torch.mul if ctx.may_repeat else torch.Tensor.mul_
+        if not ctx.may_repeat:
+            del ctx.gradients  # autograd copies a gradient that anything else refers to.
+        return *(None if x is None else scale(x, factor) for x in gradients), None, None, None
 
 # %% ../../../nbs/pretrained/tuning/05_vocab_loss.ipynb #3d6e4f38
 def has_plain_projection(model: Any) -> bool:
@@ -115,7 +118,7 @@ def vocab_loss(
     if hasattr(model, "final_logits_bias"):  # BART and its kin keep it beside the projection.
         bias = model.final_logits_bias[0]
     states = taken[0][counted].to(working_dtype(projection.weight))
-    is_training = torch.is_grad_enabled()
-    total = _ProjectedLoss.apply(states, projection.weight, bias, targets[counted], is_training)
+    arguments = states, projection.weight, bias, targets[counted]
+    total = _ProjectedLoss.apply(*arguments, torch.is_grad_enabled(), with_logits)
     logits = nn.functional.linear(states, projection.weight, bias) if with_logits else states[:, :0]
     return total / max(len(states), 1), logits.float()
