@@ -13,6 +13,7 @@ import pytest
 
 from nlpdl import TokenCorpus, Vocab
 from nlpdl.cli import main
+from nlpdl.commands.train import TASKS
 
 TEXTS = ["A WARM film, isn't it?", "A dull film; a long film", "NA"]
 
@@ -213,7 +214,8 @@ def test_a_bug_keeps_its_traceback(monkeypatch, bug):
 def test_the_page_lists_every_option(capsys):
     cells = json.loads((Path(__file__).parents[1] / "nbs" / "81_cli.ipynb").read_bytes())["cells"]
     page = "".join(cells[-1]["outputs"][0]["text"])
-    for command in ("prepare", "vocab", "info", "export", "demo"):
+    tasks = [f"train {task}" for task in TASKS]
+    for command in (*tasks, "predict", "prepare", "vocab", "info", "export", "demo"):
         assert run(f"{command} --help") == 0
     options = re.compile(r"--[a-z][a-z-]+[a-z]")
     assert set(options.findall(page)) == set(options.findall(capsys.readouterr().out))
@@ -224,7 +226,7 @@ def test_help_loads_no_large_library():
 import sys
 from nlpdl.cli import main
 
-for command in ("", "prepare", "vocab", "info", "export", "demo"):
+for command in ("", "train", "predict", "prepare", "vocab", "info", "export", "demo"):
     try:
         main([*command.split(), "--help"])
     except SystemExit as stop:
@@ -233,7 +235,7 @@ assert not {"numpy", "pyarrow", "torch"} & set(sys.modules)
 main(["--version"])
 """
     shown = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert shown.count("usage: nlpdl") == 6 and shown.splitlines()[-1].startswith("nlpdl ")
+    assert shown.count("usage: nlpdl") == 8 and shown.splitlines()[-1].startswith("nlpdl ")
 
 
 def test_the_installed_command_exits_with_the_status():

@@ -19,7 +19,7 @@ PACKAGE = Path(nlpdl.__file__).parent
 LAYERS = [
     *["legacy", "checks", "ragged", "kernels", "atomic", "display", "progress", "jobs", "parallel"],
     *["io", "text", "corpus", "plans"],
-    *["loaders", "training", "ulmfit", "dialog", "pretrained", "demo", "cli"],
+    *["loaders", "training", "ulmfit", "dialog", "pretrained", "demo", "commands", "cli"],
 ]
 MODULES = {
     ".".join(["nlpdl", *path.relative_to(PACKAGE).with_suffix("").parts]): path

@@ -7,7 +7,7 @@ __all__ = ['Data', 'texts_in', 'TaskReader', 'TaskData']
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #44a1adc8
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..display import shorten
 from ..io.files import extension
 from ..io.frames import as_frame
 from ..io.labels import ClassName
+from ..io.pieces import read_pieces
 from ..io.readers import read_texts
 from ..io.rows import column_of, each_row, row_error
 from ..io.sources import TextSource
@@ -93,6 +94,10 @@ class TaskReader:
             labels = list(self.target_cols) if labelled else []
             return as_frame(data, list(self.input_cols), label_cols=labels, **options)
         return _table_of_items(list(data), self.input_cols)
+
+    def pieces(self, path: str, **options: Any) -> Iterator[pd.DataFrame]:
+        "A file without labels, in pieces that `read` takes and that fit in memory."
+        return read_pieces(path, self.input_cols, **options)
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
         "For each column that is needed, the rows that have a value in it."

@@ -71,7 +71,8 @@ class LinearProblem:
         return float(np.average(losses, weights=weights))
 
 # %% ../../../nbs/pretrained/fitting/04_linear.ipynb #d3fc6fa7
-_INVERSE_STRENGTHS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_INVERSE_STRENGTHS = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
+_FACTORS = (1.0, 1.3, 1.7, 2.2, 3.0)
 _N_FOLDS, _ENOUGH_SCORED = 5, 1000
 
 
@@ -87,13 +88,17 @@ def _folds(targets: np.ndarray) -> Iterator[np.ndarray]:
 
 def _held_out_loss(
     problem: LinearProblem, states: np.ndarray, targets: np.ndarray, c: float
-) -> float:
+) -> tuple[float, float]:
+    "The least loss, and the factor on the logits that gives it."
     logits, true = [], []
     for is_held in _folds(targets):
         layer = problem.fit(states[~is_held], targets[~is_held], c)
         logits.append(_logits(layer, states[is_held]))
         true.append(targets[is_held])
-    return problem.loss(np.concatenate(logits), np.concatenate(true))
+    return min(
+        (problem.loss(factor * np.concatenate(logits), np.concatenate(true)), factor)
+        for factor in (_FACTORS if problem.kind == "class" else [1.0])
+    )
 
 # %% ../../../nbs/pretrained/fitting/04_linear.ipynb #9a779e68
 def fit_linear(
@@ -109,11 +114,13 @@ def fit_linear(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # Training goes on from here.
         warnings.filterwarnings("ignore", "The number of unique classes")
-        best, least = _INVERSE_STRENGTHS[0], np.inf
+        tried: list[tuple[float, float, float]] = []
         for c in _INVERSE_STRENGTHS:
-            if (loss := _held_out_loss(problem, scaled, targets, c)) > least:
+            loss, factor = _held_out_loss(problem, scaled, targets, c)
+            if tried and loss > tried[-1][0]:
                 break
-            best, least = c, loss
-        layer = problem.fit(scaled, targets, best)
+            tried.append((loss, factor, c))
+        loss, factor, c = tried[-1]
+        layer = factor * problem.fit(scaled, targets, c)
     weights = layer[:, :-1] / scales
-    return np.column_stack([weights, layer[:, -1] - weights @ centre]), least
+    return np.column_stack([weights, layer[:, -1] - weights @ centre]), loss

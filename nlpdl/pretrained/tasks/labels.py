@@ -144,6 +144,9 @@ def _scores_of_numbers(true: np.ndarray, predicted: np.ndarray, names: Sequence)
     return pd.DataFrame(columns | {"support": len(true)}, list(names))
 
 # %% ../../../nbs/pretrained/tasks/01_labels.ipynb #968890e7
+_LONG_TEXT = 128  # Tokens
+
+
 class _LabelsFitting(_LabelsData):
     "The methods of `Labels` that `fit_default` calls."
 
@@ -164,7 +167,8 @@ class _LabelsFitting(_LabelsData):
 
     def recipe(self, learn: Learner) -> Recipe:
         metric = {"class": accuracy, "multi": APScoreMulti(average="micro")}.get(self.scheme.kind)
-        recipe = usual_recipe(learn, steps=250, epochs=(3, 6), metric=metric)
+        fewest = 2 if learn.dls.train_ds.lengths.mean() > _LONG_TEXT else 3
+        recipe = usual_recipe(learn, steps=250, epochs=(fewest, 5), metric=metric)
         if (counts := self._uneven_counts(learn)) is not None:
             recipe.metric, recipe.cbs = F1Score(average="macro"), [BalanceClasses(counts)]
         return recipe

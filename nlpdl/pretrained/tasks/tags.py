@@ -8,7 +8,7 @@ __all__ = ['Tags']
 # %% ../../../nbs/pretrained/tasks/03_tags.ipynb #af647008
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
@@ -30,7 +30,7 @@ from ..entities.conll import read_conll
 from ..entities.forms import Sentence, as_sentence
 from ..entities.schemes import TagScheme, doubtful_tag
 from ..entities.span_f1 import ScoresByKind, SpanF1
-from ..entities.tables import conll_files, sentence_rows
+from ..entities.tables import conll_files, sentence_rows, whole_sentences
 from ..entities.words import encode_words, entities_of, marked_words
 from ..examples import Examples
 from ..fitting.recipe import Recipe, usual_recipe
@@ -103,6 +103,11 @@ class _TagReader(TokenTask):
         return (
             sentence_rows(table, both[: 1 + labelled], self.sentence_col) if len(table) else table
         )
+
+    def pieces(self, path: str, **options: Any) -> Iterator[pd.DataFrame]:
+        if conll_files(path, options.get("encoding", "utf-8"), set(map(str, self.classes or ()))):
+            return iter([self.read(path, labelled=False, **options)])
+        return whole_sentences(super().pieces(path, **options), partial(self.read, labelled=False))
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
         present = super().present(table, labelled)

@@ -1,0 +1,258 @@
+"""`nlpdl train` and `nlpdl predict`: the library's own results, and one-line errors."""
+
+import csv
+import json
+import os
+import weakref
+from pathlib import Path
+from shlex import split
+
+import pandas as pd
+import pytest
+import transformers as tf
+from fastai.callback.training import GradientClip
+from fastai.torch_core import set_seed
+from transformer_cases import make_model, make_table, make_tokenizer
+
+from nlpdl import TransformerDataLoaders, load_pretrained, transformer_learner
+from nlpdl.cli import main
+from nlpdl.commands.train import TASKS
+from nlpdl.io import pieces
+from nlpdl.io.writing import write_pieces
+from nlpdl.pretrained.learner import TransformerLearner
+
+TABLE = make_table(15).drop(columns=["topics", "stars"])
+TABLE = TABLE.assign(question=TABLE.other, context=TABLE.text, answers=TABLE.tokens.str[0])
+# For each task: the family and the head of its model, and its factory's keywords.
+CASES = {
+    "labels": ("bert", "", {}),
+    "tags": ("bert", "", {}),
+    "seq2seq": ("t5", "Seq2SeqLM", {"text_col": "text", "target_col": "other"}),
+    "lm": ("gpt2", "CausalLM", {}),
+    "chats": ("llama", "CausalLM", {}),
+    "answers": ("bert", "", {}),
+    "embeddings": ("bert", "", {"pair_col": "other"}),
+}
+
+
+def run(command):
+    try:
+        return main(split(command))
+    except SystemExit as stop:
+        return stop.code
+
+
+def save_base(folder, family="bert", head=""):
+    model = make_model(family, head)
+    if model.can_generate():
+        model.generation_config.max_new_tokens = 4
+    model.save_pretrained(folder)
+    make_tokenizer(family).save_pretrained(folder)
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
+
+
+def contents(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_json("data.jsonl", orient="records", lines=True)
+    verbosity = tf.logging.get_verbosity()
+    yield
+    tf.logging.set_verbosity(verbosity)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    "A folder with a base model, and a classifier and a tagger that were trained from it."
+    root = tmp_path_factory.mktemp("models")
+    save_base(root / "base")
+    TABLE.to_json(data := root / "data.jsonl", orient="records", lines=True)
+    for task in ("labels", "tags"):
+        assert run(f"train {task} {data} {root / task} --model {root / 'base'} --epochs 1") == 0
+    return root
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_both_commands_give_the_learners_own_predictions(task, capsys):
+    family, head, keywords = CASES[task]
+    save_base("base", family, head)
+    options = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in keywords.items())
+    assert run(f"train {task} data.jsonl model --model base --epochs 2 --bs 4 {options}") == 0
+    assert run("predict model data.jsonl out.jsonl") == 0
+    printed = capsys.readouterr().out
+
+    set_seed(0)
+    factory = getattr(TransformerDataLoaders, f"for_{task}")
+    learn = transformer_learner(factory("data.jsonl", "base", bs=4, seed=0, **keywords))
+    learn.fit_default(2)
+    expected, written = learn.predict_df("data.jsonl"), pd.DataFrame(records("out.jsonl"))
+    pd.testing.assert_frame_equal(written, expected, check_dtype=False, atol=1e-5)
+    assert learn.dls.describe().to_string() in printed
+    assert learn.report().round(4).to_string() in printed
+    assert sorted(os.listdir()) == ["base", "data.jsonl", "model", "out.jsonl"]
+
+
+def test_train_resumes_and_leaves_the_earlier_model_until_it_ends(models, monkeypatch, capsys):
+    command = f"train labels data.jsonl {{}} --model {models / 'base'} --bs 3 --save-every 2"
+    assert run(command.format("unbroken")) == 0
+    assert run(command.format("model") + " --epochs 1") == 0
+    earlier = contents("model")
+
+    def interrupt(self):
+        if self.train_iter == 7:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(GradientClip, "before_batch", interrupt, raising=False)
+        assert run(command.format("model")) == 130
+    assert contents("model") == earlier
+    assert run(command.format("model")) == 0
+    assert "continuing in epoch 1, after 6 steps" in capsys.readouterr().out
+    weights = [Path(name, "model.safetensors").read_bytes() for name in ("model", "unbroken")]
+    assert weights[0] == weights[1] and not Path("model.checkpoint.pth").exists()
+
+
+def test_other_columns_stay_as_they_were_written(models):
+    Path("a.csv").write_text("id;price;Text;note\n007;1.50;the cat;NA\n-8;;=cat+dog;@home\n")
+    for ending in ("csv", "jsonl", "parquet"):
+        assert run(f"predict {models / 'labels'} a.csv out.{ending}") == 0
+    expected = load_pretrained(models / "labels").predict_df(["the cat", "=cat+dog"])
+    with open("out.csv", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["id", "price", "Text", "note", "prediction", "score"]
+    assert rows[0][:4] == ["007", "1.50", "the cat", "NA"]
+    assert rows[1][:4] == ["-8", "", "'=cat+dog", "'@home"]
+    assert [float(row[5]) for row in rows] == expected.score.tolist()
+    for table in (pd.DataFrame(records("out.jsonl")), pd.read_parquet("out.parquet")):
+        assert table.id.tolist() == ["007", "-8"] and table.Text[1] == "=cat+dog"
+        assert table.prediction.tolist() == expected.prediction.tolist()
+
+
+def test_types_survive_json_and_parquet(models):
+    rows = [{"id": 2**60 + 1, "body": "cat", "more": {"n": [1]}}, {"id": None, "body": "dog"}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = f"predict {models / 'labels'} {{}} --text-col body"
+    assert run(command.format("a.jsonl b.parquet")) == 0
+    assert run(command.format("b.parquet c.jsonl") + " --prefix again_") == 0
+    for row, written in zip(rows, records("c.jsonl"), strict=True):
+        assert row.items() <= written.items()
+        assert written["again_score"] == written["score"]
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
+def test_later_pieces_may_bring_columns_and_types(ending):
+    first = pd.DataFrame({"found": [[]], "note": [None]})
+    second = pd.DataFrame({"found": [[{"word": "Paris"}]], "note": ["two\rlines"], "late": ["yes"]})
+    assert write_pieces([first, second], path := f"out.{ending}") == 2
+    readers = {"csv": pd.read_csv, "parquet": pd.read_parquet}
+    table = readers.get(ending, lambda path: pd.DataFrame(records(path)))(path)
+    assert table[["note", "late"]].fillna("").values.tolist() == [["", ""], ["two\rlines", "yes"]]
+    assert "Paris" in str(table.found[1])
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    read_blocks = pieces.files.read_blocks
+    monkeypatch.setattr(
+        pieces.files, "read_blocks", lambda path, code, *_: read_blocks(path, code, 40)
+    )
+    monkeypatch.setattr(pieces, "_ROWS", 2)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet", "a.txt"])
+def test_predict_holds_few_pieces_at_a_time(models, name, small_pieces, monkeypatch):
+    table = TABLE[["text"]]
+    table.to_csv("a.csv", index=False)
+    table.to_json("a.jsonl", orient="records", lines=True)
+    table.to_parquet("a.parquet")
+    Path("a.txt").write_text("\n".join(table.text))
+    expected, seen = load_pretrained(models / "labels").predict_df(table), []
+    predict_df = TransformerLearner.predict_df
+
+    def watched(self, piece, **options):
+        assert sum(earlier() is not None for earlier in seen) <= 2
+        seen.append(weakref.ref(result := predict_df(self, piece, **options)))
+        return result
+
+    monkeypatch.setattr(TransformerLearner, "predict_df", watched)
+    assert run(f"predict {models / 'labels'} {name} out.csv") == 0
+    assert len(seen) > 4
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, check_dtype=False, atol=1e-5)
+
+
+def test_a_sentence_is_not_cut_between_pieces(models, small_pieces):
+    words = TABLE[["tokens"]].explode("tokens")
+    words.to_csv("words.csv", index_label="sentence_id")
+    pairs = TABLE.apply(lambda row: "\n".join(map("{} {}".format, row.tokens, row.tags)), axis=1)
+    Path("words.conll").write_text("\n\n".join(pairs))
+    for name in ("words.csv", "words.conll"):
+        assert run(f"predict {models / 'tags'} {name} out.jsonl") == 0
+        assert [row["tokens"] for row in records("out.jsonl")] == TABLE.tokens.tolist()
+
+
+BAD_FILES = {
+    "gap.csv": "id,text\n" + "1,the cat sat\n" * 9 + "2,\n",
+    "quote.csv": 'id,text\n1,cat\n2,"dog\n',
+    "empty.csv": "id,text\n",
+    "body.csv": "id,body\n1,cat\n",
+    "scored.csv": "text,score\ncat,1\n",
+    "broken.jsonl": '{"text": "the cat sat"}\n' * 5 + "{\n",
+    "mixed.jsonl": '{"text": "cat", "id": 1}\n{"text": "dog", "id": "a"}\n',
+    "out.csv": "earlier",
+    "out.parquet": "earlier",
+    "model/nlpdl.json": "earlier",
+    "other/config.json": "{}",
+}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (
+            "predict LABELS gap.csv out.csv",
+            "row 9, 'text' is missing; fill it in, or pass --missing",
+        ),
+        ("predict LABELS quote.csv out.csv", "line 3 of "),
+        ("predict LABELS empty.csv out.csv", "empty.csv has no rows"),
+        ("predict LABELS body.csv out.csv", "no column 'text'"),
+        ("predict LABELS scored.csv out.csv", "pass --prefix model_"),
+        ("predict LABELS broken.jsonl out.csv", "line 6 of "),
+        ("predict LABELS mixed.jsonl out.parquet", "write .jsonl"),
+        ("predict LABELS absent.csv out.csv", "absent.csv"),
+        ("predict LABELS gap.csv out.xlsx", "ends in one of .csv, .jsonl, .parquet"),
+        ("predict LABELS gap.csv gap.csv", "is the data"),
+        ("predict LABELS gap.csv out.csv --text-col id text", "reads the columns ['text']"),
+        ("predict LABELS gap.csv out.csv --device abacus", "abacus"),
+        ("predict model gap.csv out.csv", "is damaged"),
+        ("predict other gap.csv out.csv", "other"),
+        ("predict ./absent gap.csv out.csv", "absent"),
+        ("train labels body.csv model --model BASE", "no column 'text'"),
+        ("train labels data.jsonl model --model ./absent", "absent"),
+        ("train labels data.jsonl model --model BASE --epochs 0", "epochs must be"),
+        ("train labels data.jsonl model --model BASE --valid 2", "a share below 1"),
+        ("train labels data.jsonl model --model BASE --max-len 3 --too-long error", "--max-len 3"),
+        ("train labels data.jsonl other --model BASE", "choose another folder"),
+        ("train labels data.jsonl out.csv --model BASE", "is a file"),
+        ("train labels data.jsonl model", "required: --model"),
+        ("train seq2seq data.jsonl model --model BASE", "required: --text-col, --target-col"),
+        ("train poems data.jsonl model --model BASE", "invalid choice"),
+    ],
+)
+def test_bad_input_gives_one_line_and_changes_nothing(
+    models, small_pieces, command, message, capsys
+):
+    for name, text in BAD_FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    before = contents()
+    capsys.readouterr()
+    assert run(command.replace("LABELS", f"{models}/labels").replace("BASE", f"{models}/base"))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert contents() == before
