@@ -50,6 +50,13 @@ def cut_in_python(text, cuts):
     return ["", *(data[a:b].decode() for a, b in pairwise([0, *places, len(data)])), ""]
 
 
+def cut(texts, cuts, known):
+    (table := steps.StringTable()).number(as_strings(known))
+    words, offsets, unfound, others = table.find_words(texts, cuts)
+    words[unfound] = table.number(others)[words[unfound]]
+    return pa.LargeListArray.from_arrays(offsets, table.strings.take(words)).to_pylist()
+
+
 CUTS = [Cuts(), Cuts(b"/"), Cuts(b"/", True), Cuts(marks=b"/b"), Cuts(marks=b"/", chinese=True)]
 
 
@@ -60,16 +67,14 @@ def test_texts_are_cut_at_lone_spaces_and_where_else_they_may_be(texts, cuts):
     strings = as_strings(["a b ", *texts, " c d"])[1:-1]
     for form in FORMS:
         with using(form), patch.object(arrays, "_CUT_BYTES", 200):
-            words, offsets, distinct = steps.steps().number_words(strings, cuts)
-        assert pa.LargeListArray.from_arrays(offsets, distinct.take(words)).to_pylist() == expected
-        assert distinct.to_pylist() == list(dict.fromkeys(sum(expected, [])))
+            assert cut(strings, cuts, known=["a", " b", "一"]) == expected
 
 
 def test_the_words_of_long_and_of_many_texts_are_cut_alike(form):
     rng = random.Random(0)
     texts = ["/" * 5000, *[""] * 3000, " ".join(similar_strings(5000, rng)), *["a b"] * 1000]
-    words, _, distinct = steps.steps().number_words(as_strings(texts), cuts := Cuts(marks=b"/"))
-    assert distinct.take(words).to_pylist() == [w for t in texts for w in cut_in_python(t, cuts)]
+    cuts = Cuts(marks=b"/")
+    assert cut(as_strings(texts), cuts, ["", "a"]) == [cut_in_python(text, cuts) for text in texts]
 
 
 def similar_strings(count, rng):

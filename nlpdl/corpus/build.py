@@ -45,7 +45,7 @@ from ..io.sources import SourcePart, TextSource
 from ..parallel import iter_chunks, worker_count
 from ..ragged import offsets_of
 from ..text import counting
-from ..text.engine.arrays import slices
+from ..text.engine.arrays import translate
 from ..text.engine.steps import StringTable
 from ..text.engine.strings import as_strings
 from ..text.rules import SPECIAL_TOKENS
@@ -54,14 +54,6 @@ from ..text.tokens import TokenBatch, TokenCounter
 from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, ranked, vocab_fields
 
 # %% ../../nbs/corpus/05_build.ipynb #fe36e121
-def _translate(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    "`table[ids]`, in steps: numpy first widens its indices to int64, and those fit in the cache."
-    result = np.empty(len(ids), table.dtype)
-    for step in slices(len(ids)):
-        table.take(ids[step], out=result[step], mode="clip")  # Other modes copy the result
-    return result
-
-
 class Lookup:
     "Gives the tokens of a batch their ids in a vocab."
 
@@ -85,7 +77,7 @@ class Lookup:
             return batch.ids.astype(self.dtype, copy=False)
         used, table = np.flatnonzero(batch.counts), np.zeros(len(batch.strings), self.dtype)
         table[used] = self._ids_of(batch.strings.take(used))
-        return _translate(table, batch.ids)
+        return translate(table, batch.ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lookup, (self.vocab, self._may_be_own)
@@ -165,7 +157,7 @@ def _translated(
     def finish(chunk: list[tuple[Block, bytes]]) -> Iterator[Run]:
         for block, numbers in chunk:
             table = final[np.frombuffer(numbers, np.int32)]
-            yield _ended(_translate(table, block.ids), block.lengths, end)
+            yield _ended(translate(table, block.ids), block.lengths, end)
 
     spool.seek(0)
     work = ((block, spool.read(4 * len(block.tokens))) for block in blocks)

@@ -39,7 +39,7 @@ def cut_pieces(words: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return pieces, np.searchsorted(np.flatnonzero(is_start), bounds)
 
 # %% ../../../nbs/text/engine/09_cleaning.ipynb #58cce2ee
-GLUE = b"/@"
+GLUE = b"/@<"  # A word that started with `<br />` would only be joined again
 
 
 def _places_of(data: np.ndarray, guard: str, text: str) -> np.ndarray:

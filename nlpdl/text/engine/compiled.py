@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import loops
-from .arrays import ArraySteps, Cuts
+from .arrays import ArraySteps, Cuts, FoundWords, TableForm
 from .strings import bytes_and_bounds, strings_between
 
 # %% ../../../nbs/text/engine/04_compiled.ipynb #eec65e9d
@@ -23,18 +23,19 @@ class _HashTable:
     "A table with an index, whose strings may also come more than once."
 
     def __init__(self) -> None:
-        self.arrays, self.n_strings = loops.new_table(0, 0), 0
+        self.state = (
+            loops.new_table(0, 0),
+            0,
+        )  # One value, so that other threads see both or neither
 
     @property
     def strings(self) -> pa.Array:
-        data, bounds, _, _ = self.arrays
-        return strings_between(data, bounds[: self.n_strings + 1])
+        (data, bounds, _, _), n_strings = self.state
+        return strings_between(data, bounds[: n_strings + 1])
 
     def _search(self, strings: pa.Array, adds: bool) -> np.ndarray:
-        numbers = np.empty(len(strings), np.int32)
-        self.arrays, self.n_strings = loops.search(
-            *bytes_and_bounds(strings), self.arrays, self.n_strings, _SEED, adds, numbers
-        )
+        (data, bounds), numbers = bytes_and_bounds(strings), np.empty(len(strings), np.int32)
+        self.state = loops.search(data, bounds, bounds[1:], *self.state, _SEED, adds, numbers)
         return numbers
 
     def find(self, strings: pa.Array) -> np.ndarray:
@@ -53,24 +54,28 @@ class CompiledSteps(ArraySteps):
         table = _HashTable()
         return table.number(strings), table.strings
 
-    def number_words(self, texts: pa.Array, cuts: Cuts) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+    def find_words(self, texts: pa.Array, cuts: Cuts, table: TableForm) -> FoundWords:
         data, bounds = bytes_and_bounds(texts)
-        words = np.empty(len(data) + 3 * len(texts), np.int32)  # Unused pages take no memory
-        offsets, table = np.zeros_like(bounds), _HashTable()
+        most_words = len(data) + 3 * len(texts)  # Pages that stay unused take no memory
+        words, unfound = np.empty(most_words, np.int32), np.empty(most_words, np.int32)
+        offsets, others = np.zeros_like(bounds), _HashTable()
         glue, marks = np.frombuffer(cuts.glue, np.uint8), np.frombuffer(cuts.marks, np.uint8)
-        table.arrays, table.n_strings = loops.number_words(
-            data, bounds, (glue, cuts.space_trails, marks, cuts.chinese), _SEED, words, offsets
+        rules = glue, cuts.space_trails, marks, cuts.chinese
+        assert isinstance(table, _HashTable)
+        n_unfound, others.state = loops.find_words(
+            data, bounds, rules, *table.state, _SEED, words, offsets, unfound
         )
-        return words[: offsets[-1]], offsets, table.strings
+        return FoundWords(words[: offsets[-1]], offsets, unfound[:n_unfound], others.strings)
 
     def find_links(self, words: np.ndarray, edges: np.ndarray, links: np.ndarray) -> np.ndarray:
         found = np.empty(len(words), np.int64)
         return found[: loops.find_links(words, edges, links, found)].copy()
 
-    def renumber(self, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    def renumber(self, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        ids = np.require(ids, requirements="W")
         used, counts = np.empty(limit, np.int32), np.zeros(limit, np.int64)
         n_used = loops.renumber(ids, np.full(limit, -1, np.int32), used, counts)
-        return used[:n_used], counts[:n_used]
+        return ids, used[:n_used], counts[:n_used].copy()
 
     def gather(
         self, words: np.ndarray, offsets: np.ndarray, ids: np.ndarray, starts: np.ndarray

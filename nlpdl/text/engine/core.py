@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...ragged import join_ranges, offsets_of
-from .arrays import Cuts
+from .arrays import Cuts, translate
 from .steps import Growing, StringTable, steps
 from .strings import as_strings, bytes_and_bounds, strings_between
 from ..tokens import TokenBatch, in_blocks
@@ -77,10 +77,10 @@ class _WordCache:
                 self._to_store.popleft()
         return numbers
 
-    def ids_of(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The ids of these words end to end, and the offset of each word among them."
+    def gather(self, words: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        "The ids of texts with these words end to end, and the offset of each text among them."
         starts = self.starts.values  # Taken first, since another thread adds to `ids` first
-        return steps().gather(numbers, np.arange(len(numbers) + 1), self.ids.values, starts)
+        return steps().gather(words, offsets, self.ids.values, starts)
 
     def _work_through_queue(self) -> None:
         while True:
@@ -119,14 +119,10 @@ def _checked(result: WordTokens, n_words: int, links: np.ndarray) -> WordTokens:
     return result
 
 # %% ../../../nbs/text/engine/06_core.ipynb #04e4e3a3
-def _join_linked(
-    cache: _WordCache,
-    words: np.ndarray,  # Positions in `distinct`, whose first is the empty word. Changed in place
-    distinct: pa.Array,
-    numbers: np.ndarray,  # Of `distinct` in the cache
-) -> np.ndarray:  # `numbers`, followed by those of the joined words
-    edges, followers = cache.edges.values.take(numbers, 0), np.empty(0, np.int64)
-    found = steps().find_links(words, edges, cache.links)
+def _join_linked(cache: _WordCache, words: np.ndarray) -> None:
+    "Change `words`, which are numbers in the cache, so that none is linked to the next."
+    found = steps().find_links(words, cache.edges.values, cache.links)
+    followers = np.empty(0, np.int64)
     while len(found := found[(words[found - 1] != _EMPTY) & (words[found] != _EMPTY)]):
         words[followers] = _EMPTY
         followers = np.sort(np.append(followers, found))
@@ -134,23 +130,31 @@ def _join_linked(
         lasts = followers[np.diff(followers, append=len(words) + 1) > 1]
 
         sizes = lasts + 1 - firsts
-        data, bounds = bytes_and_bounds(distinct.take(words[join_ranges(firsts, sizes)]))
+        data, bounds = bytes_and_bounds(cache.words.strings.take(words[join_ranges(firsts, sizes)]))
         places, joined = steps().number(strings_between(data, bounds[offsets_of(sizes)]))
         # The last word of a run holds the joined word too, until its link to the next is known.
-        words[firsts] = words[lasts] = len(distinct) + places
-        distinct = pa.concat_arrays([distinct, joined])
-        numbers = np.append(numbers, cache.number(joined))
+        words[firsts] = words[lasts] = cache.number(joined)[places]
 
         borders = np.column_stack([firsts, lasts + 1]).ravel()
-        pairs = numbers[words[np.column_stack([borders - 1, borders]).ravel()]]
+        pairs = words[np.column_stack([borders - 1, borders]).ravel()]
         found = steps().find_links(pairs, cache.edges.values, cache.links)
         found = np.unique(borders[found[found % 2 == 1] // 2])
     words[followers] = _EMPTY
-    return numbers
 
 # %% ../../../nbs/text/engine/06_core.ipynb #484346fc
 _MOST_BYTES = 2**27  # That the cache holds between batches
 _AT_LONE_SPACES = Cuts()
+
+
+def _counted(cache: _WordCache, words: np.ndarray, n_texts: int) -> TokenBatch:
+    "A batch of empty texts, with the tokens and the counts of these words."
+    _, distinct, word_counts = steps().renumber(words, len(cache.words))
+    ids, starts = cache.gather(distinct.astype(np.int32), np.arange(len(distinct) + 1))
+    ids, used, _ = steps().renumber(ids, len(cache.tokens))
+    counts = np.bincount(ids, word_counts.repeat(np.diff(starts))).astype(np.int64)
+    return TokenBatch(
+        ids[:0], np.zeros(n_texts + 1, np.int64), cache.tokens.strings.take(used), counts
+    )
 
 
 class Engine:
@@ -184,23 +188,16 @@ class Engine:
         return in_blocks(partial(self._block, self._cache), texts, n_threads, self._vocab)
 
     def _block(self, cache: _WordCache, texts: pa.Array) -> TokenBatch:
-        words, offsets, distinct = steps(texts.nbytes).number_words(texts, self._cuts)
-        numbers = cache.number(distinct)
+        words, offsets, unfound, others = cache.words.find_words(texts, self._cuts)
+        words[unfound] = translate(cache.number(others), words[unfound])
         if cache.edges.values.any():
-            numbers = _join_linked(cache, words, distinct, numbers)
-        words[offsets[:-1]], words[offsets[1:] - 1] = len(numbers), len(numbers) + 1
-        numbers = np.append(numbers, np.int32([_PREFIX, _SUFFIX]))
+            _join_linked(cache, words)
+        words[offsets[:-1]], words[offsets[1:] - 1] = _PREFIX, _SUFFIX
+        if self.counts_only and self._vocab is None:
+            return _counted(cache, words, len(texts))
+        ids, offsets = cache.gather(words, offsets)
         if self._vocab is not None:
-            ids, offsets = steps().gather(words, offsets, *cache.ids_of(numbers))
             narrow_ids = ids.astype(np.min_scalar_type(len(self._vocab) - 1))
             return TokenBatch(narrow_ids, offsets, self._vocab)
-
-        used_words, word_counts = steps().renumber(words, len(numbers))
-        ids, starts = cache.ids_of(numbers[used_words])
-        ids = ids.copy()  # Arrow's results are read-only
-        used_tokens, _ = steps().renumber(ids, len(cache.tokens))
-        counts = np.bincount(ids, word_counts.repeat(np.diff(starts))).astype(np.int64)
-        if self.counts_only:
-            words, offsets = words[:0], np.zeros_like(offsets)
-        ids, offsets = steps().gather(words, offsets, ids, starts)
-        return TokenBatch(ids, offsets, cache.tokens.strings.take(used_tokens), counts)
+        ids, used, counts = steps().renumber(ids, len(cache.tokens))
+        return TokenBatch(ids, offsets, cache.tokens.strings.take(used), counts)

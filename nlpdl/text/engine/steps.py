@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...kernels import NO_FORK
-from .arrays import ArraySteps, TableForm
+from .arrays import ArraySteps, Cuts, FoundWords, TableForm
 
 # %% ../../../nbs/text/engine/05_steps.ipynb #19b69ebe
 _WORTH_LOADING = 2**26  # Bytes of text
@@ -66,6 +66,13 @@ class StringTable:
             known, self._table = self.strings, form()
             self._table.number(known)
         return self._table
+
+    def find_words(self, texts: pa.Array, cuts: Cuts) -> FoundWords:
+        "Cut `texts` into words and search for those, while other threads may do the same."
+        form = steps(texts.nbytes)
+        with self.lock:
+            table = self._in_current_form()
+        return form.find_words(texts, cuts, table)
 
     def find(self, distinct: pa.Array) -> np.ndarray:
         "The number of each of these distinct strings, or -1."
