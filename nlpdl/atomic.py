@@ -29,6 +29,7 @@ def atomic_write(
     path: str | os.PathLike,
     *,
     sole_writer: bool = False,  # No other writer, so overwrite the file that a killed one left
+    syncs: bool = True,  # Wait for the disk. A file with a checksum of its own can do without
 ) -> Iterator[BinaryIO]:
     "A stream whose bytes take the place of `path` when the block ends without an error."
     path = Path(path).resolve()
@@ -39,8 +40,10 @@ def atomic_write(
         with unfinished.open("wb") as stream:
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            if syncs:
+                os.fsync(stream.fileno())
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-    sync_names(path.parent)
+    if syncs:
+        sync_names(path.parent)

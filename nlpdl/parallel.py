@@ -80,7 +80,7 @@ def _process_pool(width: int) -> Iterator[Executor]:
     env = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
     pool = ProcessPoolExecutor(width, initializer=start_worker, initargs=(os.getpid(),), env=env)
     finished = threading.Event()
-    watcher = threading.Thread(target=_end_torn_read, args=(pool, finished), daemon=True)
+    watcher = threading.Thread(target=_watch_for_dead_workers, args=(pool, finished), daemon=True)
     watcher.start()
     try:
         yield pool
@@ -91,8 +91,8 @@ def _process_pool(width: int) -> Iterator[Executor]:
         watcher.join()
 
 
-def _end_torn_read(pool: Any, finished: threading.Event) -> None:
-    "loky waits for ever for the rest of a result whose sender died. Close the pipe's other ends."
+def _watch_for_dead_workers(pool: Any, finished: threading.Event) -> None:
+    "If a worker dies while it sends a result, close the pipe, or loky would wait for ever."
     processes, results = pool._processes, pool._result_queue
     while not finished.wait(1):
         sentinels = [process.sentinel for process in list(processes.values())]
@@ -103,8 +103,8 @@ def _end_torn_read(pool: Any, finished: threading.Event) -> None:
 
 # %% ../nbs/08_parallel.ipynb #03d02828
 @contextmanager
-def _naming(span: range) -> Iterator[None]:
-    "Add the range of items to an exception."
+def _noting_items(span: range) -> Iterator[None]:
+    "Add a note to any exception that says which items were being worked on."
     try:
         yield
     except Exception as error:
@@ -132,7 +132,7 @@ def _submit_in_order(
         running = {future for future in running if not future.done()}
         room = int(min(2 * width - len(running), most_held - len(held)))
         for span, chunk in islice(chunks, room):
-            with _naming(held[0][0] if held else span):
+            with _noting_items(held[0][0] if held else span):
                 future = executor.submit(run_chunk, Parcel((job, chunk)))
             held.append((span, future))
             running.add(future)
@@ -143,7 +143,7 @@ def _submit_in_order(
             wait(running, timeout=1, return_when=FIRST_COMPLETED)
             continue
         span, future = held.popleft()
-        with _naming(span):
+        with _noting_items(span):
             results = future.result().content
             if isinstance(results, Failure):
                 raise results.error
@@ -152,7 +152,7 @@ def _submit_in_order(
 
 def _run_here(job: Job, chunks: Iterator[tuple[range, list]]) -> Iterator[tuple[range, Iterable]]:
     for span, chunk in chunks:
-        with _naming(span):
+        with _noting_items(span):
             results = job(chunk)
         yield span, results
 

@@ -83,7 +83,7 @@ class Lookup:
         return Lookup, (self.vocab, self._may_be_own)
 
 
-def _ended(ids: np.ndarray, lengths: np.ndarray, end: int | None) -> Run:
+def _with_end(ids: np.ndarray, lengths: np.ndarray, end: int | None) -> Run:
     "These documents, with the id `end` after each that doesn't finish with it."
     if end is None:
         return ids, lengths
@@ -94,7 +94,7 @@ def _ended(ids: np.ndarray, lengths: np.ndarray, end: int | None) -> Run:
 # %% ../../nbs/corpus/05_build.ipynb #66608cd8
 @dataclass
 class _Work:
-    "Turns the batches of a part into blocks. It travels to where the part is read."
+    "Turns the batches of a part into blocks. It is sent to the worker that reads the part."
 
     lookup: Lookup | None  # None while the vocab isn't known
     end: int | None  # Added to each document, if the vocab is fixed
@@ -105,7 +105,7 @@ class _Work:
             return Block(
                 batch.ids.astype(np.int32, copy=False), lengths, batch.strings, batch.counts
             )
-        return Block(*_ended(self.lookup(batch), lengths, self.end))
+        return Block(*_with_end(self.lookup(batch), lengths, self.end))
 
     def in_memory(
         self, part: SourcePart, batches: Iterable[TokenBatch], skipped: Skipped
@@ -157,7 +157,7 @@ def _translated(
     def finish(chunk: list[tuple[Block, bytes]]) -> Iterator[Run]:
         for block, numbers in chunk:
             table = final[np.frombuffer(numbers, np.int32)]
-            yield _ended(translate(table, block.ids), block.lengths, end)
+            yield _with_end(translate(table, block.ids), block.lengths, end)
 
     spool.seek(0)
     work = ((block, spool.read(4 * len(block.tokens))) for block in blocks)
@@ -165,8 +165,8 @@ def _translated(
         yield from iter_chunks(finish, work, 0, chunk_size=1, executor=threads, progress=False)
 
 
-def _noting(items: Iterable[Any], seen: list[Any]) -> Iterator[Any]:
-    "`items`, each appended to `seen` as it passes."
+def _recorded(items: Iterable[Any], seen: list[Any]) -> Iterator[Any]:
+    "Yield each of `items`, and append it to `seen`."
     for item in items:
         seen.append(item)
         yield item
@@ -224,7 +224,7 @@ class Build:
         with closing(self._map(self._work.in_memory)) as results:
             blocks, seen = chain.from_iterable(results), list[Block]()
             if self.vocab is None:
-                vocab, runs = self._counted(_noting(blocks, seen), _draining(seen), io.BytesIO())
+                vocab, runs = self._counted(_recorded(blocks, seen), _draining(seen), io.BytesIO())
             else:
                 vocab, runs = self.vocab, (block[:2] for block in blocks)
             none = np.empty(0, id_type(len(vocab))), np.empty(0, np.int64)
@@ -261,7 +261,7 @@ class Build:
         usual = counting.PART_BYTES * (2 if self.tok.runs_in_python else 1)
         results = self._map(work, None if self.executor else usual)
         with closing(results), (scratch / "spool").open("w+b") as spool:
-            first = read_back(scratch, _noting(results, parts))
+            first = read_back(scratch, _recorded(results, parts))
             vocab, runs = self._counted(first, read_back(scratch, parts), spool)
             entries |= write_arrays(scratch, runs, id_type(len(vocab)), {})
         publish(scratch, entries, vocab, tokenizer=self.tok.settings())
@@ -275,6 +275,6 @@ class Build:
         # Keys depend on the size of the parts, so that must not depend on the size of the source.
         part_bytes = counting.PART_BYTES * (4 if self.tok.runs_in_python else 1)
         with closing(self._map(work, part_bytes)) as results:
-            runs, head = assemble(scratch, old, _noting(results, parts))
+            runs, head = assemble(scratch, old, _recorded(results, parts))
             entries |= write_arrays(scratch, runs, id_type(len(self.vocab or ())), {}, head)
         publish(scratch, entries, self.vocab, tokenizer=self.tok.settings(), parts=parts)

@@ -27,7 +27,7 @@ from ..io.columns import Skipped
 
 # %% ../../nbs/corpus/04_shards.ipynb #6623fc68
 class Block(NamedTuple):
-    "A batch of texts as ids. Where those are provisional, also what they stand for."
+    "The ids of a batch of texts. If the vocab isn't known yet, also their tokens and counts."
 
     ids: np.ndarray
     lengths: np.ndarray
@@ -59,7 +59,7 @@ def write_shard(
     types = [pa.from_numpy_dtype(dtype), pa.int64(), pa.large_string(), pa.int64()]
     schema = pa.schema(zip(Block._fields, map(pa.large_list, types), strict=True))
     n_documents = 0
-    with atomic_write(file) as stream:
+    with atomic_write(file, syncs=False) as stream:
         with pa.ipc.new_file(stream, schema) as writer:
             for block in blocks:
                 row = [pa.LargeListArray.from_arrays([0, len(values)], values) for values in block]
@@ -104,7 +104,7 @@ def read_back(scratch: Path, parts: Iterable[FinishedPart]) -> Iterator[Block]:
 # %% ../../nbs/corpus/04_shards.ipynb #cdcd8a74
 @lru_cache(1)
 def listed_parts(file: Path) -> dict[str, FinishedPart]:
-    "The parts in a store's list, by key. Workers read it too, to know what they can leave out."
+    "The parts that a store holds, by key. Workers use this to skip those parts."
     return {entry[0]: FinishedPart(*entry) for entry in json.loads(file.read_bytes())}
 
 
@@ -140,7 +140,7 @@ class OldStore:
             yield self._contents.ids[offsets[start] : offsets[stop]], lengths[start:stop]
 
     def lend_ids(self, scratch: Path) -> tuple[np.ndarray, Any] | None:
-        "Let a new store go on where this one ends, if possible: the `head` for `write_arrays`."
+        "Hard-link the ids into `scratch` if possible, and give the `head` for `write_arrays`."
         with suppress(OSError):
             if self._ids_file.stat().st_nlink == 1:
                 os.truncate(self._ids_file, self._contents.ids.nbytes)  # After a killed append

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Encoded', 'TokenBatch', 'batch_from_strings', 'batch_from_lists', 'TokenCounter', 'join_batches', 'map_threads',
-           'in_blocks', 'map_tokens', 'interleave']
+           'in_threads', 'map_tokens', 'interleave']
 
 # %% ../../nbs/text/03_tokens.ipynb #e92bd433
 from collections.abc import Callable, Iterable, Sequence
@@ -138,7 +138,7 @@ def join_batches(
 
 # %% ../../nbs/text/03_tokens.ipynb #fe1c4720
 _Item, _Result = TypeVar("_Item"), TypeVar("_Result")
-_BLOCK_BYTES = 2**24  # The usual size of a block
+_SLICE_BYTES = 2**24  # About what a thread takes at a time
 _LEAST_FOR_THREAD = 2**20  # Bytes
 
 
@@ -152,16 +152,16 @@ def map_threads(
         return list(pool.map(f, items))
 
 
-def in_blocks(
+def in_threads(
     tokenize: Callable[[pa.Array], TokenBatch],
     texts: pa.Array,
     n_threads: int,
     vocab: Sequence[str] | None = None,  # The fixed vocab of the batches, if any
 ) -> TokenBatch:
-    "Share `texts` among threads in blocks of about equal size, and join the results."
+    "Share `texts` among threads in slices of about equal size, and join the results."
     n_threads = max(min(n_threads, texts.nbytes // _LEAST_FOR_THREAD), 1)
-    n_blocks = n_threads * max(round(texts.nbytes / (_BLOCK_BYTES * n_threads)), 1)
-    return join_batches(map_threads(tokenize, split_evenly(texts, n_blocks), n_threads), vocab)
+    n_slices = n_threads * max(round(texts.nbytes / (_SLICE_BYTES * n_threads)), 1)
+    return join_batches(map_threads(tokenize, split_evenly(texts, n_slices), n_threads), vocab)
 
 # %% ../../nbs/text/03_tokens.ipynb #dbf9dc96
 def map_tokens(batch: TokenBatch, rule: Callable[[str], str]) -> TokenBatch:

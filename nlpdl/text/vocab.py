@@ -129,7 +129,7 @@ class Vocab(list[str]):
         "Write a vocab file. A format that would lose a token or move an id refuses."
         if is_url(str(path)):
             raise ValueError(f"{path!r} is a URL; save the vocab to a local file, and copy that")
-        fields = vocab_files.Fields(self, **vocab_fields(self))
+        fields = vocab_files.VocabFields(self, **vocab_fields(self))
         vocab_files.write_fields(fields, Path(path).expanduser(), format)
 
     @property
@@ -206,7 +206,7 @@ def _reserved_tokens(reserved: Any, unk: str | None, pad: str | None) -> list[st
     return list(dict.fromkeys([*tokens, *(token for token in (unk, pad) if token is not None)]))
 
 # %% ../../nbs/text/04_vocab.ipynb #46466e57
-def _from_file(fields: vocab_files.Fields, file: str | os.PathLike) -> Vocab:
+def _from_file(fields: vocab_files.VocabFields, file: str | os.PathLike) -> Vocab:
     try:
         return Vocab(**fields._asdict())
     except (TypeError, ValueError) as error:
@@ -220,7 +220,7 @@ def vocab_from_json(data: Any, file: Path) -> Vocab:
 
 def vocab_to_json(vocab: Vocab) -> bytes:
     "The whole of `vocab`, as UTF-8."
-    return vocab_files.fields_to_json(vocab_files.Fields(vocab, **vocab_fields(vocab)))
+    return vocab_files.fields_to_json(vocab_files.VocabFields(vocab, **vocab_fields(vocab)))
 
 # %% ../../nbs/text/04_vocab.ipynb #3d7e65ee
 def as_vocab(tokens: Iterable[str]) -> Vocab:

@@ -148,6 +148,6 @@ def case_markers(pieces: pa.Array) -> np.ndarray:
 
 
 def lower(pieces: pa.Array) -> pa.Array:
-    "Beyond ASCII, Arrow's idea of lower case isn't quite Python's."
+    "`str.lower` of each piece. Arrow's own function differs from it outside ASCII."
     pieces = pc.ascii_lower(pieces)
     return edit(pieces, np.flatnonzero(bytes_and_bounds(pieces)[0] > 0xBF), each(str.lower))

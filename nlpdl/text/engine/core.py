@@ -20,7 +20,7 @@ from ...ragged import join_ranges, offsets_of
 from .arrays import Cuts, translate
 from .steps import Growing, StringTable, steps
 from .strings import as_strings, bytes_and_bounds, strings_between
-from ..tokens import TokenBatch, in_blocks
+from ..tokens import TokenBatch, in_threads
 
 # %% ../../../nbs/text/engine/06_core.ipynb #7d6060e6
 class WordTokens(NamedTuple):
@@ -185,9 +185,9 @@ class Engine:
         "The tokens of `texts`, a `large_string` array without nulls."
         if self._cache.nbytes > _MOST_BYTES:
             self._cache = self._new_cache()
-        return in_blocks(partial(self._block, self._cache), texts, n_threads, self._vocab)
+        return in_threads(partial(self._tokenize, self._cache), texts, n_threads, self._vocab)
 
-    def _block(self, cache: _WordCache, texts: pa.Array) -> TokenBatch:
+    def _tokenize(self, cache: _WordCache, texts: pa.Array) -> TokenBatch:
         words, offsets, unfound, others = cache.words.find_words(texts, self._cuts)
         words[unfound] = translate(cache.number(others), words[unfound])
         if cache.edges.values.any():

@@ -49,7 +49,7 @@ def _prefix_search(patterns: Sequence[str]) -> Callable:
 
 
 def _suffix_search(patterns: Sequence[str]) -> Callable:
-    "spaCy's pattern, with its dozens of one-character choices as one set. Their order is moot."
+    "spaCy's pattern, made faster by merging its one-character alternatives into one set."
     from spacy.util import compile_suffix_regex
 
     singles = [one for one in patterns if re.fullmatch(r"\\\W|[^\s\\.^$|]", one)]
@@ -161,7 +161,7 @@ class Language:
         self._known: dict[str, list[str]] = {}
         self._characters = 0
 
-    def _ask(self, strings: Sequence[str]) -> list[list[str]]:
+    def _run(self, strings: Sequence[str]) -> list[list[str]]:
         if len(self._tokenizer.vocab) > _MOST_WORDS or self._characters > _MOST_CHARACTERS:
             self._restart()
         self._characters += sum(map(len, strings))
@@ -180,21 +180,21 @@ class Language:
         with NO_FORK:
             for piece in _LONG_PIECE.finditer(text) if len(text) > _LONGEST_SAFE else ():
                 if _is_overlong(piece[0]):
-                    tokens += self._ask([text[done : piece.start()]])[0]
+                    tokens += self._run([text[done : piece.start()]])[0]
                     slices = [piece[0][at : at + _SLICE] for at in range(0, len(piece[0]), _SLICE)]
                     tokens += [token for some in self.split_each(slices) for token in some]
                     done = piece.end() + text.startswith(" ", piece.end())
-            return tokens + self._ask([text[done:]])[0]
+            return tokens + self._run([text[done:]])[0]
 
     def split_each(self, strings: Sequence[str]) -> list[list[str]]:
-        "The tokens of each of many short strings, asking spaCy only about new ones."
+        "The tokens of each of many short strings, of which spaCy sees only the new ones."
         with NO_FORK:
             known = self._known
             new = [string for string in dict.fromkeys(strings) if string not in known]
             plain = [s for s in new if 0 < len(s) <= _LONGEST_SAFE and s == s.strip()]
             for start in range(0, len(plain), 10_000):
                 group = plain[start : start + 10_000]
-                known.update(zip(group, self._ask(group), strict=True))
+                known.update(zip(group, self._run(group), strict=True))
             known.update({string: self.split(string) for string in new if string not in known})
             return [known[string] for string in strings]
 

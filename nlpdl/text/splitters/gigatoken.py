@@ -21,7 +21,7 @@ from ...kernels import NO_FORK
 from ...ragged import offsets_of
 from ..engine.strings import bytes_and_bounds
 from .definitions import Json
-from .subwords import Tokenizer, by_two_paths
+from .subwords import TokenizeTexts, by_two_paths
 from ..tokens import TokenBatch
 from ..vocab import id_type
 
@@ -65,7 +65,7 @@ class Gigatoken:
         normalizes: bool,
         vocab: Sequence[str],
         affixes: tuple[list[int], list[int]],  # The ids before and after each text
-        otherwise: Tokenizer,  # For the texts that don't go to gigatoken
+        otherwise: TokenizeTexts,  # For the texts that don't go to gigatoken
     ) -> None:
         self._definition, self._pre_tokenizer = definition, pre_tokenizer
         self._normalizes, self._vocab = normalizes, vocab

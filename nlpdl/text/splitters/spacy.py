@@ -27,7 +27,7 @@ from nlpdl.text.engine.cleaning import (
 )
 from ..engine.core import HEAD, TAIL, Engine, TokenizeWords, WordTokens
 from ..engine.language import Language, load_language, splits_on_spaces
-from ..engine.outlines import find_names, split_pieces, telling_marks
+from ..engine.outlines import find_names, sensitive_marks, split_pieces
 from ..engine.plain_words import PlainWords
 from ..engine.steps import steps
 from ..engine.strings import as_strings, bytes_and_bounds
@@ -93,7 +93,7 @@ def _tokenize_words(language: Language, has_rules: bool, words: pa.Array) -> Wor
 
 @cache
 def _word_tokenizer(language: Language, has_rules: bool) -> TokenizeWords:
-    tokenize, marks = partial(_tokenize_words, language, has_rules), telling_marks(language)
+    tokenize, marks = partial(_tokenize_words, language, has_rules), sensitive_marks(language)
     if marks is None or not has_rules:
         return tokenize
     names = pa.concat_arrays([find_names(language).runs, *language.links[:2]])
