@@ -170,9 +170,9 @@ class View:
 # %% ../../nbs/corpus/07_views.ipynb #b58b308d
 def runs_of(view: View, fields: Sequence[str] = (), progress: bool = True) -> Iterator[Run]:
     "The ids, the lengths and these fields of consecutive documents."
-    with Progress(view.n_tokens / 1e6, progress, "million tokens") as bar:
+    with Progress(view.n_tokens, progress and view.n_tokens > 10**6, "tokens") as bar:
         for start, stop in cut_into_runs(view.lengths):
             rows = np.arange(start, stop)
             ids, *values = (view.gather(rows, field=name) for name in [None, *fields])
             yield ids, view.lengths[start:stop], *values
-            bar.advance(len(ids) / 1e6)
+            bar.advance(len(ids))

@@ -220,19 +220,18 @@ def transformer_learner(
     "A `Learner` with the head, loss and metric that suit `dls`. A given model is trained in place."
     if not isinstance(dls, TransformerDataLoaders):
         raise TypeError(f"dls must come from TransformerDataLoaders, not be a {type(dls).__name__}")
-    task, chooser, lr = dls.train.task, Precision(precision), 1e-4 if lora is None else 5e-4
+    task, precision_callback = dls.train.task, Precision(precision)
+    lr = 1e-4 if lora is None else 5e-4
     defaults = {"loss_func": task.loss_func(), "metrics": task.metrics(), "lr": lr}
     defaults |= {"opt_func": FusedAdamW, "splitter": attrgetter("groups"), "train_bn": False}
     learn = TransformerLearner(dls, make_model(dls, model, lora), **defaults | kwargs)
-    return learn.add_cb(chooser)
+    return learn.add_cb(precision_callback)
 
 # %% ../../nbs/pretrained/19_learner.ipynb #88153b05
 def load_pretrained(
-    folder: str
-    | os.PathLike,  # From `save_pretrained`, or the name of a fine-tuned model on the hub
+    folder: str | os.PathLike,  # From `save_pretrained`, or a model's name on the hub
     *,
-    task: str
-    | None = None,  # For a folder that names none, such as "Causal"; by default by its head
+    task: str | None = None,  # Such as "Causal", for a folder that names no task
     device: torch.device | str | None = None,
 ) -> TransformerLearner:
     "A learner without data that predicts as the saved one did. It unpickles nothing."
