@@ -10,6 +10,7 @@ import csv
 import io
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -42,9 +43,9 @@ def _by_pandas(rows: list, names: list | None = None) -> pd.DataFrame:
     return pd.read_csv(io.StringIO(saved), names=names, skip_blank_lines=False, low_memory=False)
 
 
-def _typed(column: pd.Series) -> pd.Series:
+def _typed(column: list[str]) -> pd.Series:
     "Numbers and truth values as pandas reads them. Among other words, `NA` or `None` is a word."
-    codes, distinct = pd.factorize(column)
+    codes, distinct = pd.factorize(pd.Series(column, dtype=object))
     cells = [unicodedata.normalize("NFC", cell.strip()) for cell in distinct]
     values = _by_pandas(cells, names=[0])[0]
     decimals = {cell: value for cell, value in zip(cells, values, strict=True) if "." in cell}
@@ -69,16 +70,21 @@ def _csv_frame(
         column_position(names, col, shown(path)) for col in present_columns(names, texts) or texts
     ]
     labels = [column_position(names, col, shown(path)) for col in present_columns(names, labels)]
-    rows = [cells for batch, _ in file.batches(min(texts, default=None)) for cells in batch]
-    if not rows:
+    columns: list[list[str]] = [[] for _ in names]
+    for rows, _ in file.batches(min(texts, default=None)):
+        for position, column in enumerate(columns):
+            column += [cells[position] for cells in rows]
+    if not columns[0]:
         raise ValueError(f"{shown(path)} has a header but no rows")
-    frame = pd.DataFrame(rows, columns=names, dtype=object)
-    for position, (name, column) in enumerate(frame.items()):
-        if position not in texts + labels:
+    frame = {}
+    for position, (name, column) in enumerate(zip(names, columns, strict=True)):
+        if position in labels:
+            frame[name] = pd.Series(column, dtype=object)
+        elif position in texts:
+            frame[name] = pd.Series([cell or None for cell in column], dtype=object)
+        else:
             frame[name] = _typed(column)
-        elif position not in labels:
-            frame[name] = column.where(column != "", None)
-    return frame
+    return pd.DataFrame(frame)
 
 # %% ../../nbs/io/10_frames.ipynb #8b0b7499
 def json_objects(lines: Iterable[str], path: str, first_line: int = 1) -> list[dict]:
@@ -173,6 +179,9 @@ def _memory_frame(data: Any) -> pd.DataFrame:
     return _arrow_frame(data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data))
 
 # %% ../../nbs/io/10_frames.ipynb #a7d4ebfc
+_WHOLE_OR_EMPTY = re.compile(r"(-?\d+\.0)?")
+
+
 def _unnested(frame: pd.DataFrame, wanted: list) -> pd.DataFrame:
     "`frame`, with a column for each wanted name that is a key in one column of objects."
     for name in set(wanted) - set(present_columns(frame.columns, wanted)):
@@ -195,10 +204,10 @@ def whole_again(frame: pd.DataFrame, columns: list) -> pd.DataFrame:
         column = frame[name]
         if pd.api.types.infer_dtype(column) not in ("floating", "string"):
             continue
-        cells = column.mask(column == "")
-        if not 0 < cells.count() < len(cells):
+        if not all(pd.isna(cell) or _WHOLE_OR_EMPTY.fullmatch(str(cell)) for cell in column):
             continue
-        if cells.dropna().astype(str).str.fullmatch(r"-?\d+\.0").all():
+        cells = column.mask(column == "")
+        if 0 < cells.count() < len(cells):
             frame = frame.copy(deep=False)
             frame[name] = pd.to_numeric(cells).astype("Int64")
     return frame
