@@ -104,3 +104,47 @@ def trainer_rows(dl: Any, is_causal: bool = False) -> list[dict]:
             # A causal model shifts its labels itself.
             rows.append(example | {"labels": (labels.roll(1) if is_causal else labels).tolist()})
     return [rows[position] for position in np.argsort(order)]
+
+
+def xquad() -> pd.DataFrame:
+    "A row for each of XQuAD's English questions."
+    articles = json.loads(data_path("xquad", "xquad.en.json").read_bytes())["data"]
+    table = pd.json_normalize(articles, ["paragraphs", "qas"], ["title", ["paragraphs", "context"]])
+    return table.rename(columns={"paragraphs.context": "context"})
+
+
+def question_windows(tok: Any, question: str, context: str) -> list:
+    "The tokenizer's own windows over a context."
+    options = {"truncation": "only_second", "max_length": 512, "stride": 128}
+    return tok(question, context, return_overflowing_tokens=True, **options).encodings
+
+
+def plain_answer(model: Any, tok: Any, question: str, context: str) -> str:
+    "The span of up to 30 tokens that has the highest logits in any window."
+    candidates = []
+    for window in question_windows(tok, question, context):
+        inputs = {"input_ids": window.ids, "token_type_ids": window.type_ids}
+        known = inputs.keys() & tok.model_input_names
+        output = model(**{x: torch.tensor([inputs[x]], device=model.device) for x in known})
+        starts, ends = output.start_logits[0].tolist(), output.end_logits[0].tolist()
+        inside = [n for n, part in enumerate(window.sequence_ids) if part == 1]
+        offsets = window.offsets
+        for number, first in enumerate(inside):
+            for last in inside[number : number + 30]:
+                candidates.append((starts[first] + ends[last], offsets[first][0], offsets[last][1]))
+    _, start, end = max(candidates)
+    return context[start:end]
+
+
+def banking77() -> pd.DataFrame:
+    "The questions and their intents, in random order."
+    return pd.read_csv(data_path("banking77", "train.csv")).sample(frac=1, random_state=0)
+
+
+def multi30k(split: str) -> pd.DataFrame:
+    "English captions and their German translations."
+    files = {name: data_path("multi30k", "raw", f"{split}.{name}") for name in ("en", "de")}
+    lines = {
+        name: file.read_text(encoding="utf-8").strip().split("\n") for name, file in files.items()
+    }
+    return pd.DataFrame(lines)

@@ -1,15 +1,23 @@
 """`for_answers`, against a plain loop over a tokenizer's own windows."""
 
 import json
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from fastai.learner import load_learner
-from transformer_cases import WORDS, make_model, make_tokenizer
+from transformer_cases import (
+    WORDS,
+    check_ranks,
+    check_resume,
+    make_model,
+    make_tokenizer,
+    quiet_learner,
+)
 
-from nlpdl import TransformerDataLoaders, load_pretrained, transformer_learner
+from nlpdl import TransformerDataLoaders, load_pretrained
 from nlpdl.pretrained.answering.squad import exact_match, f1
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:.*CUDA is not available")
@@ -39,9 +47,7 @@ def loaders(data=TABLE, family="bert", **keywords):
 
 def answerer(data=TABLE, family="bert", model=None, **keywords):
     model = model or make_model(family, "QuestionAnswering")
-    learn = transformer_learner(loaders(data, family, **keywords), model, precision="float32")
-    learn.logger = lambda values: None
-    return learn.remove_cb(learn.progress)
+    return quiet_learner(loaders(data, family, **keywords), model, precision="float32")
 
 
 def own_windows(tok, question, context, max_len):
@@ -226,6 +232,7 @@ def test_every_form_of_the_data_gives_the_same_batches(tmp_path):
     [
         ([{"text": "a  Cat", "answer_start": 0}], "the answer 'a  Cat' isn't at its offset 0"),
         ([{"text": "a  Cat", "answer_start": 10**6}], "the answer .* isn't at its offset"),
+        ([{"text": "a", "answer_start": np.inf}], "the offset inf of the answer 'a' is no"),
         ("Paris", "the answer 'Paris' isn't in the context"),
         ({"text": ["a", "a"], "answer_start": [0]}, "there are 2 answers, but 1 offsets"),
         ([{"answer": "a"}], 'the answer .* has no "text"'),
@@ -257,3 +264,13 @@ def test_rows_that_do_not_fit():
     cutting = answerer(ANSWERED, max_len=20, too_long="truncate")
     assert len(cutting.dls.train.get_idxs()) == len(ANSWERED)
     assert cutting.predict(("a", "dog " * 50))["end"] <= 4 * 16
+
+
+def test_an_interrupted_run_resumes(tmp_path, capsys):
+    check_resume(lambda: answerer(max_len=30, bs=8), tmp_path)
+    assert "after 4 steps" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch survives a fork on Linux")
+def test_two_processes_agree_with_one(tmp_path):
+    check_ranks(lambda: answerer(max_len=30), tmp_path)

@@ -1,6 +1,7 @@
 """`embed` and `for_embeddings`, against sentence-transformers and plain loops."""
 
 import json
+import sys
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,18 @@ import pytest
 import torch
 from fastai.learner import load_learner
 from scipy.stats import spearmanr
-from transformer_cases import WORDS, make_learner, make_model, make_table, make_tokenizer
+from transformer_cases import (
+    WORDS,
+    check_ranks,
+    check_resume,
+    make_learner,
+    make_model,
+    make_table,
+    make_tokenizer,
+    quiet_learner,
+)
 
-from nlpdl import TransformerDataLoaders, load_pretrained, transformer_learner
+from nlpdl import TransformerDataLoaders, load_pretrained
 from nlpdl.pretrained.embedding import vectors as vectors_module
 from nlpdl.pretrained.embedding.pooling import Pooling, write_pooling
 from nlpdl.pretrained.model import Step
@@ -33,9 +43,7 @@ def loaders(data=TABLE, tok=None, **keywords):
 
 def embedder(data=TABLE, model=None, lora=None, **keywords):
     model = model or make_model("bert", "", **STILL)
-    learn = transformer_learner(loaders(data, **keywords), model, lora=lora, precision="float32")
-    learn.logger = lambda values: None
-    return learn.remove_cb(learn.progress)
+    return quiet_learner(loaders(data, **keywords), model, lora=lora, precision="float32")
 
 
 def peer(folder):
@@ -304,3 +312,15 @@ def test_what_cannot_be_learned_is_refused():
         loaders(pair_col="other", label_col="label")
     with pytest.raises(ValueError, match="in row 1, 'text' is missing"):
         embedder().embed(["a cat", None])
+
+
+def test_an_interrupted_run_resumes(tmp_path, capsys):
+    check_resume(lambda: embedder(model=make_model("bert", ""), label_col="label"), tmp_path)
+    assert "after 4 steps" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch survives a fork on Linux")
+@pytest.mark.parametrize("kind", ["pairs", "classes"])
+def test_two_processes_agree_with_one(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(vectors_module, "USUAL_TOKENS", 10 if kind == "pairs" else 4096)
+    check_ranks(lambda: embedder(**KINDS[kind]), tmp_path)

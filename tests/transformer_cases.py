@@ -6,8 +6,11 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 import transformers as tf
+from fastai.callback.core import Callback
+from fastai.torch_core import set_seed
 from tokenizers import (
     Tokenizer,
     decoders,
@@ -19,6 +22,7 @@ from tokenizers import (
 )
 from training_cases import LOOPBACK
 
+from nlpdl import Checkpoint
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
 from nlpdl.pretrained.learner import transformer_learner
 
@@ -201,3 +205,46 @@ def rows_of(dl):
             own = {name: x[row, :length].tolist() for name, x in inputs.items() if name != "labels"}
             rows.append((own, targets[row].tolist()))
     return [rows[position] for position in np.argsort(order)]
+
+
+class _Interrupt(Callback):
+    def after_pred(self):
+        if self.training and self.train_iter == 5:
+            raise InterruptedError("stopped")
+
+
+def check_resume(make, folder):
+    "A `fit_default` of `make()` that is interrupted ends with the weights of an unbroken one."
+
+    def fit(*callbacks):
+        learn = make()
+        set_seed(0)
+        learn.fit_default(2, cbs=callbacks)
+        return learn
+
+    with pytest.raises(InterruptedError):
+        fit(Checkpoint(folder, every=2), _Interrupt())
+    resumed, unbroken = fit(Checkpoint(folder, every=2)), fit()
+    torch.testing.assert_close(
+        resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0
+    )
+    assert resumed.recorder.final_record[1:] == unbroken.recorder.final_record[1:]
+
+
+def check_ranks(make, folder):
+    "Two ranks train `make()` to the same weights, and score them as one process does."
+
+    def work():
+        learn = make()
+        with learn.distrib_ctx():
+            learn.fit(1, 1e-3)
+            return learn.model.state_dict(), list(learn.validate()), learn.report()
+
+    first, second = in_two_ranks(work, folder)
+    torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
+    alone = make()
+    before = alone.validate()[0]
+    alone.model.load_state_dict(first[0])
+    for _, record, report in (first, second):
+        assert record == pytest.approx(list(alone.validate()), rel=1e-4) and record[0] != before
+        pd.testing.assert_frame_equal(report, alone.report(), rtol=1e-4)

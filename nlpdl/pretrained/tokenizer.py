@@ -116,6 +116,7 @@ class ModelTokenizer:
         self,
         firsts: Sequence[str],
         seconds: Sequence[str],
+        *,
         offsets: bool = False,  # Keep each token's characters, in the fields "starts" and "ends"
     ) -> Pairs:
         "Tokenize pairs of texts, each as the model reads a pair."

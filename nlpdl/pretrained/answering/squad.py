@@ -67,8 +67,10 @@ def _starts_of(answer: str, start: Any, context: str) -> list[int]:
     "Where `answer` starts. Without an offset, whole words go before parts of words."
     shown = repr(shorten(answer, 60))
     if not pd.isna(start):
-        start = int(start)
-        if start < 0 or not context.startswith(answer, start):
+        if not re.fullmatch(r"\s*\d+(\.0)?\s*", str(start)):
+            raise ValueError(f"the offset {start!r} of the answer {shown} is no character's number")
+        start = int(float(start))
+        if not context.startswith(answer, start):
             found = shorten(context[start : start + len(answer)], 60)
             raise ValueError(
                 f"the answer {shown} isn't at its offset {start}, where the context has {found!r}"

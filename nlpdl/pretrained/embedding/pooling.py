@@ -134,7 +134,7 @@ def pooling_of(model: nn.Module) -> Pooling:
     "The pooling of a loaded model, which is read at the first call."
     base = without_wrapper(model)
     if "_nlpdl_pooling" not in vars(base):
-        vars(base)["_nlpdl_pooling"] = read_pooling(base.name_or_path)
+        vars(base)["_nlpdl_pooling"] = read_pooling(base.name_or_path or "")
     return vars(base)["_nlpdl_pooling"]
 
 # %% ../../../nbs/pretrained/embedding/01_pooling.ipynb #6e58c6a3

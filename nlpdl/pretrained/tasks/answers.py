@@ -7,7 +7,7 @@ __all__ = ['SpanLoss', 'AnswerScore', 'Answers']
 
 # %% ../../../nbs/pretrained/tasks/11_answers.ipynb #923f9691
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,12 @@ if TYPE_CHECKING:
 def _pairs_of(examples: Examples) -> Pairs:
     assert isinstance(examples.texts, Pairs)
     return examples.texts
+
+
+def _context_mask(pairs: Pairs, layout: RowWindows) -> np.ndarray:
+    "Which cells of a batch hold tokens of a context. `layout` has one window for each pair."
+    positions, ends = layout.positions(), pairs.lengths - pairs.n_last
+    return (pairs.second_starts[:, None] <= positions) & (positions < ends[:, None])
 
 
 class _AnswersReader(Task):
@@ -78,11 +84,12 @@ class _AnswersReader(Task):
         spans = self.spans_in(table)
         targets = np.zeros((len(table), max([1, *map(len, spans)]), 2), np.int64)
         for row, own in enumerate(spans):
-            whole = pairs[np.array([row])]
-            starts, ends = (whole.gather(whole.whole(), name)[0] for name in ("starts", "ends"))
-            positions = np.arange(whole.second_starts[0], len(starts) - pairs.n_last)
+            pair = pairs[np.array([row])]
+            in_context = _context_mask(pair, whole := pair.whole())[0]
+            starts, ends = (pair.gather(whole, name)[0] for name in ("starts", "ends"))
             for number, (start, end) in enumerate(own):
-                if not len(inside := positions[((starts < end) & (ends > start))[positions]]):
+                inside = np.flatnonzero(in_context & (starts < end) & (ends > start))
+                if not len(inside):
                     raise row_error(table, row, "the tokenizer gives no tokens for an answer")
                 targets[row, number] = inside[0], inside[-1]
         return Examples(table, pairs, targets)
@@ -106,26 +113,26 @@ class _AnswersData(_AnswersReader):
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
         pairs, max_len = _pairs_of(examples), self.tokenizer.max_len
-        is_crowded = (pairs.lengths > max_len) & (
-            pairs.second_starts + pairs.n_last > 0.75 * max_len
-        )
+        is_crowded = (pairs.lengths > max_len) & (self._room(pairs) < max_len / 4)
         if is_crowded.any() and too_long != "skip":
             cause = f"the question leaves too little of {max_len=} tokens for its context"
             advice = 'shorten it, raise max_len, or pass too_long="skip" to the factory'
             raise row_error(examples.items, is_crowded.argmax(), f"{cause}; {advice}")
         return super().unusable(examples, too_long)
 
+    def _room(self, pairs: Pairs) -> np.ndarray:
+        "How many tokens of its context fit beside each question."
+        return self.tokenizer.max_len - pairs.second_starts - pairs.n_last
+
     def _overlaps(self, pairs: Pairs) -> np.ndarray:
-        room = self.tokenizer.max_len - pairs.second_starts - pairs.n_last
-        return np.minimum(room // 2, _OVERLAP)
+        return np.minimum(self._room(pairs) // 2, _OVERLAP)
 
     def windows(self, examples: Examples, training: bool) -> RowWindows:
         pairs = _pairs_of(examples)
         limits = self.tokenizer.max_len, pairs.second_starts, pairs.n_last
         windows = overlapping_windows(pairs.lengths, *limits, self._overlaps(pairs))
-        return (
-            windows if self.too_long == "split" else windows[np.diff(windows.rows, prepend=-1) > 0]
-        )
+        is_first = np.diff(windows.rows, prepend=-1) > 0
+        return windows if self.too_long == "split" else windows[is_first]
 
     def weights(self, windows: RowWindows) -> None:
         return None
@@ -148,13 +155,6 @@ class _AnswersData(_AnswersReader):
     def show_row_targets(self, ids: np.ndarray, targets: np.ndarray) -> str:
         first, last = targets.tolist()
         return str(self.tokenizer.own.decode(ids[first : last + 1])) if last else "(no answer)"
-
-
-def _context_mask(examples: Examples, windows: RowWindows) -> np.ndarray:
-    "Which cells of a batch hold tokens of a context."
-    pairs, positions = _pairs_of(examples)[windows.rows], windows.positions()
-    ends = pairs.lengths - pairs.n_last
-    return (pairs.second_starts[:, None] <= positions) & (positions < ends[:, None])
 
 # %% ../../../nbs/pretrained/tasks/11_answers.ipynb #7831eadc
 _NEVER = -1e4  # The logit of padding
@@ -183,12 +183,8 @@ class AnswerScore(Metric):
     def accumulate(self, learn: Learner) -> None:
         task, batch = learn.task, learn.row_batch()
         table = batch.examples.items
-        rows = (
-            task.answers(learn.pred, batch),
-            texts_in(table, task.input_cols[1]),
-            task.spans_in(table),
-        )
-        for found, context, spans in zip(*rows, strict=True):
+        answers, contexts = task.answers(learn.pred, batch), texts_in(table, task.input_cols[1])
+        for found, context, spans in zip(answers, contexts, task.spans_in(table), strict=True):
             self.total += self.score(found["answer"], [context[start:end] for start, end in spans])
             self.count += 1
 
@@ -201,6 +197,14 @@ class AnswerScore(Metric):
         return self.score.__name__
 
 # %% ../../../nbs/pretrained/tasks/11_answers.ipynb #a59ca4ea
+class _Reading(NamedTuple):
+    "What the model made of one window."
+
+    best_sum: float  # Of the logits of its best span
+    positions: np.ndarray  # Of its tokens in the row
+    logits: torch.Tensor
+
+
 class Answers(_AnswersData):
     "The slice of a context that answers a question."
 
@@ -214,28 +218,30 @@ class Answers(_AnswersData):
     def join(
         self, parts: Iterable[tuple[RowWindows, torch.Tensor]], shape: tuple[int, int]
     ) -> torch.Tensor:
-        by_row: dict[int, list[tuple[float, np.ndarray, torch.Tensor]]] = {}
+        readings: dict[int, list[_Reading]] = {}
+        lengths = np.zeros(shape[0], np.int64)
         for windows, logits in parts:
-            columns = np.arange(logits.shape[1]) - windows.sizes[:, :1]
-            allowed = logits.new_tensor((columns >= 0) & (columns < windows.sizes[:, 1:2])).bool()
+            lengths[windows.rows] = windows.count_to
+            n_before, n_context = windows.sizes[:, :1], windows.sizes[:, 1:2]
+            columns = np.arange(logits.shape[1]) - n_before
+            allowed = logits.new_tensor((columns >= 0) & (columns < n_context)).bool()
             sums = best_spans(logits, allowed, self.longest_answer).logits.tolist()
-            for n, (row, positions) in enumerate(
-                zip(windows.rows, windows.positions(), strict=True)
-            ):
-                is_real = positions >= 0
-                by_row.setdefault(row, []).append((sums[n], positions[is_real], logits[n, is_real]))
+            for number, positions in enumerate(windows.positions()):
+                size = windows.lengths[number]
+                reading = _Reading(sums[number], positions[:size], logits[number, :size])
+                readings.setdefault(windows.rows[number], []).append(reading)
 
         joined = logits.new_full((*shape, 2), _NEVER)
-        for row, own in by_row.items():
-            _, positions, best = max(own, key=lambda window: window[0])
-            joined[row, : positions[-1] + 1] = best.min()
-            joined[row, positions] = best
-            joined[row, 0] = min((window[2][0] for window in own), key=torch.sum)
+        for row, own in readings.items():
+            best = max(own, key=lambda reading: reading.best_sum)
+            joined[row, : lengths[row]] = best.logits.min()
+            joined[row, best.positions] = best.logits
+            joined[row, 0] = min((reading.logits[0] for reading in own), key=torch.sum)
         return joined
 
     def _best_columns(self, logits: torch.Tensor, batch: RowBatch) -> torch.Tensor:
         "The columns of each row's first and last token, which are 0 if it has no answer."
-        allowed = torch.from_numpy(_context_mask(batch.examples, batch.layout))
+        allowed = torch.from_numpy(_context_mask(_pairs_of(batch.examples), batch.layout))
         spans = best_spans(logits[:, : allowed.shape[1]], allowed, self.longest_answer)
         has_answer = spans.logits > (logits[:, 0].sum(1) if self.may_abstain else -torch.inf)
         return torch.stack([spans.firsts, spans.lasts], dim=1) * has_answer[:, None]
@@ -252,9 +258,8 @@ class Answers(_AnswersData):
             start, end = (int(starts[row, first]), int(ends[row, last])) if last else (0, 0)
             start = end - len(context[start:end].lstrip())  # Some tokens include a space.
             answer = context[start:end].rstrip()
-            found.append(
-                {"answer": answer, "start": start, "end": start + len(answer), "score": scores[row]}
-            )
+            end = start + len(answer)
+            found.append({"answer": answer, "start": start, "end": end, "score": scores[row]})
         return found
 
     def _logits(self, learn: Learner, batch: RowBatch) -> torch.Tensor:

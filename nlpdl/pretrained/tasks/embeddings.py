@@ -77,9 +77,8 @@ class _EmbeddingsReader(Task):
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
         present = super().present(table, labelled)
         if self.pair_col in present:
-            present[self.pair_col] = present[self.pair_col] & ~blank_cells(
-                column_of(table, self.pair_col)
-            )
+            is_blank = blank_cells(column_of(table, self.pair_col))
+            present[self.pair_col] = present[self.pair_col] & ~is_blank
         if self.label_col in present:
             present[self.label_col] = has_label(table, [self.label_col], classes=self.classes)
         return present
@@ -138,16 +137,14 @@ def _seconds_of(examples: Examples) -> Texts:
     return seconds
 
 # %% ../../../nbs/pretrained/tasks/10_embeddings.ipynb #f1802ed8
-_MOST_COST = 128  # Tokens
+_MOST_COST = 128  # Tokens of a budget that one row takes
 
 
 def _side_by_side(firsts: Texts, seconds: Texts) -> Arrays:
     both = replace(firsts, corpus=TokenCorpus.concat([firsts.corpus, seconds.corpus]))
     numbers = np.arange(len(both)).reshape(2, -1).T.ravel()
-    return {
-        name: x.reshape(len(firsts), 2, -1)
-        for name, x in both.inputs(both.whole()[numbers]).items()
-    }
+    inputs = both.inputs(both.whole()[numbers])
+    return {name: x.reshape(len(firsts), 2, -1) for name, x in inputs.items()}
 
 
 def _classmates(classes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -187,9 +184,8 @@ class _EmbeddingsData(_EmbeddingsReader):
         if not self.classes:
             return targets
         assert isinstance(examples.targets, np.ndarray)
-        drawn = _classmates(
-            examples.targets, windows.rows, rng or np.random.default_rng(windows.rows)
-        )
+        rng = rng or np.random.default_rng(windows.rows)  # Validation always draws the same.
+        drawn = _classmates(examples.targets, windows.rows, rng)
         firsts, seconds = examples.texts[windows.rows], examples.texts[drawn]
         inputs |= _side_by_side(firsts, seconds)
         return np.column_stack([_hashes(firsts), _hashes(seconds), targets])
@@ -220,11 +216,13 @@ class Embeddings(_EmbeddingsData):
 
     def prepare_model(self, model: Model) -> None:
         check_vocab(model, self.tokenizer)
-        pooling, used = pooling_of(model), (self.prefix, self.lower_case)
+        (pooling := pooling_of(model)).check()
+        if (pooling.prefix, pooling.lower_case) != (self.prefix, self.lower_case):
+            raise ValueError(
+                "the model's files ask for another prompt or letter case than those of the "
+                "tokenizer's folder; pass the model's name or folder as tok"
+            )
         self.follow(pooling)
-        if used != (self.prefix, self.lower_case):
-            self.prefix, self.lower_case = used
-            raise ValueError("the model has its own prompt or case for texts; pass its name as tok")
 
     def pooling(self, model: Model) -> Pooling:
         max_len, cuts = self.tokenizer.max_len, self.too_long == "truncate"
@@ -240,7 +238,7 @@ class Embeddings(_EmbeddingsData):
             self._check_targets()
         flat = {name: x.flatten(0, -2) for name, x in inputs.items()}
         lengths, pooling = flat["attention_mask"].sum(1).cpu().numpy(), self.pooling(model)
-        ends = self.tokenizer.texts_of(TokenCorpus.from_ids([]))
+        ends = self.tokenizer.texts_of(TokenCorpus.from_ids([]))  # It knows the special tokens.
         limits = lengths, self.tokenizer.max_len, ends.n_first, ends.n_last
         windows = cut_rows(*limits, ends.keep_end) if pooling.cuts else split_rows(*limits)
         vectors = batch_vectors(model, pooling, flat, windows)
