@@ -193,8 +193,9 @@ class Task(TaskFitting):
     def choices(self, learn: Learner, batch: RowBatch) -> tuple[torch.Tensor, torch.Tensor]:
         "The probabilities for each row, and the targets that the model would choose."
         logits = self.row_logits(get_model(learn.model).transformer, batch.inputs, batch.windows)
-        probabilities = getcallable(learn.loss_func, "activation")(logits[: len(batch.examples)])
-        return probabilities.cpu(), getcallable(learn.loss_func, "decodes")(probabilities).cpu()
+        activation = getcallable(learn.loss_func, "activation")
+        probabilities = activation(logits[: len(batch.examples)]).cpu()  # Where thresholds are
+        return probabilities, getcallable(learn.loss_func, "decodes")(probabilities)
 
     def predict(self, learn: Learner, batch: RowBatch) -> list[Prediction]:
         "The answer for each row."
