@@ -3967,6 +3967,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'nlpdl/text/splitters/subwords.py'),
                                                'nlpdl.text.splitters.subwords.SubwordSplitter.encode': ( 'text/splitters/subwords.html#subwordsplitter.encode',
                                                                                                          'nlpdl/text/splitters/subwords.py'),
+                                               'nlpdl.text.splitters.subwords.SubwordSplitter.engine': ( 'text/splitters/subwords.html#subwordsplitter.engine',
+                                                                                                         'nlpdl/text/splitters/subwords.py'),
                                                'nlpdl.text.splitters.subwords.SubwordSplitter.join': ( 'text/splitters/subwords.html#subwordsplitter.join',
                                                                                                        'nlpdl/text/splitters/subwords.py'),
                                                'nlpdl.text.splitters.subwords.SubwordSplitter.split': ( 'text/splitters/subwords.html#subwordsplitter.split',

@@ -53,7 +53,7 @@ def test_ids_are_the_processors_own(options, uses_engine):
     for form in FORMS:
         with using(form):
             assert ids_of(tok.batch(texts, 2)) == own.encode(texts)
-    assert (tok.splitter.engine() is not None) == uses_engine
+    assert (tok.splitter.via == "the engine") == uses_engine
 
 
 def test_own_normalization_rules_and_symbols_give_the_processors_ids(tmp_path):

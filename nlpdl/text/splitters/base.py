@@ -55,7 +55,7 @@ class Options(NamedTuple):
 class BatchTokenizer(Protocol):
     "A tokenizer of Arrow arrays, such as an `Engine`, that several threads may call at once."
 
-    def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
+    def batch(self, texts: pa.Array, n_threads: int = 0, /) -> TokenBatch:
         "The tokens of `texts`, a `large_string` array without nulls."
 
 

@@ -147,8 +147,8 @@ class HuggingFaceSplitter(SubwordSplitter):
         library = "transformers" if self.runs_in_python else "tokenizers"
         return "gigatoken" if self._gigatoken else "the engine" if self._cuts else library
 
-    def engine(self) -> BatchTokenizer | None:
-        return self._gigatoken or self._new_engine()
+    def engine(self) -> BatchTokenizer:
+        return self._gigatoken or self._new_engine() or self
 
     def _new_engine(self) -> Engine | None:
         if not (self._cuts and self._definition and self._affixes):

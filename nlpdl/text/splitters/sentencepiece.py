@@ -20,7 +20,7 @@ from ..engine.arrays import Cuts
 from ..engine.core import Engine, WordTokens
 from ..engine.strings import bytes_and_bounds, strings_between
 from ..special import Roles
-from .base import Options, is_named
+from .base import BatchTokenizer, Options, is_named
 from nlpdl.text.splitters.subwords import (
     GLUE,
     SubwordSplitter,
@@ -161,8 +161,8 @@ class SentencePieceSplitter(SubwordSplitter):
     def decode(self, ids: list[int]) -> str:
         return self.processor.decode(ids)
 
-    def engine(self) -> _WordByWord | None:
-        return _WordByWord(self) if self._takes_words else None
+    def engine(self) -> BatchTokenizer:
+        return _WordByWord(self) if self._takes_words else self
 
     @property
     def via(self) -> str:

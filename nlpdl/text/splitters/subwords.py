@@ -21,7 +21,7 @@ from ...ragged import offsets_of
 from ..engine.arrays import split_evenly
 from ..engine.core import HEAD, TAIL, WordTokens
 from ..engine.strings import as_strings, bytes_and_bounds, strings_between
-from .base import Splitter
+from .base import BatchTokenizer, Splitter
 from ..tokens import Encoded, TokenBatch, interleave, join_batches, map_threads
 from ..vocab import Vocab, id_type
 
@@ -113,7 +113,11 @@ class SubwordSplitter(Splitter):
     def split(self, text: str) -> list[str]:
         return [self.vocab[i] for i in self.encode([text])[0]]
 
-    def batch(self, texts: list[str] | pa.Array, n_workers: int) -> TokenBatch:
+    def engine(self) -> BatchTokenizer:
+        "Its own `batch` takes Arrow arrays, and makes Python strings of one group at a time."
+        return self
+
+    def batch(self, texts: list[str] | pa.Array, n_workers: int = 0) -> TokenBatch:
         texts = as_strings(texts)
         groups = split_evenly(texts, texts.nbytes // _GROUP_BYTES + 1)
         n_threads = 0 if self.runs_in_python else min(n_workers, 2)
