@@ -19,7 +19,7 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from .rows import FLAGS, column_of, each_row, is_total, row_error, saved_value
+from .rows import FLAGS, column_of, each_row, is_total, row_error, row_numbers, saved_value
 
 # %% ../../nbs/io/13_labels.ipynb #a274c9c4
 Label = str | list[str] | dict[str, str]
@@ -104,7 +104,7 @@ def has_label(
     filled = table
     if not found.all():
         filled = table[found]
-        filled.attrs["rows"] = np.asarray(table.attrs.get("rows", np.arange(len(table))))[found]
+        filled.attrs["rows"] = np.asarray(row_numbers(table))[found]
     labels = spelled_labels(filled, columns, delimiter)
     names = set(_counts(labels))
     marks = {name for name in names if _NO_LABEL.fullmatch(name) or name in ("NA", "None")}

@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from ..ragged import join_ranges
+from ..ragged import divide_up, join_ranges
 
 # %% ../../nbs/plans/10_row_windows.ipynb #473456e7
 @dataclass(frozen=True, eq=False)
@@ -43,18 +43,18 @@ class RowWindows:
         return bool((np.diff(self.rows) == 0).any())
 
     def real(self) -> np.ndarray:
-        "Which cells of a batch `[windows, width]` hold tokens. The others are padding."
+        "Which positions of a batch `[windows, width]` hold tokens. The others are padding."
         return np.arange(self.lengths.max(initial=1)) < self.lengths[:, None]
 
     def positions(self) -> np.ndarray:
-        "For each cell of a batch, the position of its token in the row, or -1 for padding."
+        "For each token of a batch, its position in its row. Padding gets -1."
         real = self.real()
         positions = np.full(real.shape, -1)
         positions[real] = join_ranges(self.starts.ravel(), self.sizes.ravel())
         return positions
 
     def counted(self) -> np.ndarray:
-        "Which cells of a batch hold tokens that count in their window."
+        "Which tokens of a batch count in their window."
         positions = self.positions()
         return (self.count_from[:, None] <= positions) & (positions < self.count_to[:, None])
 
@@ -89,8 +89,11 @@ def cut_rows(
     tail = np.where(is_cut, max_len - head, 0)
     zeros = np.zeros_like(lengths)
     starts, sizes = np.column_stack([zeros, lengths - tail]), np.column_stack([head, tail])
-    counted = (np.where(is_cut, lengths - tail, 0), lengths) if keep_end else (zeros, head)
-    return RowWindows(np.arange(len(lengths)), starts, sizes, *counted)
+    if keep_end:
+        count_from, count_to = np.where(is_cut, lengths - tail, 0), lengths
+    else:
+        count_from, count_to = zeros, head
+    return RowWindows(np.arange(len(lengths)), starts, sizes, count_from, count_to)
 
 # %% ../../nbs/plans/10_row_windows.ipynb #f5e1a75b
 def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -111,10 +114,11 @@ def split_rows(
     "Windows of at most `max_len` tokens, in which each token of a row counts once."
     is_long = lengths > max_len
     head, tail = np.where(is_long, n_first, 0), np.where(is_long, n_last, 0)
-    body, room = lengths - head - tail, max_len - head - tail - before - after
+    body = lengths - head - tail  # The tokens that are divided among the windows
+    room = max_len - head - tail - before - after  # How many of them can count in one window
     if (room[is_long] < 1).any():
         raise ValueError("the windows have no room for new text; raise max_len")
-    rows, number, count = _numbered(np.where(is_long, -(-body // np.maximum(room, 1)), 1))
+    rows, number, count = _numbered(np.where(is_long, divide_up(body, np.maximum(room, 1)), 1))
     head, tail, body = head[rows], tail[rows], body[rows]
 
     new_from, new_to = body * number // count, body * (number + 1) // count
@@ -138,7 +142,7 @@ def overlapping_windows(
     "Full windows, and a last one with the rest. All positions of a row count in each window."
     body, room = lengths - n_first - n_last, max_len - n_first - n_last
     steps = np.maximum(room - overlaps, 1)
-    rows, number, _ = _numbered(1 - np.minimum(room - body, 0) // steps)
+    rows, number, _ = _numbered(1 + divide_up(np.maximum(body - room, 0), steps))
     head, body, skipped = n_first[rows], body[rows], number * steps[rows]
     zeros = np.zeros_like(rows)
     starts = np.column_stack([zeros, head + skipped, head + body])
@@ -156,10 +160,12 @@ def pair_windows(
 ) -> RowWindows:
     "Windows over pairs of texts. All positions of a row count in each of its windows."
     room = max_len - sum(added)
-    shorter = np.minimum(lengths.min(1), room // 2)[:, None]
+    if room < 2:
+        raise ValueError(f"{max_len=} leaves no room for both texts of a pair; raise it")
+    room_of_shorter = np.minimum(lengths.min(1), room // 2)[:, None]
     is_shorter = np.arange(2) == lengths.argmin(1)[:, None]
-    kept = np.minimum(lengths, np.where(is_shorter, shorter, room - shorter))
-    counts = (-(-lengths // np.maximum(kept, 1))).max(1, initial=1)
+    kept = np.minimum(lengths, np.where(is_shorter, room_of_shorter, room - room_of_shorter))
+    counts = divide_up(lengths, np.maximum(kept, 1)).max(1, initial=1)
     rows, number, count = _numbered(counts if split else np.ones_like(counts))
     lengths, kept, number, count = lengths[rows], kept[rows], number[:, None], count[:, None]
 

@@ -88,10 +88,11 @@ def position_limit(model: Model) -> int | None:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     "Turn off dropout and gradients for a while."
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
         with torch.no_grad():
             yield
     finally:
-        model.train(was_training)
+        for module, was_training in modes.items():
+            module.training = was_training

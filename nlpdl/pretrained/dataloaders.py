@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
@@ -19,7 +20,7 @@ from fastai.torch_core import default_device
 from ..checks import as_limit
 from ..io.labels import ClassName
 from ..legacy.splits import resume_on_released_split
-from .examples import Examples
+from .examples import Examples, only_rows
 from .loader import TaskLoader
 from nlpdl.pretrained.preparation import (
     complete_rows,
@@ -141,14 +142,15 @@ class _TaskLoaders(DataLoaders):
         test_items: Data,  # Data as in training, or a list of texts, pairs or chats
         rm_type_tfms: object = None,  # fastai passes it; there are no transforms to remove
         with_labels: bool = False,
+        missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
         **kwargs: Any,  # For the loader; and `encoding`, `header` and `delimiter` for files
     ) -> TaskLoader:
-        "A loader of new items. None is skipped, so predictions line up with them."
+        "A loader of new items. By default none is skipped, so predictions line up with them."
         task = self.train.task
         options = {x: kwargs.pop(x) for x in ("encoding", "header", "delimiter") if x in kwargs}
         table = task.read(test_items, with_labels, **options)
-        complete_rows(task, table, with_labels, "error")
-        examples = task.encode(table, with_labels)
+        rows = np.flatnonzero(complete_rows(task, table, with_labels, missing))
+        examples = task.encode(only_rows(table, rows), with_labels)
         task.unusable(examples)
         return self.valid.new(examples, **kwargs)
 

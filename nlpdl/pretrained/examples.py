@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..corpus.core import TokenCorpus
+from ..io.rows import row_numbers
 from .texts import Texts
 
 # %% ../../nbs/pretrained/03_examples.ipynb #a874f35f
@@ -29,7 +30,7 @@ def only_rows(table: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
     "The `rows` of `table`, whose errors still give the numbers that the user knows."
     if not isinstance(table, pd.DataFrame):  # A corpus
         return table[rows]
-    positions, part = table.attrs.get("rows", range(len(table))), table.iloc[rows]
+    positions, part = row_numbers(table), table.iloc[rows]
     part.attrs["rows"] = _Positions(positions[row] for row in rows.tolist())
     return part
 

@@ -41,11 +41,19 @@ from ..progress import Progress
 if TYPE_CHECKING:
     from peft import PeftConfig
 
-# %% ../../nbs/pretrained/19_learner.ipynb #036115e5
+# %% ../../nbs/pretrained/19_learner.ipynb #bf889430
 Result = TypeVar("Result")
 _ROWS_AT_ONCE = 4096  # That `predict_df` tokenizes
 
 
+def _as_column(values: list[object]) -> pd.api.extensions.ExtensionArray:
+    "Predictions as a column. Beside a None, pandas alone would turn the class 2 into 2.0."
+    column = pd.Series(values, dtype=object)
+    if column.hasnans and pd.api.types.infer_dtype(column) == "integer":
+        return column.astype("Int64").array
+    return column.infer_objects().array
+
+# %% ../../nbs/pretrained/19_learner.ipynb #5edec8ac
 class _PredictingLearner(SteppingLearner):
     "The methods of the learner that answer for new items."
 
@@ -80,10 +88,8 @@ class _PredictingLearner(SteppingLearner):
         **options: Any,  # For transformers' `generate`. By default, up to 128 new tokens
     ) -> list[str]:
         "What the model writes for each of `texts`, in their order."
-        model, data = (
-            get_model(self.model).transformer,
-            [texts] if isinstance(texts, str) else texts,
-        )
+        model = get_model(self.model).transformer
+        data = [texts] if isinstance(texts, str) else texts
         rows = self.for_each_row(data, lambda batch: self.task.generate(model, batch, **options))
         return [text for written in rows for text in written]
 
@@ -97,7 +103,7 @@ class _PredictingLearner(SteppingLearner):
     ) -> pd.DataFrame:
         'The rows of `data`, with the columns "prediction" and, if the task has one, "score".'
         table = self.task.read(data, labelled=False, **options)
-        names = [prefix + name for name in ("prediction", "score")[: 1 + self.task.has_score]]
+        names = [prefix + "prediction", *([prefix + "score"] if self.task.has_score else [])]
         result = table if isinstance(table, pd.DataFrame) else pd.DataFrame(index=range(len(table)))
         if taken := [name for name in names if name in result.columns]:
             raise ValueError(f'the data has a column {taken[0]!r} already; pass prefix="model_"')
@@ -116,8 +122,7 @@ class _PredictingLearner(SteppingLearner):
                 answers = self.for_each_row(only_rows(table, some), answer)
                 for row, (value, score) in zip(some, answers, strict=True):
                     values[row], scores[row] = value, score
-        predictions = pd.Series(values, dtype=object).infer_objects().array
-        return result.assign(**dict(zip(names, (predictions, scores), strict=False)))
+        return result.assign(**dict(zip(names, (_as_column(values), scores), strict=False)))
 
     def embed(
         self,
@@ -167,7 +172,7 @@ class TransformerLearner(_PredictingLearner):
     def report(
         self,
         data: Data = None,  # With labels; by default the validation rows
-        **options: Any,  # `encoding`, `header` and `delimiter`, for files
+        **options: Any,  # `missing`, `encoding`, `header` and `delimiter`, as in the factories
     ) -> pd.DataFrame:
         "The task's usual scores, with a row for each class or entity type if it has those."
         dl = self.dls.valid if data is None else self.dls.test_dl(data, with_labels=True, **options)

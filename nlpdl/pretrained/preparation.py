@@ -94,12 +94,14 @@ def facts_of(task: Task, examples: Examples) -> dict[str, int]:
     lengths, max_len = examples.lengths, task.tokenizer.max_len
     facts = {"rows": len(examples), "tokens": examples.n_tokens}
     facts["tokens in the longest row"] = int(lengths.max(initial=0))
-    is_split = task.too_long == "split"
-    facts["rows split into windows"] = int(np.sum(lengths > max_len)) if is_split else 0
-    facts["rows cut"] = 0 if is_split else int(np.sum(lengths > max_len))
-    facts["tokens cut"] = 0 if is_split else int(np.maximum(lengths - max_len, 0).sum())
+    excess = lengths[lengths > max_len] - max_len
+    facts |= {"rows split into windows": 0, "rows cut": 0, "tokens cut": 0}
+    if task.too_long == "split":
+        facts["rows split into windows"] = len(excess)
+    else:
+        facts["rows cut"], facts["tokens cut"] = len(excess), int(excess.sum())
     facts |= {f"rows left out: {reason}": n for reason, n in examples.left_out.items() if n}
-    if task.classes:
+    if task.classes and len(examples):
         counts = np.bincount(task.row_classes(examples)[1], minlength=len(task.classes)).tolist()
         facts["classes"] = int(np.count_nonzero(counts))
         facts |= {f"class {name}": n for name, n in zip(task.classes, counts, strict=True)}

@@ -9,9 +9,14 @@ __all__ = ['hold_out']
 import numpy as np
 
 # %% ../../nbs/pretrained/10_splitting.ipynb #fd50701b
+def _ranks(values: np.ndarray) -> np.ndarray:
+    "The position that each value would have if they were sorted."
+    return values.argsort(kind="stable").argsort()
+
+
 def _rarest_classes(n_groups: int, groups: np.ndarray, ids: np.ndarray) -> np.ndarray:
     "For each group, a number for the rarest of its classes. Groups without any share a number."
-    rarity = np.bincount(ids).argsort(kind="stable").argsort()
+    rarity = _ranks(np.bincount(ids))
     rarest = np.full(n_groups, len(rarity))
     np.minimum.at(rarest, groups, rarity[ids])
     return rarest
@@ -34,15 +39,15 @@ def hold_out(
 ) -> np.ndarray:
     "A mask of the rows for validation. Copies and rare classes may make them fewer than `share`."
     _, firsts, group_of = np.unique(copies, return_index=True, return_inverse=True)
-    shuffled = np.random.default_rng(seed).permutation(len(copies))[firsts].argsort().argsort()
-    group_of = shuffled[group_of]
+    draws = np.random.default_rng(seed).permutation(len(copies))
+    group_of = _ranks(draws[firsts])[group_of]  # The groups are numbered in random order.
     sizes, n_wanted = np.bincount(group_of), int(share * len(copies))
 
     groups, ids = group_of[row_classes[0]], row_classes[1]
     last_groups = np.full(ids.max(initial=0) + 1, -1)
     np.maximum.at(last_groups, ids, groups)
-    may_go = sizes <= 2 * n_wanted
-    may_go[last_groups[last_groups >= 0]] = False
+    may_go = sizes <= 2 * n_wanted  # A far larger group would empty the training side.
+    may_go[last_groups[last_groups >= 0]] = False  # Each class keeps its last group for training.
 
     order = _place_in_class(_rarest_classes(len(sizes), groups, ids), sizes).argsort(kind="stable")
     order = order[may_go[order]]

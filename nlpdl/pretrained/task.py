@@ -68,9 +68,7 @@ class Prediction:
 
     value: object  # A class's name, a list of them, a number, a list of entities or a text
     score: float | None = None  # Its probability, if the task has one
-    details: tuple | dict | None = (
-        None  # What `learn.predict` returns instead of `value`, if anything
-    )
+    details: tuple | dict | None = None  # If given, `learn.predict` returns it instead of `value`
 
 
 class Tracker(Protocol):
@@ -190,12 +188,18 @@ class Task(TaskFitting):
         "Whether a prediction comes with a probability."
         return True
 
+    def decode(self, learn: Learner, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        "Probabilities and choices, by the learner's loss or, if it can't decode, by the default."
+        loss = learn.loss_func if hasattr(learn.loss_func, "decodes") else self.loss_func()
+        probabilities = getcallable(loss, "activation")(
+            logits
+        ).cpu()  # A loss's thresholds are there.
+        return probabilities, getcallable(loss, "decodes")(probabilities)
+
     def choices(self, learn: Learner, batch: RowBatch) -> tuple[torch.Tensor, torch.Tensor]:
         "The probabilities for each row, and the targets that the model would choose."
         logits = self.row_logits(get_model(learn.model).transformer, batch.inputs, batch.windows)
-        activation = getcallable(learn.loss_func, "activation")
-        probabilities = activation(logits[: len(batch.examples)]).cpu()  # Where thresholds are
-        return probabilities, getcallable(learn.loss_func, "decodes")(probabilities)
+        return self.decode(learn, logits[: len(batch.examples)])
 
     def predict(self, learn: Learner, batch: RowBatch) -> list[Prediction]:
         "The answer for each row."

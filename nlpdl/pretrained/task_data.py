@@ -7,7 +7,8 @@ __all__ = ['Data', 'texts_in', 'TaskReader', 'TaskData']
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #44a1adc8
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -15,13 +16,16 @@ import pandas as pd
 
 from ..corpus.sampling import document_hashes
 from ..display import shorten
-from ..io.files import extension
+from ..io.columns import plain_name
+from ..io.files import naming_faults, read_blocks
+from ..io.formats import TextFile
 from ..io.frames import as_frame
 from ..io.labels import ClassName
+from ..io.options import ReadOptions
 from ..io.pieces import read_pieces
-from ..io.readers import read_texts
+from ..io.readers import find_files
 from ..io.rows import column_of, each_row, row_error
-from ..io.sources import TextSource
+from ..io.sources import FileSource, TextSource
 from ..plans.row_windows import RowWindows
 from .examples import Examples
 from .texts import Arrays
@@ -54,21 +58,35 @@ def _are_strings(data: Data) -> bool:
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(x, str) for x in data)
 
 
-def _is_plain_text(data: Data) -> bool:
-    endings = {extension(path) for path in _paths_in(data)}
-    return isinstance(data, TextSource) or bool(endings and endings <= {"", ".txt", ".md"})
-
-
-def _table_of_items(items: list, columns: Sequence[Hashable]) -> pd.DataFrame:
-    "A table of records, or of inputs that have a value for each of `columns`."
+def _table_of_items(data: Iterable, columns: Sequence[Hashable]) -> pd.DataFrame:
+    "A table of records, or of rows that have a value for each of `columns`."
+    items, index = list(data), data.index if isinstance(data, pd.Series) else None
     if items and isinstance(items[0], Mapping | pd.Series):
-        return pd.DataFrame(items)
+        return pd.DataFrame(items, index)
     rows = items if len(columns) > 1 else [[item] for item in items]
     if not all(isinstance(row, list | tuple) and len(row) == len(columns) for row in rows):
         raise ValueError(f"each item must be a tuple with a value for each of {list(columns)}")
-    return pd.DataFrame(rows, columns=columns, dtype=object)
+    return pd.DataFrame(rows, index, columns, dtype=object)
 
-# %% ../../nbs/pretrained/07_task_data.ipynb #9f994bb3
+# %% ../../nbs/pretrained/07_task_data.ipynb #be2852f2
+def _has_header(file: TextFile, column: Hashable) -> bool:
+    if file.options.unit == "file" or file.options.header is None:
+        return False
+    with naming_faults(file.path):
+        start = next(read_blocks(file.path, file.options.encoding, 1024), b"").decode()
+    cells = re.split(r"[,;|\t]", start.partition("\n")[0])
+    return plain_name(column) in {plain_name(cell.strip('"\r')) for cell in cells}
+
+
+def _plain_texts(data: Data, column: Hashable, **options: Any) -> TextSource | None:
+    "The texts in `data`, if it is a stream of texts or names files of plain text."
+    if isinstance(data, TextSource):
+        return data
+    files = list(find_files(_paths_in(data), ReadOptions(keep_blank=False, **options)))
+    is_plain = all(file.format == "text" and not _has_header(file, column) for file in files)
+    return FileSource(files) if files and is_plain else None
+
+# %% ../../nbs/pretrained/07_task_data.ipynb #78e70ffa
 class TaskReader:
     "The methods of `Task` that read and tokenize a table."
 
@@ -80,23 +98,21 @@ class TaskReader:
 
     def read(self, data: Data, labelled: bool, **options: Any) -> pd.DataFrame:
         "The user's data as a table. `options` are those of `read_texts`, such as `encoding`."
-        needs_targets = labelled and self.target_cols
-        if len(self.input_cols) == 1 and not needs_targets and _is_plain_text(data):
-            (column,) = self.input_cols
-            is_txt = not labelled and all(extension(path) for path in _paths_in(data))
-            name = None if column == "text" or is_txt else column
-            texts = read_texts(data, name, keep_blank=False, **options)  # type: ignore[arg-type]
-            return pd.DataFrame({column: list(texts)}, dtype=object)
+        inputs, targets = list(self.input_cols), list(self.target_cols if labelled else ())
+        may_be_plain = len(inputs) == 1 and not targets
+        if may_be_plain and (texts := _plain_texts(data, inputs[0], **options)) is not None:
+            return pd.DataFrame({inputs[0]: list(texts)}, dtype=object)
         is_table = hasattr(data, "columns") or hasattr(data, "column_names")
         # Strings alone have no targets, so where those are needed the strings are paths.
-        are_paths = _paths_in(data) or (needs_targets and _are_strings(data))
+        are_paths = _paths_in(data) or (targets and _are_strings(data))
         if is_table or isinstance(data, Mapping) or are_paths:
-            labels = list(self.target_cols) if labelled else []
-            return as_frame(data, list(self.input_cols), label_cols=labels, **options)
-        return _table_of_items(list(data), self.input_cols)
+            return as_frame(data, inputs, label_cols=targets, **options)
+        return _table_of_items(data, inputs + targets)
 
     def pieces(self, path: str, **options: Any) -> Iterator[pd.DataFrame]:
         "A file without labels, in pieces that `read` takes and that fit in memory."
+        if _plain_texts(path, self.input_cols[0], **options) is None:
+            options["text_col"] = str(self.input_cols[0])  # With it, any file is read as a table.
         return read_pieces(path, self.input_cols, **options)
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
@@ -135,14 +151,14 @@ class TaskData(TaskReader):
     can_split: ClassVar[bool] = False  # Whether `split` and `join` suit this task
     compares_rows: ClassVar[bool] = False  # Whether a row's loss depends on the rest of its batch
     max_len_cuts: ClassVar[bool] = False  # Whether giving `max_len` means `too_long="truncate"`
-    target_pad: ClassVar[int | None] = (
-        None  # The padding of targets, if there is one for each token
-    )
+    target_pad: ClassVar[int | None] = None  # The padding of targets, if each token has one
     too_long = "error"
 
     def choose_rule(self, too_long: str | None) -> None:
         "Settle what happens to rows that are too long, from the factory's argument."
-        rules = [None, *["split"] * self.can_split, "truncate", "skip", "error"]
+        rules = [None, "split", "truncate", "skip", "error"]
+        if not self.can_split:
+            rules.remove("split")
         if too_long not in rules:
             raise ValueError(f"for this task, too_long must be one of {rules}, not {too_long!r}")
         is_cut = self.max_len_cuts and self.tokenizer.is_max_len_given

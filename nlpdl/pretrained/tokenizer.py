@@ -107,9 +107,8 @@ class ModelTokenizer:
         "Tokenize single texts. With `eos`, each ends with the end token."
         if any(self._sample.get("token_type_ids", ())):
             return self.texts_of(_corpus_of(list(self.encodings({"text": texts}))))
-        column = pd.Series(
-            texts, dtype=object
-        )  # In a list, a text might be taken for a file's name.
+        # In a list, a text might be taken for a file's name.
+        column = pd.Series(texts, dtype=object)
         return self.texts_of(TokenCorpus.from_texts(column, self.tokenize, eos=eos, progress=False))
 
     def encode_pairs(

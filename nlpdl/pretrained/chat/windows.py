@@ -15,6 +15,7 @@ import numpy as np
 
 from ...plans.row_windows import RowWindows
 from ..texts import Texts
+from ...ragged import divide_up
 
 # %% ../../../nbs/pretrained/chat/04_windows.ipynb #1bf1cb95
 _Window = tuple[int, int, int, int]  # Its head's size; and its start, first target and end
@@ -39,7 +40,7 @@ def _pieces(counted: np.ndarray, room: int) -> Iterator[tuple[int, int]]:
     edges = np.flatnonzero(np.diff(counted, prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
         size = end - start
-        count = 1 if size <= room * 3 // 4 else -(-size // max(room // 2, 1))
+        count = 1 if size <= room * 3 // 4 else divide_up(size, max(room // 2, 1))
         yield from pairwise(start + size * number // count for number in range(count + 1))
 
 
@@ -82,7 +83,8 @@ class ChatTexts(Texts):
         "One window of at most `max_len` tokens for each chat, with its head and its end."
         windows = {}
         for row in np.flatnonzero(self.lengths > max_len).tolist():
-            head, start, _, end = _window(self.questions[row], max_len, *[self.lengths[row]] * 2)
+            end = self.lengths[row]
+            head, start, _, _ = _window(self.questions[row], max_len, first_target=end, end=end)
             windows[row] = [(head, start, start, end)]
         return self._with_windows(windows)
 
@@ -92,5 +94,6 @@ class ChatTexts(Texts):
         rows = np.arange(len(each)).repeat([len(windows) for windows in each])
         flat = np.array([window for windows in each for window in windows], np.int64)
         heads, starts, first_targets, ends = flat.reshape(-1, 4).T
-        spans = np.column_stack([0 * heads, starts]), np.column_stack([heads, ends - starts])
-        return RowWindows(rows, *spans, first_targets, ends)
+        span_starts = np.column_stack([np.zeros_like(heads), starts])
+        span_sizes = np.column_stack([heads, ends - starts])
+        return RowWindows(rows, span_starts, span_sizes, first_targets, ends)

@@ -105,7 +105,8 @@ def conll_files(
 ) -> list[str]:
     "The files that `data` names, if they are all in CoNLL's columns."
     paths: list = list(data) if isinstance(data, list | tuple) else [data]
-    if not isinstance(data, str) and not all(isinstance(path, os.PathLike) for path in paths):
+    may_be_texts = known_tags is not None and not isinstance(data, str)
+    if not all(isinstance(x, os.PathLike if may_be_texts else str | os.PathLike) for x in paths):
         return []
     files = list(find_files(paths, ReadOptions()))
     for file in files:

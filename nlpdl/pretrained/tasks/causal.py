@@ -145,9 +145,8 @@ class Causal(DocumentTask):
 
     def split(self, examples: Examples, training: bool) -> RowWindows:
         texts, max_len = replace(examples.texts, n_last=0), self.tokenizer.max_len
-        return texts.split(
-            max_len, before=1 if training else max((max_len - texts.n_first) // 2, 1)
-        )
+        half = max((max_len - texts.n_first) // 2, 1)
+        return texts.split(max_len, before=1 if training else half)
 
     def targets(
         self, examples: Examples, windows: RowWindows, inputs: Arrays, rng: Any
@@ -155,7 +154,8 @@ class Causal(DocumentTask):
         return next_tokens(inputs["input_ids"], windows.counted())
 
     def owned(self, windows: RowWindows) -> np.ndarray:
-        # The logits at a position are about the next token. At a row's end there is none.
+        # The logits at a position are about the next token, so they belong to the window in which
+        # that token counts. A row's last position has no next token, and stays with its own window.
         is_owned = np.roll(windows.counted(), -1, axis=1)
         is_owned[:, -1] = False
         positions, last_positions = windows.positions(), windows.count_to[:, None] - 1

@@ -17,6 +17,7 @@ import torch
 from fastai.learner import Learner, Metric
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
 from fastai.metrics import APScoreMulti, F1Score, accuracy, accuracy_multi, rmse
+from fastcore.imports import noop
 from sklearn import metrics
 
 from ...io.labels import ClassName, LabelScheme, has_label, read_labels
@@ -150,7 +151,7 @@ _LONG_TEXT = 128  # Tokens
 class _LabelsFitting(_LabelsData):
     "The methods of `Labels` that `fit_default` calls."
 
-    thresholds: float | list[float] = 0.5  # The least probability of a label, among several
+    thresholds: float | list[float] = 0.5  # The least probability of a label, if one was saved
 
     def _uneven_counts(self, learn: Learner) -> np.ndarray | None:
         "The training rows of each class, if the classes need balancing."
@@ -162,7 +163,9 @@ class _LabelsFitting(_LabelsData):
     def start_fit(self, learn: Learner) -> list[str]:
         is_balanced = self._uneven_counts(learn) is not None
         problem = LinearProblem(self.scheme.kind, self.scheme.n_outputs, is_balanced=is_balanced)
-        notes = ["The classes are uneven, so all weigh the same in training."] * is_balanced
+        notes = (
+            ["The classes are uneven, so all weigh the same in training."] if is_balanced else []
+        )
         return [*notes, start_from_linear_model(learn, problem)]
 
     def recipe(self, learn: Learner) -> Recipe:
@@ -181,7 +184,7 @@ class _LabelsFitting(_LabelsData):
         if self.scheme.kind != "multi" or not hasattr(learn.loss_func, "thresh"):
             return []
         probabilities, true = (x.numpy() for x in learn.get_preds())
-        self.thresholds = chosen = best_thresholds(probabilities, true > 0.5)
+        chosen = best_thresholds(probabilities, true > 0.5)
         learn.loss_func.thresh = torch.tensor(chosen)
         return [f"The labels' thresholds are {dict(zip(self.classes or (), chosen, strict=True))}."]
 
@@ -238,7 +241,8 @@ class Labels(_LabelsFitting):
         return predictions
 
     def report(self, learn: Learner, dl: Iterable) -> pd.DataFrame:
-        _, true, chosen = (x.numpy() for x in learn.get_preds(dl=dl, with_decoded=True))
+        logits, targets = learn.get_preds(dl=dl, act=noop)
+        true, chosen = targets.numpy(), self.decode(learn, logits)[1].numpy()
         if self.classes is None:
             names = self.scheme.keys or self.target_cols
             names = names if len(names) == self.n_outputs else range(self.n_outputs)

@@ -78,9 +78,8 @@ class LanguageTask(TokenTask):
         if is_checked and (targets := self.spelled_targets(examples)):
             unusable["unknown characters"] = rows = unspelled_rows(self.tokenizer, *targets)
             if self.unknown == "error" and rows.any():
-                words = shorten(
-                    repr(_unspelled_words(self.tokenizer, targets[1][int(rows.argmax())])), 80
-                )
+                first = targets[1][int(rows.argmax())]
+                words = shorten(repr(_unspelled_words(self.tokenizer, first)), 80)
                 cause = f"the tokenizer has only its unknown token for characters of {words}"
                 advice = 'add them to its vocab, or pass unknown="skip" or "keep"'
                 raise row_error(examples.items, rows.argmax(), f"{cause}; {advice}")
@@ -92,9 +91,8 @@ class LanguageTask(TokenTask):
 
     def forward(self, model: Model, inputs: Inputs) -> torch.Tensor:
         width = inputs.get("labels", inputs["input_ids"]).shape[1]
-        return (
-            self.call(model, inputs).logits[:, -width:].float()
-        )  # PEFT may put a prompt in front.
+        # PEFT may put the logits of a learned prompt in front.
+        return self.call(model, inputs).logits[:, -width:].float()
 
     def logits_at(self, model: Model, inputs: Inputs, wanted: torch.Tensor) -> torch.Tensor:
         "The logits `[positions, vocab]` at the positions that are `wanted`."

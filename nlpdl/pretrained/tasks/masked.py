@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/pretrained/tasks/06_masked.ipynb #0a9685ce
 def _draws(ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-    "Two numbers from 0 to 1 for each token. The first decides its fate, the second its stand-in."
+    "Two numbers from 0 to 1 for each token: one to choose it, and one to pick a random token."
     draws = np.ones((*ids.shape, 2))
     for row, length in enumerate(lengths):
         generator = rng or np.random.default_rng(zlib.crc32(ids[row, :length].tobytes()))
@@ -63,10 +63,12 @@ class Masked(DocumentTask):
     ) -> np.ndarray:
         ids, own = inputs["input_ids"], self.tokenizer.own
         draws = _draws(ids, windows.lengths, rng)
-        fate, random_ids = draws[..., 0] / self.share, (draws[..., 1] * len(own)).astype(np.int64)
-        is_chosen = windows.counted() & (fate < 1) & ~np.isin(ids, own.all_special_ids)
-        stand_ins = np.select([fate < 0.8, fate < 0.9], [own.mask_token_id, random_ids], ids)
-        inputs["input_ids"] = np.where(is_chosen, stand_ins, ids)
+        # This is below 1 for a chosen token, and then also decides how the token is hidden.
+        choice = draws[..., 0] / self.share
+        random_ids = (draws[..., 1] * len(own)).astype(np.int64)
+        is_chosen = windows.counted() & (choice < 1) & ~np.isin(ids, own.all_special_ids)
+        hidden = np.select([choice < 0.8, choice < 0.9], [own.mask_token_id, random_ids], ids)
+        inputs["input_ids"] = np.where(is_chosen, hidden, ids)
         return np.where(is_chosen, ids, IGNORED)
 
     def call(self, model: Model, inputs: Inputs, targets: torch.Tensor | None = None) -> Any:

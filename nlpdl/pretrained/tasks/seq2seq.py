@@ -103,8 +103,13 @@ class Seq2Seq(_Seq2SeqData):
             model.generation_config.decoder_start_token_id = int(start)
 
     def call(self, model: Model, inputs: Inputs, targets: torch.Tensor | None = None) -> Any:
+        if "labels" not in inputs:
+            raise ValueError(
+                "an encoder-decoder gives logits only for a target; use generate or predict_df to "
+                "write texts, or test_dl(data, with_labels=True) to score targets"
+            )
         arguments = dict(inputs)
-        if targets is None and "labels" in inputs and is_tested(model):
+        if targets is None and is_tested(model):
             shift = model.prepare_decoder_input_ids_from_labels
             arguments["decoder_input_ids"] = shift(arguments.pop("labels"))  # type: ignore[operator]
         return model(**arguments, use_cache=False)
@@ -116,10 +121,8 @@ class Seq2Seq(_Seq2SeqData):
             wanted = max(USUAL_NEW_TOKENS, self.longest_target)
             options["max_new_tokens"] = min(wanted, (position_limit(model) or 2**31) - 1)
         ids = write_ids(model, inputs, self.tokenizer.pad_id, options)
-        texts, n_each = (
-            self.tokenizer.own.batch_decode(ids, skip_special_tokens=True),
-            len(ids) // n_rows,
-        )
+        texts = self.tokenizer.own.batch_decode(ids, skip_special_tokens=True)
+        n_each = len(ids) // n_rows
         return [texts[start : start + n_each] for start in range(0, len(texts), n_each)]
 
     def report(self, learn: Learner, dl: Iterable) -> pd.DataFrame:

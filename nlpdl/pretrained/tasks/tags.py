@@ -94,15 +94,11 @@ class _TagReader(TokenTask):
         if files and self.sentence_col is None:
             table = pd.concat([read_conll(x, *both, **options) for x in files], ignore_index=True)
             return table.set_axis(both[: table.shape[1]], axis=1)
-        is_pairs = (
-            labelled and isinstance(data, list) and all(type(x) in (list, tuple) for x in data)
-        )
-        table = pd.DataFrame(data) if is_pairs else super().read(data, labelled, **options)
+        table = super().read(data, labelled, **options)
         if list(table.columns) == [0, 1] and isinstance(both[0], str):  # As spaCy's examples are
             table = table.set_axis(both, axis=1)
-        return (
-            sentence_rows(table, both[: 1 + labelled], self.sentence_col) if len(table) else table
-        )
+        columns = both if labelled else self.input_cols
+        return sentence_rows(table, columns, self.sentence_col) if len(table) else table
 
     def pieces(self, path: str, **options: Any) -> Iterator[pd.DataFrame]:
         if conll_files(path, options.get("encoding", "utf-8"), set(map(str, self.classes or ()))):
@@ -111,14 +107,15 @@ class _TagReader(TokenTask):
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
         present = super().present(table, labelled)
-        for column in self.target_cols[:labelled]:  # An empty cell of a CSV file is no empty list.
+        if labelled:  # An empty cell of a CSV file is a missing value, and not an empty list.
+            (column,) = self.target_cols
             present[column] = present[column] & ~blank_cells(column_of(table, column))
         return present
 
     def sentences(self, table: pd.DataFrame, labelled: bool) -> list[Sentence]:
         "The words of each row, with their tags if `labelled`."
         convert = partial(as_sentence, partial_words=self.partial_words)
-        return each_row(convert, table, *self.input_cols, *self.target_cols[:labelled])
+        return each_row(convert, table, *self.input_cols, *(self.target_cols if labelled else ()))
 
     def setup(self, tables: Sequence[pd.DataFrame]) -> None:
         self.tokenizer.check_offsets()
@@ -176,9 +173,8 @@ class _ShownTags(_TagReader):
         classes, cells = self.classes or [], []
         scheme = TagScheme(classes)
         for text, *lists in rows:
-            words = text.words[
-                : np.cumsum([len(word) + 1 for word in text.words]).searchsorted(limit)
-            ]
+            word_ends = np.cumsum([len(word) + 1 for word in text.words])
+            words = text.words[: word_ends.searchsorted(limit)]
             row: list[object] = [shorten(text, limit)]
             for tags in lists:
                 spans = scheme.spans(np.array([classes.index(x) for x in tags[: len(words)]], int))
@@ -245,10 +241,8 @@ class Tags(_ShownTags):
         return scores.table()
 
     def predict(self, learn: Learner, batch: RowBatch) -> list[Prediction]:
-        scheme, sentences = (
-            TagScheme(self.classes or ()),
-            self.sentences(batch.examples.items, False),
-        )
+        scheme = TagScheme(self.classes or ())
+        sentences = self.sentences(batch.examples.items, labelled=False)
         numbers = batch.examples.texts.gather(batch.layout, "tags", IGNORED)
         probabilities = self.choices(learn, batch)[0].numpy()[:, : numbers.shape[1]]
         return [

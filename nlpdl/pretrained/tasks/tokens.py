@@ -27,7 +27,7 @@ class TokenTask(Task):
         return None
 
     def owned(self, windows: RowWindows) -> np.ndarray:
-        "Which cells of a batch have the logits that count for their positions."
+        "Which logits of a batch go into the joined row. If two windows own one, the later wins."
         return windows.counted()
 
     def join(
@@ -36,9 +36,10 @@ class TokenTask(Task):
         joined = None
         for windows, logits in parts:
             joined = logits.new_zeros(*shape, *logits.shape[2:]) if joined is None else joined
-            numbers, columns = np.nonzero(self.owned(windows))
-            rows, positions = windows.rows[numbers], windows.positions()[numbers, columns]
-            joined[rows, positions] = logits[numbers, columns]
+            is_owned, positions = self.owned(windows), windows.positions()
+            for number, row in enumerate(windows.rows):
+                columns = np.flatnonzero(is_owned[number])
+                joined[row, positions[number, columns]] = logits[number, columns]
         assert joined is not None
         return joined
 
