@@ -1,14 +1,14 @@
 """Fine-tuning transformers
 
 Real tokens a second on the CPU, as the median of three turns. Each side trains in a process of its
-own, and after one step to warm up the sides take turns. A turn is two steps for classes, eight for
-tags and one for chats. MiniLM-L6 reads 2,000 IMDB reviews, cut at 256 tokens, and the sentences of
-WNUT 17. The chats are 1,024 Schema-Guided dialogs, each up to a random answer. nlpdl has its
-default settings, but for LoRA, of rank 8 on all linear layers, a budget of 2,048 tokens. The tuned
-`Trainer` takes as many steps for an epoch, groups by length, has a fused optimizer, and uses
-bfloat16 where the CPU has it. Its batches are taken evenly from its epoch, by size. With its
-defaults it reads 8 random rows at a time in float32, and a turn has a quarter of the tokens, or one
-step. Memory is the most that a process added, with the model.
+own, and after one step to warm up nlpdl takes turns with each peer. A turn is two steps for
+classes, eight for tags and one for chats. MiniLM-L6 reads 2,000 IMDB reviews, cut at 256 tokens,
+and the sentences of WNUT 17. The chats are 1,024 Schema-Guided dialogs, each up to a random answer.
+nlpdl has its default settings, but for LoRA, of rank 8 on all linear layers, a budget of 2,048
+tokens. The tuned `Trainer` takes as many steps for an epoch, groups by length, has a fused
+optimizer, and uses bfloat16 where the CPU has it. Its batches are taken evenly from the middle half
+of its epoch, by size. With its defaults it reads 8 random rows at a time in float32, and a turn has
+a quarter of the tokens, or one step. Memory is the most that a process added, with the model.
 """
 
 import multiprocessing
@@ -94,7 +94,7 @@ def typical_batches(lengths: np.ndarray, order: list[int], bs: int, n_each: int)
     "`n_each` batches for each turn, between one to warm up with and one to end on."
     batches = np.reshape(order[: len(order) // bs * bs], (-1, bs))
     by_size, n = batches[lengths[batches].max(1).argsort()], N_TURNS * n_each
-    taken = by_size[((np.arange(n) + 0.5) / n * len(by_size)).astype(int)]
+    taken = by_size[((0.25 + (np.arange(n) + 0.5) / (2 * n)) * len(by_size)).astype(int)]
     in_turns = taken.reshape(n_each, N_TURNS, bs).swapaxes(0, 1).reshape(n, bs)
     return np.concatenate([taken[-1:], in_turns, taken[:1]])
 
@@ -134,28 +134,35 @@ def take_part(train: Callable, work: Work, pipe: Connection) -> None:
     pipe.send(usage.added_mb)
 
 
-def compare(work: Work) -> Iterator[Result]:
-    context, pipes = multiprocessing.get_context("forkserver"), []
+def start(train: Callable, work: Work) -> Connection:
+    "The pipe to a side that has warmed up."
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    for train in (train_ours, partial(train_theirs, True), partial(train_theirs, False)):
-        pipe, other_end = context.Pipe()
-        context.Process(target=take_part, args=(train, work, other_end), daemon=True).start()
-        other_end.close()
-        pipe.recv()  # It has warmed up.
-        pipes.append(pipe)
+    pipe, other_end = context.Pipe()
+    context.Process(target=take_part, args=(train, work, other_end), daemon=True).start()
+    other_end.close()
+    pipe.recv()
+    return pipe
 
-    def ask(pipe: Connection, goes_on: bool) -> float:
-        pipe.send(goes_on)
-        return pipe.recv()
 
-    rates = [[ask(pipe, True) for pipe in pipes] for _ in range(N_TURNS)]
-    memory = [ask(pipe, False) for pipe in pipes]
-    print("Each turn:", np.round(rates).tolist())
-    ours, *theirs = map(median, zip(*rates, strict=True))
-    for peer, rate in zip(PEERS, theirs, strict=True):
-        yield Result(work.title, ours, "tokens/s", peer, rate)
+def ask(pipe: Connection, goes_on: bool) -> float:
+    "The rate of a side's next turn, or else the memory that it took."
+    pipe.send(goes_on)
+    return pipe.recv()
+
+
+def compare(work: Work) -> Iterator[Result]:
+    ours, memory = start(train_ours, work), []
+    for peer, is_tuned in zip(PEERS, (True, False), strict=True):
+        theirs = start(partial(train_theirs, is_tuned), work)
+        rates = [(ask(ours, True), ask(theirs, True)) for _ in range(N_TURNS)]
+        memory.append(ask(theirs, False))
+        print("Each turn:", np.round(rates).tolist(), flush=True)
+        own_rate, peer_rate = map(median, zip(*rates, strict=True))
+        yield Result(work.title, own_rate, "tokens/s", peer, peer_rate)
+    own_memory = ask(ours, False)
     if work.lora:
-        yield Result(f"{work.title}, memory", memory[0], "MB", PEERS[0], memory[1])
+        yield Result(f"{work.title}, memory", own_memory, "MB", PEERS[0], memory[0])
 
 
 def classes(tok: Any, **options: Any) -> Any:
