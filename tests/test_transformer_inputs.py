@@ -4,8 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from transformer_cases import make_dls, make_learner, make_table, make_tokenizer, quiet_learner
+from transformer_cases import (
+    make_dls,
+    make_learner,
+    make_model,
+    make_table,
+    make_tokenizer,
+    quiet_learner,
+)
 
+from nlpdl import TokenCorpus, Tokenize
 from nlpdl import TransformerDataLoaders as Loaders
 
 TABLE, BERT, GPT2 = make_table(), make_tokenizer("bert"), make_tokenizer("gpt2")
@@ -103,3 +111,24 @@ def test_what_cannot_work_is_refused_in_words():
         learn.get_preds(dl=learn.dls.test_dl(["a cat"]))
     with pytest.raises(ValueError, match="no room for both texts"):
         make_dls("pairs", max_len=3)
+
+
+def test_a_source_that_only_the_model_finds_too_long_names_the_limit():
+    dls = make_dls("seq2seq", "bart", too_long="skip")
+    with pytest.raises(ValueError, match="pass max_len=8 to the factory"):
+        quiet_learner(dls, make_model("bart", "Seq2SeqLM", max_position_embeddings=8))
+
+
+@pytest.mark.parametrize("is_corpus", [False, True])
+def test_a_language_model_resumes_with_the_end_tokens_that_it_began_with(is_corpus):
+    data = TokenCorpus.from_texts(TABLE.text, Tokenize(GPT2)) if is_corpus else TABLE
+    first = make_dls("causal", data=data, eos=False).train
+    state = first.state_dict()
+    with pytest.raises(ValueError, match="data"):
+        make_dls("causal", data=data).train.load_state_dict(state)
+
+    # Release 0.2 added no end tokens by default, and its states don't mention them.
+    state["settings"]["data"] = state["settings"]["data"].removesuffix(", eos=False")
+    resumed = make_dls("causal", data=data).train
+    resumed.load_state_dict(state)
+    assert [y.tolist() for _, y in resumed] == [y.tolist() for _, y in first]

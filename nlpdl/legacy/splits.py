@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['resume_on_released_split']
 
-# %% ../../nbs/legacy/08_splits.ipynb #11498d83
+# %% ../../nbs/legacy/08_splits.ipynb #e319733f
+import re
 from collections.abc import Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 # %% ../../nbs/legacy/08_splits.ipynb #d775f55f
 def _released_split(n_rows: int, kept: np.ndarray, share: float, seed: int) -> list[np.ndarray]:
@@ -21,7 +24,9 @@ def _released_split(n_rows: int, kept: np.ndarray, share: float, seed: int) -> l
 def resume_on_released_split(
     train: Any,  # The two `TaskLoader`s that a factory made
     valid: Any,
-    drawn: tuple | None,  # For a random split: all examples, each side's rows, the share, the seed
+    sources: list,  # All `Examples` that it read for training, and any of their own for validation
+    sides: list[np.ndarray],  # The rows of those that each loader has
+    drawn: tuple[float, int] | None,  # The share and the seed of a random split
     loader: Any,  # `train` or a stand-in for it, which is about to load `state`
     state: Mapping[str, Any],
 ) -> None:
@@ -30,14 +35,18 @@ def resume_on_released_split(
     saved = settings.get("data") if isinstance(settings, Mapping) else None
     if saved == loader.fingerprint():
         return
-    parts = [train.dataset, valid.dataset]
     if drawn:
-        whole, sides, share, seed = drawn
-        kept = np.sort(np.concatenate(sides))
-        parts = [whole[rows] for rows in _released_split(len(whole), kept, share or 0, seed or 0)]
-    if saved != f"{parts[0].fingerprint()}, {train.task}":
+        sides = _released_split(len(sources[0]), np.sort(np.concatenate(sides)), *drawn)
+    task = copy(train.task)
+    if getattr(task, "marks_ends", False):
+        task.eos = bool(task.eos) and isinstance(sources[0].items, pd.DataFrame)
+        sources = [task.encode(source.items, labelled=True) for source in sources]
+    parts = sources[0][sides[0]], sources[-1][sides[1]]
+    description = re.sub(r", eos=\w+", "", str(task))
+    if saved != f"{parts[0].fingerprint()}, {description}":
         return
     print("This run began in nlpdl 0.2, and keeps that release's split and its cuts of long rows.")
+    vars(train.task).update(vars(task))
     train.task.choose_rule("truncate")
     for each in (train, loader):
         vars(each).update(dataset=parts[0], n=len(parts[0]), fingerprint=partial(str, saved))

@@ -39,9 +39,8 @@ class Bleu(Metric):
         if "labels" not in learn.xb[0]:
             raise TypeError("Bleu needs the batches of for_seq2seq")
         if batch := learn.row_batch():
-            written = learn.task.generate(
-                get_model(learn.model).transformer, batch, **self._options
-            )
+            model = get_model(learn.model).transformer
+            written = learn.task.generate(model, batch, **self._options)
             references = texts_in(batch.examples.items, learn.task.target_cols[0])
             self.add([texts[0] for texts in written], references)
 

@@ -69,9 +69,8 @@ def match_classes(model: Model, classes: Sequence[ClassName]) -> None:
     if list(classes) == numbers and len(own) == len(classes) and not _known_outputs(own, classes):
         return
     names = [str(name) for name in classes]
-    known = (
-        dict(zip(names, numbers, strict=True)) if own == numbers else _known_outputs(own, classes)
-    )
+    by_position = dict(zip(names, numbers, strict=True))
+    known = by_position if own == numbers else _known_outputs(own, classes)
     if not len(known) == len(own) == len(names):
         _keep_outputs(model, sorted(known.values()), len(names))
 

@@ -27,8 +27,7 @@ from nlpdl.pretrained.preparation import (
     facts_of,
     is_data,
     read_examples,
-    usable_rows,
-    validation_mask,
+    split_examples,
 )
 from .task import Task
 from .task_data import Data
@@ -74,9 +73,9 @@ def _fit_tokenizer(
 def _usual_limits(task: Task) -> dict[str, int]:
     return {"bs": _USUAL_ROWS, "max_tokens": max(USUAL_TOKENS, task.tokenizer.max_len)}
 
-# %% ../../nbs/pretrained/14_dataloaders.ipynb #d94a4435
-class _TaskLoaders(DataLoaders):
-    "The methods of `TransformerDataLoaders` that serve every task."
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #8ffed9f4
+class _AnyTaskLoaders(DataLoaders):
+    "The factory that all the others call."
 
     @classmethod
     def from_task(
@@ -108,27 +107,26 @@ class _TaskLoaders(DataLoaders):
         _fit_tokenizer(task.tokenizer, as_limit("max_tokens", max_tokens), kwargs.get("shapes"))
         task.choose_rule(too_long)
 
-        sources = [data, valid] if is_data(valid) else [data]
         options = {"encoding": encoding, "header": header, "delimiter": delimiter}
-        whole = read_examples(task, sources, missing, **options)
-        rows = [usable_rows(task, examples, too_long) for examples in whole]
-        if len(whole) == 1:
-            is_valid = validation_mask(task, whole[0][rows[0]], valid, seed or 0)
-            rows = [rows[0][~is_valid], rows[0][is_valid]]
+        whole = read_examples(task, [data, valid] if is_data(valid) else [data], missing, **options)
+        rows = split_examples(task, whole, valid, seed or 0, too_long)
         train, held_out = whole[0][rows[0]], whole[-1][rows[1]]
         for part, source in zip((train, held_out), whole, strict=False):
             part.left_out = source.left_out
-        if not len(train):
-            raise ValueError("no rows are left for training; check valid=, max_len= and too_long=")
         task.note_training_data(train)
 
         has_limit = max_tokens or bs or kwargs.keys() & {"shapes", "batch_size"}
         kwargs |= {"max_tokens": max_tokens, "bs": bs} if has_limit else _usual_limits(task)
         train_dl = TaskLoader(train, task=task, shuffle=shuffle, seed=seed, training=True, **kwargs)
         valid_dl = train_dl.new(held_out, bs=val_bs or train_dl.bs, shuffle=False, drop_last=False)
-        drawn = None if len(whole) > 1 or isinstance(valid, str) else (whole[0], rows, valid, seed)
-        train_dl.before_loading_state = partial(resume_on_released_split, train_dl, valid_dl, drawn)
+        drawn = None if len(whole) > 1 or isinstance(valid, str) else (valid or 0, seed or 0)
+        split = train_dl, valid_dl, whole, rows, drawn
+        train_dl.before_loading_state = partial(resume_on_released_split, *split)
         return cls(train_dl, valid_dl, path=path, device=device or default_device())
+
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #392fb072
+class _TaskLoaders(_AnyTaskLoaders):
+    "The other methods of `TransformerDataLoaders` that serve every task."
 
     @classmethod
     def without_data(cls, task: Task, device: torch.device | str | None = None) -> Self:
@@ -160,9 +158,9 @@ class _TaskLoaders(DataLoaders):
         names = ["train", "valid", *range(2, len(facts))]
         return pd.DataFrame(facts, names).fillna(0).astype(int).T
 
-# %% ../../nbs/pretrained/14_dataloaders.ipynb #3d0f60a4
-class TransformerDataLoaders(_TaskLoaders):
-    "Loaders for training and validation, with batches for a model of transformers."
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #f5e82a19
+class _EncoderLoaders(_TaskLoaders):
+    "The factories for models that read a text and write none."
 
     @classmethod
     def for_labels(
@@ -230,6 +228,10 @@ class TransformerDataLoaders(_TaskLoaders):
             raise TypeError("for_embeddings has no shapes=, since a step sorts its texts by length")
         task = Embeddings(text_col, pair_col, label_col, classes)
         return cls.from_task(task, data, tok, **kwargs)
+
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #652710c4
+class TransformerDataLoaders(_EncoderLoaders):
+    "Loaders for training and validation, with batches for a model of transformers."
 
     @classmethod
     def for_seq2seq(

@@ -80,12 +80,11 @@ def continue_prompts(
             length = {"max_length": min(settings["max_length"], limit)}
         else:
             length = {"max_new_tokens": n_free}
-        kinds = np.zeros(len(windows)) if may_pad else windows.lengths
-        for some in (windows[kinds == kind] for kind in np.unique(kinds)):
+        calls = np.zeros(len(windows)) if may_pad else windows.lengths  # Equal numbers share one.
+        for some in (windows[calls == call] for call in np.unique(calls)):
             arrays = {"input_ids": texts.gather(some), "attention_mask": some.real().astype(int)}
-            inputs = left_padded(
-                {k: torch.tensor(x, device=model.device) for k, x in arrays.items()}
-            )
+            tensors = {name: torch.tensor(x, device=model.device) for name, x in arrays.items()}
+            inputs = left_padded(tensors)
             ids = write_ids(model, inputs, texts.pad_id, options | length)
             width, n_each = inputs["input_ids"].shape[1], len(ids) // len(some)
             rows, starts = some.rows.repeat(n_each), (width - some.lengths).repeat(n_each)

@@ -41,20 +41,12 @@ from ..progress import Progress
 if TYPE_CHECKING:
     from peft import PeftConfig
 
-# %% ../../nbs/pretrained/19_learner.ipynb #bf889430
+# %% ../../nbs/pretrained/19_learner.ipynb #fea1282b
 Result = TypeVar("Result")
 _ROWS_AT_ONCE = 4096  # That `predict_df` tokenizes
 
 
-def _as_column(values: list[object]) -> pd.api.extensions.ExtensionArray:
-    "Predictions as a column. Beside a None, pandas alone would turn the class 2 into 2.0."
-    column = pd.Series(values, dtype=object)
-    if column.hasnans and pd.api.types.infer_dtype(column) == "integer":
-        return column.astype("Int64").array
-    return column.infer_objects().array
-
-# %% ../../nbs/pretrained/19_learner.ipynb #5edec8ac
-class _PredictingLearner(SteppingLearner):
+class _AnsweringLearner(SteppingLearner):
     "The methods of the learner that answer for new items."
 
     def for_each_row(
@@ -92,6 +84,26 @@ class _PredictingLearner(SteppingLearner):
         data = [texts] if isinstance(texts, str) else texts
         rows = self.for_each_row(data, lambda batch: self.task.generate(model, batch, **options))
         return [text for written in rows for text in written]
+
+    def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
+        "The state after each turn, from that turn and earlier ones. For `for_dialogs`."
+        return self.task.tracker(self).track(dialogs)
+
+    def conversation(self) -> Conversation:
+        "A live conversation, whose `step` gives the states that `track` does."
+        return self.task.tracker(self).conversation()
+
+# %% ../../nbs/pretrained/19_learner.ipynb #45973946
+def _as_column(values: list[object]) -> pd.api.extensions.ExtensionArray:
+    "Predictions as a column. Beside a None, pandas alone would turn the class 2 into 2.0."
+    column = pd.Series(values, dtype=object)
+    if column.hasnans and pd.api.types.infer_dtype(column) == "integer":
+        return column.astype("Int64").array
+    return column.infer_objects().array
+
+# %% ../../nbs/pretrained/19_learner.ipynb #063ccf81
+class _PredictingLearner(_AnsweringLearner):
+    "The methods of the learner that answer for whole tables."
 
     def predict_df(
         self,
@@ -136,14 +148,6 @@ class _PredictingLearner(SteppingLearner):
         strings = texts_in(table, reader.input_cols[0])
         with evaluating(model):
             return embed_texts(model, self.task.tokenizer, self.task.pooling(model), strings)
-
-    def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
-        "The state after each turn, from that turn and earlier ones. For `for_dialogs`."
-        return self.task.tracker(self).track(dialogs)
-
-    def conversation(self) -> Conversation:
-        "A live conversation, whose `step` gives the states that `track` does."
-        return self.task.tracker(self).conversation()
 
 # %% ../../nbs/pretrained/19_learner.ipynb #13965eeb
 class TransformerLearner(_PredictingLearner):

@@ -66,9 +66,23 @@ _MOST_SHOWN = 2048  # Tokens
 
 
 class _ShownTaskLoader(BudgetLoader):
-    "The methods of `TaskLoader` that show its batches."
+    "The methods of `TaskLoader` that describe and show its batches."
 
     task: Task
+
+    @property
+    def vocab(self) -> CategoryMap | None:
+        "The classes or tags, if the task has any."
+        return None if self.task.classes is None else CategoryMap(self.task.classes, sort=False)
+
+    @property
+    def c(self) -> int | None:
+        "The number of outputs that the model's head needs."
+        return self.task.n_outputs
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        return Field("text", self.task.tokenizer.pad_id), Field("target", self.task.target_pad)
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         items, is_by_token = L(), self.task.target_pad is not None
@@ -88,41 +102,18 @@ class _ShownTaskLoader(BudgetLoader):
             choices = (predicted[0] if isinstance(predicted, tuple) else predicted).cpu()
             if len(batch) > 1 and self.task.target_pad is not None:
                 choices = choices.masked_fill(batch[1][: len(choices)].cpu() == IGNORED, IGNORED)
-            shown = map(
-                self.task.show_row_targets, batch[0]["input_ids"].cpu().numpy(), choices.numpy()
-            )
+            ids = batch[0]["input_ids"].cpu().numpy()
+            shown = map(self.task.show_row_targets, ids, choices.numpy())
             rows = [[*row, choice] for row, choice in zip(rows, shown, strict=False)]
             columns.append("predicted")
         n_characters = 6 * trunc_at if trunc_at else 2**31  # About `trunc_at` words
         return self.task.show_table(rows, columns, n_characters)
 
-# %% ../../nbs/pretrained/09_loader.ipynb #d8197305
-class TaskLoader(_ShownTaskLoader):
-    "Batches of `(inputs, targets)` from `Examples`, or of `(inputs,)` if they have no labels."
+# %% ../../nbs/pretrained/09_loader.ipynb #9ca1a142
+class _WindowLoader(_ShownTaskLoader):
+    "The methods of `TaskLoader` that plan and gather batches of windows."
 
     dataset: Examples
-    before_loading_state: Callable[["TaskLoader", Mapping[str, Any]], None] | None = None
-
-    def __init__(self, dataset: Examples, *, task: Task, **kwargs: Any) -> None:
-        self.task = task
-        super().__init__(dataset, **kwargs)
-
-    def new(self, dataset: Examples | None = None, cls: type | None = None, **kwargs: Any) -> Any:
-        return super().new(dataset, cls, task=self.task, **kwargs)
-
-    @property
-    def vocab(self) -> CategoryMap | None:
-        "The classes or tags, if the task has any."
-        return None if self.task.classes is None else CategoryMap(self.task.classes, sort=False)
-
-    @property
-    def c(self) -> int | None:
-        "The number of outputs that the model's head needs."
-        return self.task.n_outputs
-
-    @property
-    def fields(self) -> Sequence[Field]:
-        return Field("text", self.task.tokenizer.pad_id), Field("target", self.task.target_pad)
 
     @cached_property
     def _cache(self) -> dict[tuple, Any]:
@@ -180,6 +171,19 @@ class TaskLoader(_ShownTaskLoader):
             target_width = None if task.target_pad is None else width
             targets = [_padded(y, n_rows, target_width, IGNORED) for y in targets]
         return {name: as_tensor(x) for name, x in inputs.items()}, *map(as_tensor, targets)
+
+# %% ../../nbs/pretrained/09_loader.ipynb #00ddc3a6
+class TaskLoader(_WindowLoader):
+    "Batches of `(inputs, targets)` from `Examples`, or of `(inputs,)` if they have no labels."
+
+    before_loading_state: Callable[["TaskLoader", Mapping[str, Any]], None] | None = None
+
+    def __init__(self, dataset: Examples, *, task: Task, **kwargs: Any) -> None:
+        self.task = task
+        super().__init__(dataset, **kwargs)
+
+    def new(self, dataset: Examples | None = None, cls: type | None = None, **kwargs: Any) -> Any:
+        return super().new(dataset, cls, task=self.task, **kwargs)
 
     def fingerprint(self) -> str:
         has_long_rows = self.dataset.lengths.max(initial=0) > self.task.tokenizer.max_len

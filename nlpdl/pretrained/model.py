@@ -92,8 +92,12 @@ def _fit_windows(dls: DataLoaders, model: Model) -> None:
     tokenizer.max_len = limit
     for dl in dls.loaders:
         dl.refresh()
-        if len(dl.dataset):
-            task.unusable(dl.dataset)
+        try:
+            if len(dl.dataset):
+                task.unusable(dl.dataset)
+        except ValueError as error:
+            advice = f"pass max_len={limit} to the factory, beside any too_long="
+            raise ValueError(f"the model reads at most {limit:,} tokens; {advice}") from error
 
 
 def _sample_inputs(dls: DataLoaders) -> Inputs:

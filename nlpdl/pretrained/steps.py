@@ -64,9 +64,9 @@ def needs_logits(learn: Learner) -> bool:
     is_perplexity = [type(x) is TokenPerplexity and x.pad_idx is None for x in learn.metrics]
     return (has_metrics and not all(is_perplexity)) or any(map(_may_read_logits, learn.cbs))
 
-# %% ../../nbs/pretrained/17_steps.ipynb #10eb7175
-class SteppingLearner(Learner):
-    "The methods of the learner that run a batch."
+# %% ../../nbs/pretrained/17_steps.ipynb #9f61994e
+class _BatchLearner(Learner):
+    "The methods of the learner that know what the current batch holds."
 
     yb: tuple
     row_targets: torch.Tensor | None = None  # The latest batch's targets, before any are picked
@@ -90,14 +90,16 @@ class SteppingLearner(Learner):
         return latest and self.dl.row_batch(*latest, self.xb[0])
 
     def _describe_step(self) -> Step:
-        latest = self._latest()
-        windows = latest and self.dl.windows_of_rows(latest[0][latest[1]])
+        plan, index = self._latest() or (None, 0)
+        windows = None if plan is None else self.dl.windows_of_rows(plan[index])
         dtype = self.precision.training_dtype() if self.training and self._has(Precision) else None
         if not self.yb or self._has(GatherPredsCallback):
             return Step(None, windows, dtype=dtype)
-        # A batch without targets needs its logits for a backward pass. And where rows are filler,
-        # as many logits as rows would be taken for rows.
-        n_targets, has_filler = int((self.y != IGNORED).sum()), latest and self.dl._n_filler
+        # Two kinds of batch get logits at every position. One without targets needs them for its
+        # backward pass. In one with filler rows and as many targets as rows, flat logits would be
+        # mistaken for rows, and the last ones dropped as filler.
+        n_targets = int((self.y != IGNORED).sum())
+        has_filler = plan is not None and self.dl._n_filler > 0
         is_unusual = n_targets == 0 or (has_filler and n_targets == len(self.y))
         with_logits = needs_logits(self)
         computes_loss = is_plain_loss(self.loss_func) and (self.training or not with_logits)
@@ -107,8 +109,13 @@ class SteppingLearner(Learner):
         plan, index = self._latest() or (None, 0)
         if isinstance(plan, WindowBatches) and (weights := plan.weights(index)) is not None:
             if not self._has(GradientAccumulation):
-                weights = weights * len(weights) * len(plan) / len(plan.order)
+                mean_batch_size = len(plan.order) / len(plan)
+                weights = weights * len(weights) / mean_batch_size
             weigh_rows(self.pred, torch.tensor(weights))
+
+# %% ../../nbs/pretrained/17_steps.ipynb #e05e4938
+class SteppingLearner(_BatchLearner):
+    "The methods of the learner that run a batch."
 
     def _loss(self, outputs: Outputs, n_writes: int) -> torch.Tensor:
         "The loss of the batch. `n_writes` is that of the logits as they came from the model."

@@ -130,7 +130,7 @@ class ModelTokenizer:
             corpus, self.pad_id, n_first, n_last, keep_end, n_between, first_lengths=lengths
         )
 
-
+# %% ../../nbs/pretrained/02_tokenizer.ipynb #cacab08a
 def _corpus_of(rows: list[Arrays]) -> TokenCorpus:
     fields = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
     if offsets := fields.pop("offset_mapping", None):

@@ -52,9 +52,8 @@ class SpanF1(Metric):
 def _scores(counts: np.ndarray) -> np.ndarray:
     "Precision, recall and F1, from the numbers of true, predicted and right entities."
     true, predicted, right = counts.T
-    return np.column_stack(
-        [right / n.clip(min=0.5) for n in (predicted, true, (true + predicted) / 2)]
-    )
+    precision, recall = right / np.maximum(predicted, 1), right / np.maximum(true, 1)
+    return np.column_stack([precision, recall, 2 * right / np.maximum(true + predicted, 1)])
 
 
 class ScoresByKind(Metric):

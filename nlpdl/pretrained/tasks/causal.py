@@ -68,6 +68,14 @@ class DocumentTask(LanguageTask):
     def __init__(self, text_col: Hashable, eos: bool | None, unknown: str = "error") -> None:
         self.input_cols, self.eos, self.unknown = [text_col], eos, unknown
 
+    @property
+    def marks_ends(self) -> bool:
+        "Whether each document ends with the end token. By default it does, if there is one."
+        return self.tokenizer.own.eos_token_id is not None if self.eos is None else self.eos
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, eos={self.marks_ends}"
+
     def read(self, data: Data, labelled: bool, **options: Any) -> Any:
         if isinstance(data, TokenCorpus):
             return data
@@ -80,7 +88,7 @@ class DocumentTask(LanguageTask):
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
         tokenizer, end_id = self.tokenizer, self.tokenizer.own.eos_token_id
-        eos = labelled and (end_id is not None if self.eos is None else self.eos)
+        eos = labelled and self.marks_ends
         if not isinstance(table, TokenCorpus):
             texts = tokenizer.encode(texts_in(table, self.input_cols[0]), eos)
         elif table.vocab is not None and list(table.vocab) != list(tokenizer.tokenize.vocab or ()):

@@ -188,7 +188,7 @@ class _LabelsFitting(_LabelsData):
         learn.loss_func.thresh = torch.tensor(chosen)
         return [f"The labels' thresholds are {dict(zip(self.classes or (), chosen, strict=True))}."]
 
-# %% ../../../nbs/pretrained/tasks/01_labels.ipynb #d61f5320
+# %% ../../../nbs/pretrained/tasks/01_labels.ipynb #0ad0f7f9
 _PROBLEM_TYPES: dict[str, Any] = {
     "class": "single_label_classification",
     "multi": "multi_label_classification",
@@ -196,6 +196,10 @@ _PROBLEM_TYPES: dict[str, Any] = {
 }
 
 
+def _as_threshold(thresholds: float | list[float]) -> float | torch.Tensor:
+    return torch.tensor(thresholds) if isinstance(thresholds, list) else thresholds
+
+# %% ../../../nbs/pretrained/tasks/01_labels.ipynb #9965170b
 class Labels(_LabelsFitting):
     "One class, several labels or numbers for each text or pair of texts."
 
@@ -269,7 +273,3 @@ class Labels(_LabelsFitting):
         task = cls(["text"], ["label"])
         task.may_get_pairs = True
         return task.use_scheme(LabelScheme(kind, classes, len(names), is_dense=not classes))
-
-
-def _as_threshold(thresholds: float | list[float]) -> float | torch.Tensor:
-    return torch.tensor(thresholds) if isinstance(thresholds, list) else thresholds

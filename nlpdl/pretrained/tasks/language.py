@@ -59,11 +59,10 @@ def is_tested(model: Model) -> bool:
     "Whether the shortcuts for speed are known to be exact for `model`."
     return is_stock(model) and model.config.model_type in TESTED_ARCHITECTURES
 
-# %% ../../../nbs/pretrained/tasks/04_language.ipynb #1aa395ec
-class LanguageTask(TokenTask):
-    "A task whose targets are tokens of the vocab."
+# %% ../../../nbs/pretrained/tasks/04_language.ipynb #b995cf7e
+class _SpelledTargets(TokenTask):
+    "The methods of `LanguageTask` that check its targets."
 
-    scores_rows = False
     unknown = "error"  # What to do with targets that the tokenizer can't spell: "skip" or "keep"
 
     def spelled_targets(self, examples: Examples) -> tuple[Texts, Sequence[str]] | None:
@@ -84,6 +83,12 @@ class LanguageTask(TokenTask):
                 advice = 'add them to its vocab, or pass unknown="skip" or "keep"'
                 raise row_error(examples.items, rows.argmax(), f"{cause}; {advice}")
         return unusable
+
+# %% ../../../nbs/pretrained/tasks/04_language.ipynb #ade19fd7
+class LanguageTask(_SpelledTargets):
+    "A task whose targets are tokens of the vocab."
+
+    scores_rows = False
 
     def call(self, model: Model, inputs: Inputs, targets: torch.Tensor | None = None) -> Any:
         "The model's output, with its own loss if there are `targets`."
