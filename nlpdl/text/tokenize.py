@@ -226,8 +226,8 @@ class Tokenize(Transform):
         if self.needs_fit:
             self.fit(iter(python_strings(texts)))
         may_use_processes = self.runs_in_python and self.vocab is None and n_workers > 1
-        if may_use_processes and (texts := as_strings(texts)).nbytes > _LEAST_FOR_PROCESSES:
-            groups = [some.to_pylist() for some in split_evenly(texts, texts.nbytes // _GROUP)]
+        if may_use_processes and (strings := as_strings(texts)).nbytes > _LEAST_FOR_PROCESSES:
+            groups = [some.to_pylist() for some in split_evenly(strings, strings.nbytes // _GROUP)]
             batches = parallel_chunks(
                 _split_groups, groups, n_workers, chunk_size=1, setup=lambda: self, progress=False
             )

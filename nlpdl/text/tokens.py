@@ -137,7 +137,8 @@ def join_batches(
     return TokenBatch(np.concatenate(ids), offsets, counter.tokens, counter.counts)
 
 # %% ../../nbs/text/03_tokens.ipynb #fe1c4720
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _SLICE_BYTES = 2**24  # About what a thread takes at a time
 _LEAST_FOR_THREAD = 2**20  # Bytes
 

@@ -194,5 +194,6 @@ class ArraySteps:
     ) -> tuple[np.ndarray, np.ndarray]:
         "The ids of the texts end to end, and the offset of each text among them."
         # Arrow copies strings faster than lists, so each word's ids pass for a string.
-        data, bounds = bytes_and_bounds(strings_between(ids.view(np.uint8), 4 * starts).take(words))
+        rows = strings_between(ids.view(np.uint8), 4 * starts)
+        data, bounds = bytes_and_bounds(pc.take(rows, words, memory_pool=pa.system_memory_pool()))
         return data.view(np.int32), bounds[offsets] // 4

@@ -52,7 +52,7 @@ class _WordCache:
         self._tokenize, self._storing = tokenize, threading.Lock()
         self._to_tokenize: deque[tuple[pa.Array, Future[WordTokens]]] = deque()
         self._to_store = self._to_tokenize.copy()
-        self.words.number(strings_between(np.uint8([0xFE, 0xFF]), np.array([0, 0, 1, 2])))
+        self.words.number(strings_between(np.array([254, 255], np.uint8), np.array([0, 0, 1, 2])))
         self._store(3, affixes)
 
     @property

@@ -307,7 +307,7 @@ def find_words(
     bounds[0] = n_done = n_cut = 0
     for text in range(len(texts) - 1):
         start, stop = texts[text], texts[text + 1]
-        n_cut = np.int64(_cut(data, start, stop, cuts, bounds, uint64(n_cut + 1), spare)) - 1
+        n_cut = types.int64(_cut(data, start, stop, cuts, bounds, uint64(n_cut + 1), spare)) - 1
         offsets[text + 1] = n_done + n_cut
         if n_cut < _WORDS_AT_ONCE and text < len(texts) - 2:
             continue

@@ -39,8 +39,9 @@ class PlainWords:
         endings = sorted(
             {"".join(some) for some in choices if set(marks).isdisjoint("".join(some))}
         )
-        ids, lengths, self._edges, tokens = tokenize(as_strings([f"qz{end}" for end in endings]))
-        firsts = offsets_of(lengths)[:-1]
+        ids, lengths, edges, tokens = tokenize(as_strings([f"qz{end}" for end in endings]))
+        assert edges is not None and tokens is not None
+        self._edges, firsts = edges, offsets_of(lengths)[:-1]
         is_cut_off = pc.equal(tokens.take(ids[firsts]), "qz")
         self._endings = pc.if_else(is_cut_off, as_strings(endings), None)
         # The rows for no marker, xxup and xxmaj, and then a row for each ending.
@@ -71,7 +72,7 @@ class PlainWords:
         result = self._tokenize(words.take(others))
 
         edges = np.empty((len(words), 4), np.uint16)
-        edges[others], edges[rows] = result.edges, self._edges[endings]
+        edges[others], edges[rows] = np.asarray(result.edges), self._edges[endings]
         edges[rows, FIRST_KEY] = edges[rows, LAST_KEY] = piece_keys(plain)
 
         # Each word is three rows of one table: its marker, its stem or all its tokens, its ending.
