@@ -14,7 +14,7 @@ NBS = Path(__file__).parents[1] / "nbs"
 FOR_USERS = [  # In the page's order. The other benchmarks are on the contributors' page.
     *["tokenize", "subwords", "drop_in", "first_batch", "import", "waiting", "transformers"],
     *["transformer_accuracy", "transformer_chats", "corpus", "scaling"],
-    *["embeddings", "tracker", "open_tracker"],
+    *["embeddings", "embedding_quality", "tracker", "open_tracker"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
