@@ -115,8 +115,8 @@ def test_a_folder_without_settings_takes_texts_and_pairs(tmp_path):
     learn.save_pretrained(tmp_path)
     (tmp_path / "nlpdl.json").unlink()
     assert str(load_pretrained(tmp_path).predict(("a", "cat"))) == str(learn.predict(("a", "cat")))
-    make_model("bert", "").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="BertModel, which has no head"):
+    make_model("bert", "NextSentencePrediction").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="NextSentencePrediction, which has no head"):
         load_pretrained(tmp_path)
 
 
