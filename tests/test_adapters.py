@@ -148,15 +148,6 @@ def test_a_folder_that_peft_saved_opens_by_its_name(tmp_path):
     assert again.get_nb_trainable_parameters() == model.get_nb_trainable_parameters()
 
 
-@pytest.mark.parametrize("merge", [True, False])
-def test_a_model_and_adapters_never_share_a_folder(merge, tmp_path):
-    model = add_adapters(small("llama", "CausalLM"), 2, "CAUSAL_LM")
-    save_model(model, tmp_path, merge)
-    save_model(model, tmp_path, merge)
-    with pytest.raises(FileExistsError, match="another folder"):
-        save_model(model, tmp_path, not merge)
-
-
 def test_bad_adapters_are_refused_in_words(tmp_path):
     for lora in (0, "8", True):
         with pytest.raises((TypeError, ValueError), match="lora"):

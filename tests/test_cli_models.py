@@ -134,6 +134,18 @@ def test_other_columns_stay_as_they_were_written(models):
         assert table.prediction.tolist() == expected.prediction.tolist()
 
 
+def test_both_texts_of_a_scored_pair_may_be_in_other_columns(models):
+    table = TABLE[["text", "other"]].assign(stars=range(len(TABLE)))
+    base = models / "base"
+    dls = TransformerDataLoaders.for_embeddings(table, base, pair_col="other", label_col="stars")
+    (learn := transformer_learner(dls)).save_pretrained("model")
+    # The column with the name from training must not be read.
+    pd.DataFrame({"a": table.text, "b": table.other, "other": "cat"}).to_csv("a.csv")
+    assert run("predict model a.csv out.csv --text-col a b") == 0
+    expected = learn.predict_df(table).prediction.tolist()
+    assert pd.read_csv("out.csv").prediction.tolist() == pytest.approx(expected, abs=1e-5)
+
+
 def test_types_survive_json_and_parquet(models):
     rows = [{"id": 2**60 + 1, "body": "cat", "more": {"n": [1]}}, {"id": None, "body": "dog"}]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -226,7 +238,11 @@ BAD_FILES = {
         ("predict LABELS mixed.jsonl out.parquet", "write .jsonl"),
         ("predict LABELS absent.csv out.csv", "absent.csv"),
         ("predict LABELS gap.csv out.xlsx", "ends in one of .csv, .jsonl, .parquet"),
-        ("predict LABELS gap.csv gap.csv", "is the data"),
+        ("predict LABELS gap.csv gap.csv", "is among the data"),
+        ("predict LABELS g*.csv gap.csv --missing skip", "is among the data"),
+        ("predict LABELS . gap.csv", "is among the data"),
+        ("predict LABELS gap.csv out.csv --header first", "header must be"),
+        ("train labels data.jsonl model --model BASE --seed -1", "seed must be at least 0"),
         ("predict LABELS gap.csv out.csv --text-col id text", "reads the columns ['text']"),
         ("predict LABELS gap.csv out.csv --device abacus", "abacus"),
         ("predict model gap.csv out.csv", "is damaged"),

@@ -324,3 +324,37 @@ def test_an_interrupted_run_resumes(tmp_path, capsys):
 def test_two_processes_agree_with_one(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(vectors_module, "USUAL_TOKENS", 10 if kind == "pairs" else 4096)
     check_ranks(lambda: embedder(**KINDS[kind]), tmp_path)
+
+
+def test_a_report_without_two_texts_of_any_class_has_only_the_loss():
+    report = embedder(label_col="label", valid=TABLE[:3]).report()
+    assert report.loss.item() > 0 and np.isnan(report.nearest_accuracy.item())
+
+
+def test_a_saved_classifier_becomes_an_embedder_without_its_layer_for_the_mean(tmp_path):
+    learn = make_learner("classes")
+    expected = learn.embed(TEXTS)
+    assert "mean states" in learn.task.start_fit(learn)[-1]
+    learn.save_pretrained(tmp_path)
+    np.testing.assert_allclose(embedder(model=tmp_path).embed(TEXTS), expected, atol=1e-5)
+
+
+def test_a_model_that_is_saved_over_another_inherits_none_of_its_files(tmp_path, monkeypatch):
+    base = saved_encoder(tmp_path / "base", Pooling("cls", normalize=True))
+    embedder(model=base).save_pretrained(folder := tmp_path / "tuned")
+    (folder / "notes.txt").write_text("mine")
+    earlier = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    learn = make_learner("classes", tok=make_tokenizer("bert", chat_template=None))
+
+    def fill_the_disk(*args, **kwargs):
+        raise OSError("no space left")
+
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="no space left"):
+        patched.setattr(type(learn.task.tokenizer.own), "save_pretrained", fill_the_disk)
+        learn.save_pretrained(folder)
+    assert {path: path.read_bytes() for path in folder.rglob("*.*")} == earlier
+
+    learn.save_pretrained(folder)
+    again = load_pretrained(folder)
+    np.testing.assert_allclose(again.embed(TEXTS), learn.embed(TEXTS), atol=1e-6)
+    assert again.task.tokenizer.own.chat_template is None and (folder / "notes.txt").exists()

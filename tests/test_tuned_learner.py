@@ -267,3 +267,16 @@ def test_the_base_of_adapters_stays_in_16_bits(task):
     learn.fit(1)
     kinds = {(x.requires_grad, x.dtype) for x in learn.model.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_a_model_and_adapters_never_share_a_folder(merge, tmp_path):
+    learn = make_learner("causal", lora=2)
+    learn.save_pretrained(tmp_path, merge)
+    (tmp_path / "README.md").write_text("my notes")
+    learn.save_pretrained(tmp_path, merge)
+    names = sorted(os.listdir(tmp_path))
+    with pytest.raises(FileExistsError, match="another folder"):
+        learn.save_pretrained(tmp_path, not merge)
+    assert sorted(os.listdir(tmp_path)) == names
+    assert (tmp_path / "README.md").read_text() == "my notes"

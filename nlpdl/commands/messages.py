@@ -46,7 +46,7 @@ def is_foreseen(error: Exception) -> bool:
     )
     if ", in from_pretrained\n" in trace:
         return True
-    file, statement = re.findall(r'File "(.*)", line .*\n *(\w*)', trace)[-1]
+    file, statement = re.findall(r'File "(.*)", line .*\n(?= *(\w*))', trace)[-1]
     return statement == "raise" and file.startswith(sys.modules["nlpdl"].__path__[0] + os.sep)
 
 

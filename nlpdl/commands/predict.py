@@ -7,8 +7,9 @@ __all__ = ['add_predict', 'predict']
 
 # %% ../../nbs/commands/05_predict.ipynb #a563c56c
 import argparse
-import os
 from collections.abc import Iterator
+from glob import glob
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nlpdl
@@ -50,12 +51,17 @@ def _predictions(args: argparse.Namespace) -> Iterator["pd.DataFrame"]:
             progress.advance(len(piece))
 
 
+def _is_among(out: Path, data: str) -> bool:
+    "Whether `out` is one of the local files that `data` names, or lies in a folder that it names."
+    named = {Path(name).resolve() for name in (data, *glob(data, recursive=True))}
+    return out.exists() and not named.isdisjoint([out, *out.parents])
+
+
 def predict(args: argparse.Namespace) -> None:
     "Run `nlpdl predict`."
     from nlpdl.io.writing import write_pieces
 
-    paths = args.data, args.out
-    if all(map(os.path.exists, paths)) and os.path.samefile(*paths):
-        raise FileExistsError(f"{args.out} is the data; write the predictions to another file")
+    if _is_among(Path(args.out).resolve(), args.data):
+        raise FileExistsError(f"{args.out} is among the data; write the predictions elsewhere")
     n_rows = write_pieces(_predictions(args), args.out)
     announce(f"{args.out}: {n_rows:,} rows")

@@ -5,22 +5,18 @@
 # %% auto #0
 __all__ = ['TASKS', 'add_train', 'train']
 
-# %% ../../nbs/commands/04_train.ipynb #8b6cb2e8
+# %% ../../nbs/commands/04_train.ipynb #ac444d28
 import argparse
 import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import nlpdl
 from .messages import announce, quieten_transformers
 from .options import FILE_OPTIONS, add_file_options, column, device
-
-if TYPE_CHECKING:
-    from nlpdl.pretrained.learner import TransformerLearner
 
 # %% ../../nbs/commands/04_train.ipynb #44e8114a
 _NO_OPTIONS = {"task", "data", "tok", "dls", "model", "path", "kwargs", *FILE_OPTIONS}
@@ -126,19 +122,11 @@ def _check_out(out: Path) -> None:
     "Refuse at once what would fail after training, or would write over other files."
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out} is a file; OUT is the folder for the model")
-    if out.exists() and any(out.iterdir()) and not (out / "nlpdl.json").exists():
+    has_visible_files = any(out.glob("[!.]*"))
+    if has_visible_files and not (out / "nlpdl.json").exists():
         raise FileExistsError(f"{out} has files, and no model from nlpdl; choose another folder")
     if (out / "adapter_config.json").exists():
         raise FileExistsError(f"{out} holds adapters; choose another folder for a whole model")
-
-
-def _save(learn: "TransformerLearner", staging: Path, out: Path) -> None:
-    learn.save_pretrained(staging)
-    files = [file.relative_to(staging) for file in staging.rglob("*") if file.is_file()]
-    # With nlpdl.json in place, a run that is killed here may write to the folder again.
-    for file in sorted(files, key=lambda file: file.name != "nlpdl.json"):
-        (out / file).parent.mkdir(parents=True, exist_ok=True)
-        (staging / file).replace(out / file)
 
 
 def train(args: argparse.Namespace) -> None:
@@ -157,8 +145,7 @@ def train(args: argparse.Namespace) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     checkpoint = nlpdl.Checkpoint(out.with_name(f"{out.name}.checkpoint.pth"), args.save_every)
     learn.fit_default(args.epochs, cbs=checkpoint)
-    with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as staging:
-        _save(learn, Path(staging), out)
+    learn.save_pretrained(out)
     checkpoint.file.unlink(missing_ok=True)
     announce(f"Saved the model in {args.out}.")
     if len(dls.valid_ds):

@@ -17,7 +17,7 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 
-from ..checks import as_limit
+from ..checks import as_limit, whole_number
 from ..io.labels import ClassName
 from ..legacy.splits import resume_on_released_split
 from .examples import Examples, only_rows
@@ -109,7 +109,7 @@ class _AnyTaskLoaders(DataLoaders):
 
         options = {"encoding": encoding, "header": header, "delimiter": delimiter}
         whole = read_examples(task, [data, valid] if is_data(valid) else [data], missing, **options)
-        rows = split_examples(task, whole, valid, seed or 0, too_long)
+        rows = split_examples(task, whole, valid, whole_number("seed", seed or 0, 0), too_long)
         train, held_out = whole[0][rows[0]], whole[-1][rows[1]]
         for part, source in zip((train, held_out), whole, strict=False):
             part.left_out = source.left_out

@@ -9,13 +9,14 @@ __all__ = ['save_folder', 'open_task']
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
-from ..atomic import atomic_write
 from .embedding.pooling import read_pooling, write_pooling
 from .task import Task
 from .tokenizer import USUAL_TOKENS, ModelTokenizer, import_transformers
@@ -25,20 +26,56 @@ from .tuning.adapters import open_config, save_model
 _FILE, _FORMAT, _VERSION = "nlpdl.json", "nlpdl-task", 1
 
 
-def save_folder(learn: Learner, folder: str | os.PathLike, merge: bool) -> None:
-    "Write the learner's model, tokenizer and task."
+def _files_in(folder: Path) -> list[str]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def _write(learn: Learner, folder: Path, merge: bool) -> None:
     task, tok = learn.task, copy(learn.task.tokenizer.own)
-    content = {"format": _FORMAT, "version": _VERSION, "task": type(task).__name__}
-    content |= {"max_len": task.tokenizer.max_len, "settings": task.settings(learn)}
-    text = json.dumps(content, indent=1)
     save_model(model := get_model(learn.model).transformer, folder, merge)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank one would replace the user's.
     if (pooling := task.pooling(model)).has_files:
         write_pooling(pooling, model.config.get_text_config().hidden_size, folder)
     if task.max_len_cuts:
         tok.model_max_length = task.tokenizer.max_len
     tok.save_pretrained(folder)
-    with atomic_write(Path(folder, _FILE)) as file:
-        file.write(text.encode())
+    content = {"format": _FORMAT, "version": _VERSION, "task": type(task).__name__}
+    content |= {"max_len": task.tokenizer.max_len, "settings": task.settings(learn)}
+    content |= {"files": _files_in(folder)}
+    (folder / _FILE).write_text(json.dumps(content, indent=1))
+
+# %% ../../nbs/pretrained/18_folders.ipynb #9b7484b3
+def _check_same_kind(new: Path, folder: Path) -> None:
+    for name in ("config.json", "adapter_config.json"):
+        if (folder / name).exists() and not (new / name).exists():
+            raise FileExistsError(
+                f"{folder} has a {name}, and a whole model can't share a folder with adapters; "
+                "choose another folder"
+            )
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    "The files in `folder` that belong to the model that was saved there."
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        listed = json.loads((folder / _FILE).read_bytes())["files"]
+        return set(listed).intersection(_files_in(folder))
+    return set()
+
+
+def save_folder(learn: Learner, folder: str | os.PathLike, merge: bool) -> None:
+    "Write the learner's model, tokenizer and task."
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder, prefix=".nlpdl-") as hidden:
+        _write(learn, new := Path(hidden), merge)
+        _check_same_kind(new, folder)
+        names = _files_in(new)
+        for name in _earlier_files(folder).difference(names):
+            (folder / name).unlink()
+        # With nlpdl.json in place, `nlpdl train` may write here again if it is killed now.
+        for name in sorted(names, key=lambda name: name != _FILE):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (new / name).replace(folder / name)
 
 # %% ../../nbs/pretrained/18_folders.ipynb #c1d4cbd1
 def _task_classes(base: type[Task] = Task) -> Iterator[type[Task]]:

@@ -191,9 +191,8 @@ class Task(TaskFitting):
     def decode(self, learn: Learner, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         "Probabilities and choices, by the learner's loss or, if it can't decode, by the default."
         loss = learn.loss_func if hasattr(learn.loss_func, "decodes") else self.loss_func()
-        probabilities = getcallable(loss, "activation")(
-            logits
-        ).cpu()  # A loss's thresholds are there.
+        # A loss keeps its thresholds on the CPU.
+        probabilities = getcallable(loss, "activation")(logits).cpu()
         return probabilities, getcallable(loss, "decodes")(probabilities)
 
     def choices(self, learn: Learner, batch: RowBatch) -> tuple[torch.Tensor, torch.Tensor]:

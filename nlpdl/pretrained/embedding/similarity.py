@@ -74,9 +74,8 @@ def nearest_accuracy(vectors: torch.Tensor, keys: torch.Tensor) -> float:
         is_right = np.equal(*nearest_classes(vectors, keys))
         return is_right.mean().item() if len(is_right) else np.nan
     firsts, seconds = keys.unbind(1)
-    avoided = firsts.where(
-        firsts != seconds, -1
-    )  # A text that is paired with itself may find itself.
+    # A text that is paired with itself may find itself.
+    avoided = firsts.where(firsts != seconds, -1)
     found = seconds[_nearest(vectors[:, 0], vectors[:, 1], avoided, seconds)]
     known = set(map(tuple, keys.tolist()))
     return np.mean([x in known for x in zip(firsts.tolist(), found.tolist(), strict=True)]).item()

@@ -7,6 +7,7 @@ __all__ = ['KeepBest', 'fit_by_recipe']
 
 # %% ../../../nbs/pretrained/fitting/02_fit.ipynb #0d8eed8a
 import math
+import warnings
 from collections.abc import Iterable
 from copy import copy
 from typing import Any
@@ -106,6 +107,8 @@ def fit_by_recipe(
     if len(learn.dls.valid_ds):
         _say([_train_and_keep_best(learn, recipe, list(L(cbs)))])
     else:
-        _train(learn, recipe, list(L(cbs)))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Your generator is empty")  # From the progress bar
+            _train(learn, recipe, list(L(cbs)))
         _say(["Kept the last epoch, since there are no validation rows."])
     _say(learn.task.finish_fit(learn))

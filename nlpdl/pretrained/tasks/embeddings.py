@@ -33,6 +33,7 @@ from nlpdl.pretrained.embedding.similarity import (
 )
 from ..embedding.vectors import batch_vectors
 from ..examples import Examples
+from ..fitting.pooling import settle_pooling
 from ..fitting.recipe import Recipe, usual_recipe
 from ..task import Inputs, Prediction, RowBatch, Task
 from ..task_data import texts_in
@@ -63,7 +64,7 @@ class _EmbeddingsReader(Task):
         label_col: Hashable | None = None,
         classes: Sequence[ClassName] | None = None,
     ) -> None:
-        self.pair_col, self.label_col = pair_col, label_col
+        self.has_pairs, self.label_col = pair_col is not None, label_col
         self.classes = None if classes is None else list(classes)
         columns = [column for column in (text_col, pair_col, label_col) if column is not None]
         n_inputs = 2 if self.has_scores else 1
@@ -72,7 +73,12 @@ class _EmbeddingsReader(Task):
     @property
     def has_scores(self) -> bool:
         "Whether the rows are pairs with a score."
-        return self.pair_col is not None and self.label_col is not None
+        return self.has_pairs and self.label_col is not None
+
+    @property
+    def pair_col(self) -> Hashable | None:
+        "The column of the second texts: an input if pairs have scores, and else the target."
+        return [*self.input_cols, *self.target_cols][1] if self.has_pairs else None
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
         present = super().present(table, labelled)
@@ -109,9 +115,9 @@ class _EmbeddingsReader(Task):
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
         "`others` holds the second texts of pairs."
         labelled = labelled and bool(self.target_cols)
-        has_pairs = self.has_scores or (labelled and self.pair_col is not None)
+        reads_pairs = self.has_scores or (labelled and self.has_pairs)
         texts = self._tokenized(table, self.input_cols[0])
-        seconds = [self._tokenized(table, self.pair_col)] if has_pairs else []
+        seconds = [self._tokenized(table, self.pair_col)] if reads_pairs else []
         if not labelled:
             targets = None
         elif self.has_scores:
@@ -124,7 +130,7 @@ class _EmbeddingsReader(Task):
         return Examples(table, texts, targets, labelled, seconds)
 
     def copies(self, examples: Examples) -> np.ndarray:
-        if self.pair_col is None:
+        if not self.has_pairs:
             return super().copies(examples)
         hashes = np.concatenate([_hashes(examples.texts), _hashes(_seconds_of(examples))])
         firsts, seconds = np.split(pd.factorize(hashes)[0], 2)
@@ -216,6 +222,7 @@ class Embeddings(_EmbeddingsData):
 
     def prepare_model(self, model: Model) -> None:
         check_vocab(model, self.tokenizer)
+        settle_pooling(model)
         (pooling := pooling_of(model)).check()
         if (pooling.prefix, pooling.lower_case) != (self.prefix, self.lower_case):
             raise ValueError(
@@ -259,9 +266,11 @@ class Embeddings(_EmbeddingsData):
 
     def report(self, learn: Learner, dl: Iterable) -> pd.DataFrame:
         self._check_targets()
-        if not self.classes:
-            return super().report(learn, dl)
-        return scores_of_classes(*nearest_classes(*learn.get_preds(dl=dl)), self.classes)
+        if self.classes:
+            true, nearest = nearest_classes(*learn.get_preds(dl=dl))
+            if len(true):  # Else no class has two texts here, and only the loss can be given.
+                return scores_of_classes(true, nearest, self.classes)
+        return super().report(learn, dl)
 
     @classmethod
     def for_model(cls, config: "PretrainedConfig", tokenizer: ModelTokenizer) -> Self | None:

@@ -134,8 +134,8 @@ def _merged(adapted: "PeftModel") -> "PreTrainedModel":
         model.tie_weights()
     return model
 
-# %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #fc5cf6ff
-_ADAPTER_FILE, _CONFIG_FOLDER = "adapter_config.json", "base_config"
+# %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #178a6b2f
+_CONFIG_FOLDER = "base_config"
 
 
 def save_model(
@@ -146,19 +146,11 @@ def save_model(
     "Write `model` for transformers, or only its adapters and head for PEFT. It stays unchanged."
     if merge and has_adapters(model) and hasattr(model.base_model, "merge_and_unload"):
         model = _merged(model)
-    folder = Path(folder)
-    other_kind = "config.json" if hasattr(model, "peft_config") else _ADAPTER_FILE
-    if (folder / other_kind).exists():
-        raise FileExistsError(
-            f"{folder} has a {other_kind}, and a whole model can't share a folder with adapters; "
-            "choose another folder"
-        )
-    folder.mkdir(parents=True, exist_ok=True)
     model.save_pretrained(str(folder))
     if has_adapters(model):
-        model.config.save_pretrained(folder / _CONFIG_FOLDER)
+        model.config.save_pretrained(Path(folder, _CONFIG_FOLDER))
         if model.can_generate():
-            model.generation_config.save_pretrained(folder / _CONFIG_FOLDER)
+            model.generation_config.save_pretrained(Path(folder, _CONFIG_FOLDER))
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #d50fba30
 def _adapter_config(name: str) -> "PeftConfig | None":

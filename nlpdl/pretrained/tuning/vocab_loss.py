@@ -87,10 +87,12 @@ class _ProjectedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: torch.Tensor) -> tuple:
-        gradients, scale = ctx.gradients, torch.mul if ctx.may_repeat else torch.Tensor.mul_
+        gradients = ctx.gradients
+        scale = torch.mul if ctx.may_repeat else torch.Tensor.mul_
         if not ctx.may_repeat:
             del ctx.gradients  # autograd copies a gradient that anything else refers to.
-        return *(None if x is None else scale(x, factor) for x in gradients), None, None, None
+        scaled = [None if x is None else scale(x, factor) for x in gradients]
+        return *scaled, None, None, None
 
 # %% ../../../nbs/pretrained/tuning/05_vocab_loss.ipynb #3d6e4f38
 def has_plain_projection(model: Any) -> bool:
