@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import peft
 import pytest
 import torch
 from fastai.learner import load_learner
@@ -254,6 +255,21 @@ def test_a_random_split_keeps_a_contexts_questions_together():
     dls = loaders(table, valid=0.25)
     assert len(dls.valid_ds) == 12
     assert not set(dls.train_ds.items.context) & set(dls.valid_ds.items.context)
+
+
+@pytest.mark.parametrize("merge", [True, False])
+@pytest.mark.parametrize(
+    "lora", [2, peft.LoraConfig(task_type="QUESTION_ANS", target_modules=["value"])]
+)
+def test_adapters_read_the_token_types_as_the_plain_model_does(lora, merge, tmp_path):
+    plain = answerer()
+    plain.save_pretrained(tmp_path / "base")
+    learn = quiet_learner(loaders(), tmp_path / "base", lora=lora)
+    pd.testing.assert_frame_equal(learn.predict_df(TABLE), plain.predict_df(TABLE), atol=1e-5)
+    learn.fit(1, 1e-2)
+    learn.save_pretrained(tmp_path / "tuned", merge)
+    found = load_pretrained(tmp_path / "tuned").predict_df(TABLE)
+    pd.testing.assert_frame_equal(found, learn.predict_df(TABLE), atol=1e-4)
 
 
 def test_rows_that_do_not_fit():

@@ -218,8 +218,12 @@ def test_rare_classes_count_unless_validation_shows_false_alarms():
     balance.after_pred()
     assert learn.pred.softmax(0).tolist() == pytest.approx([0, 15 / 18, 3 / 18], abs=0.02)
 
-    assert "shares count with a weight" in learn.task.finish_fit(learn)[0]
-    assert learn.predict("a dog")[0] == "dog"
+    with_own_loss = classifier(data=table, valid=table[:60])
+    with_own_loss.task.start_fit(with_own_loss)
+    with_own_loss.loss_func = torch.nn.CrossEntropyLoss()  # It has no activation.
+    (sentence,) = learn.task.finish_fit(learn)
+    assert "shares count with a weight" in sentence and learn.predict("a dog")[0] == "dog"
+    assert with_own_loss.task.finish_fit(with_own_loss) == [sentence]
 
 
 def test_the_linear_model_ranks_well_and_is_as_sure_as_it_should_be():

@@ -55,7 +55,7 @@ def restore_prior(learn: Learner, counts: np.ndarray) -> list[str]:
     model = get_model(learn.model).transformer
     if (layer := own_output_layer(model)) is None or layer.bias is None:
         return []
-    probabilities, true = (x.numpy() for x in learn.get_preds())
+    probabilities, true = (x.numpy() for x in learn.get_preds(act=torch.nn.Softmax(1)))
     if not (weight := best_prior_weight(probabilities, true, counts)):
         return []
     with torch.no_grad():

@@ -27,6 +27,7 @@ from ..task import Inputs, Prediction, RowBatch, Task
 from ..task_data import Data, texts_in
 from ..texts import Arrays, Pairs
 from ..tokenizer import ModelTokenizer
+from ..tuning.adapters import without_wrapper
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -208,9 +209,12 @@ class _Reading(NamedTuple):
 class Answers(_AnswersData):
     "The slice of a context that answers a question."
 
-    head, adapter_type = "QuestionAnswering", "QUESTION_ANS"
+    head = "QuestionAnswering"
 
     def forward(self, model: Model, inputs: Inputs) -> torch.Tensor:
+        adapters = getattr(model, "active_peft_config", None)
+        if adapters and not adapters.is_prompt_learning:
+            model = without_wrapper(model)
         outputs = model(**inputs)
         logits = torch.stack([outputs.start_logits, outputs.end_logits], dim=2).float()
         return logits.masked_fill(inputs["attention_mask"][:, :, None] == 0, _NEVER)
