@@ -13,7 +13,7 @@ from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -114,7 +114,7 @@ def train_in_float32(model: nn.Module) -> None:
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #9ad8c2e2
 def _merged(adapted: "PeftModel") -> "PreTrainedModel":
     adapted = deepcopy(adapted).float()
-    base = adapted.get_base_model()
+    base: Any = adapted.get_base_model()
     tied = dict(base.all_tied_weights_keys)
     configs = [x.config for x in base.modules() if hasattr(x, "all_tied_weights_keys")]
     tying = [config for config in configs if getattr(config, "tie_word_embeddings", False)]
@@ -145,7 +145,7 @@ def save_model(
 ) -> None:
     "Write `model` for transformers, or only its adapters and head for PEFT. It stays unchanged."
     if merge and has_adapters(model) and hasattr(model.base_model, "merge_and_unload"):
-        model = _merged(model)
+        model = _merged(cast("PeftModel", model))
     model.save_pretrained(str(folder))
     if has_adapters(model):
         model.config.save_pretrained(Path(folder, _CONFIG_FOLDER))
@@ -182,7 +182,7 @@ def open_config(name: str | os.PathLike) -> "PretrainedConfig":
         return AutoConfig.from_pretrained(name)
     if _is_saved(name, "config.json"):
         return AutoConfig.from_pretrained(name, subfolder=_CONFIG_FOLDER)
-    config = AutoConfig.from_pretrained(adapters.base_model_name_or_path)
+    config = AutoConfig.from_pretrained(str(adapters.base_model_name_or_path))
     if adapters.task_type in ("SEQ_CLS", "TOKEN_CLS"):
         for path, weight in _import_peft().load_peft_weights(name, "cpu").items():
             if re.search(r"\.(classifier|classifier\.out_proj|score)\.weight$", path):
