@@ -13,7 +13,8 @@ RESULTS = Path(__file__).with_name("results")
 NBS = Path(__file__).parents[1] / "nbs"
 FOR_USERS = [  # In the page's order. The other benchmarks are on the contributors' page.
     *["tokenize", "subwords", "drop_in", "first_batch", "import", "waiting", "transformers"],
-    *["transformer_accuracy", "transformer_chats", "corpus", "scaling"],
+    *["transformer_accuracy", "fit_default", "windows", "tagged_documents", "transformer_chats"],
+    *["corpus", "scaling", "long_rows"],
     *["embeddings", "embedding_quality", "tracker", "open_tracker"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row

@@ -59,7 +59,7 @@ def _in_folder(folder: str, paths: list[Path]) -> list[Path]:
 
 _LAYERS = [
     *[".", "io", "text", "corpus", "plans", "loaders", "training"],
-    *["ulmfit", "dialog", "pretrained", "legacy"],
+    *["ulmfit", "dialog", "pretrained", "commands", "legacy"],
 ]
 
 

@@ -1,6 +1,7 @@
 """From a trained model to tables of predictions, scores and saved folders."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -175,3 +176,14 @@ def test_strings_name_files_only_where_labels_are_needed(tmp_path):
     TABLE.to_csv(name := str(tmp_path / "a.csv"), index=False)
     dls = make_dls("classes", "roberta", data=[name, name])
     assert len(dls.train_ds) == 24 and dls.test_dl([name]).items.text.tolist() == [name]
+
+
+def test_threads_may_share_a_learner():
+    learn, texts = make_learner("classes"), TABLE.text.tolist() * 3
+
+    def answers(text):
+        return learn.predict(text)[2], learn.embed([text])
+
+    expected = [answers(text) for text in texts]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(answers, texts)), expected)

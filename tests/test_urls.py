@@ -7,6 +7,7 @@ import os
 import tarfile
 import threading
 import zipfile
+from urllib.request import urlopen
 from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -89,6 +90,7 @@ def bucket(shards, monkeypatch):
     files.mkdir("crawl")
     files.put(f"{shards}/", "crawl/shards", recursive=True)
     yield files, options
+    urlopen(f"{endpoint}/moto-api/reset", data=b"").close()  # Its buckets outlive the server.
     server.stop()
 
 

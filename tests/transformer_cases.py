@@ -157,7 +157,7 @@ def make_dls(task, family=None, data=None, **keywords):
 
 
 def quiet_learner(dls, model, **options):
-    learn = transformer_learner(dls, model, **options)
+    learn = transformer_learner(dls, model, **{"precision": "float32"} | options)
     learn.logger = lambda values: None
     return learn.remove_cb(learn.progress)
 

@@ -7,6 +7,7 @@ __all__ = ['Model', 'auto_class', 'class_with_head', 'was_saved_with_head', 'is_
            'check_vocab', 'position_limit', 'evaluating']
 
 # %% ../../nbs/pretrained/04_checks.ipynb #973be3c8
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias

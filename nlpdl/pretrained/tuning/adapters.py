@@ -112,7 +112,7 @@ def train_in_float32(model: nn.Module) -> None:
         weight.data = weight.data.float()
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #9ad8c2e2
-def _merged(adapted: "PeftModel") -> "PreTrainedModel":
+def _merged(adapted: Any) -> "PreTrainedModel":
     adapted = deepcopy(adapted).float()
     base: Any = adapted.get_base_model()
     tied = dict(base.all_tied_weights_keys)
