@@ -86,14 +86,17 @@ def position_limit(model: Model) -> int | None:
     return positions
 
 # %% ../../nbs/pretrained/04_checks.ipynb #3c92795e
+_ONE_AT_A_TIME = threading.RLock()
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     "Turn off dropout and gradients for a while."
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
+    with _ONE_AT_A_TIME, torch.no_grad():
+        modes = {module: module.training for module in model.modules()}
+        try:
+            model.eval()
             yield
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
+        finally:
+            for module, was_training in modes.items():
+                module.training = was_training
