@@ -30,7 +30,9 @@ def _with_input(layer: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.
 
 def outputs_of(model: Model, classes: list | None) -> list[int]:
     "The model's output for each of the task's."
-    return (classes and output_order(model, classes)) or list(range(model.config.num_labels))
+    return (classes and output_order(model, classes)) or list(
+        range(output_layer(model).out_features)
+    )
 
 
 def logits_and_states(learn: Learner, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -85,9 +87,9 @@ def start_from_linear_model(learn: Learner, problem: LinearProblem) -> str:
     if by_mean := not is_trained and can_pool_by_mean(model):
         pool_by_mean(model)
     examples = _sample(learn, n_rows=20_000, n_of_each_class=20)
-    logits, states = logits_and_states(learn, examples)
-    fitted, loss = fit_linear(problem, states, examples.targets)
-    if is_trained and problem.loss(logits, examples.targets) <= loss:
+    targets, (logits, states) = np.asarray(examples.targets), logits_and_states(learn, examples)
+    fitted, loss = fit_linear(problem, states, targets)
+    if is_trained and problem.loss(logits, targets) <= loss:
         return "The head starts as it is, since it does better than a linear model of its states."
     outputs, weights = outputs_of(model, learn.task.classes), layer.weight.new_tensor(fitted)
     with torch.no_grad():
