@@ -15,7 +15,7 @@ FOR_USERS = [  # In the page's order. The other benchmarks are on the contributo
     *["tokenize", "subwords", "drop_in", "first_batch", "import", "waiting", "transformers"],
     *["transformer_accuracy", "fit_default", "windows", "tagged_documents", "transformer_chats"],
     *["corpus", "scaling", "long_rows"],
-    *["embeddings", "embedding_quality", "tracker", "open_tracker"],
+    *["embeddings", "embedding_quality", "answers", "tracker", "open_tracker"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
