@@ -41,6 +41,9 @@ def _run_script(argv, folder, environment, log):
         os.dup2(err.fileno(), sys.stderr.fileno())
     sys.argv = argv
     runpy.run_path(argv[0], run_name="__main__")
+    # Under torchrun the group's store outlives the ranks. Here rank 0 holds it, and must wait.
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.barrier()
 
 
 def _run_side_by_side(argv, folder, environments):

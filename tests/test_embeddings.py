@@ -358,3 +358,14 @@ def test_a_model_that_is_saved_over_another_inherits_none_of_its_files(tmp_path,
     again = load_pretrained(folder)
     np.testing.assert_allclose(again.embed(TEXTS), learn.embed(TEXTS), atol=1e-6)
     assert again.task.tokenizer.own.chat_template is None and (folder / "notes.txt").exists()
+
+
+def test_batches_without_negatives_are_refused():
+    with pytest.raises(ValueError, match="no negatives; raise bs="):
+        TransformerDataLoaders.for_embeddings(
+            {"text": ["a cat", "a dog"], "other": ["yes", "no"]},
+            make_tokenizer("bert"),
+            pair_col="other",
+            valid=0,
+            bs=1,
+        )

@@ -226,8 +226,11 @@ class _EncoderLoaders(_TaskLoaders):
         "Vectors that lie close together for pairs, or for texts of one class."
         if kwargs.get("shapes"):
             raise TypeError("for_embeddings has no shapes=, since a step sorts its texts by length")
-        task = Embeddings(text_col, pair_col, label_col, classes)
-        return cls.from_task(task, data, tok, **kwargs)
+        dls = cls.from_task(Embeddings(text_col, pair_col, label_col, classes), data, tok, **kwargs)
+        needs_negatives = (pair_col is None) != (label_col is None)
+        if needs_negatives and len(dls.train) == len(dls.train_ds):
+            raise ValueError("a batch of one row has no negatives; raise bs= or max_tokens=")
+        return dls
 
 # %% ../../nbs/pretrained/14_dataloaders.ipynb #652710c4
 class TransformerDataLoaders(_EncoderLoaders):
