@@ -7,10 +7,10 @@ import os
 import tarfile
 import threading
 import zipfile
-from urllib.request import urlopen
 from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import urlopen
 
 import pyarrow as pa
 import pytest
