@@ -9,6 +9,7 @@ __all__ = ['DONTCARE', 'NONE', 'State', 'Ontology', 'Spellings', 'describe_state
 # %% ../../nbs/dialog/01_states.ipynb #afbbe356
 import json
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from ..display import shorten
@@ -55,5 +56,6 @@ def choose_spellings(spellings: Spellings, before: State) -> State:
 class TrackedState(dict[str, str]):
     "A predicted state. It is a `dict`, and is equal to a `dict` with the same slots and values."
 
+    confidence: Mapping[str, float] = MappingProxyType({})  # The probability of each slot's value
     requested: list[str] | None = None  # None if the tracker doesn't predict them
     method: str | None = None
