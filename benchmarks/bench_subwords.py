@@ -1,10 +1,11 @@
 """Subword tokenizers.
 
 Each comparison runs in a process of its own. Kernels and tokenizers are loaded, no word has been
-met, and each side has its best of two runs. IMDB and the Chinese reviews go from a list to a corpus
-in memory. The 330 MB go from a file to a store; gigatoken reads that file too, but keeps its ids in
-memory. The other peers encode a sample from a list: 2,500 texts for tokenizers 0.23, and otherwise
-25,000. Beside tokenizers 1.0, nlpdl has only that library. SentencePiece has T5's unigram model.
+met, and each side has its best of three runs, taken in turns. IMDB and the Chinese reviews go from a
+list to a corpus in memory. The 330 MB go from a file to memory, or to a store. gigatoken reads that
+file too, and beside a store it writes its ids to disk, in two bytes each. tokenizers 1.0 encodes
+25,000 texts from a list, and beside it nlpdl has only that library. tokenizers 0.23 and SentencePiece
+are timed once, on 2,500 texts, and nlpdl twice beside them. SentencePiece has T5's unigram model.
 """
 
 import json
@@ -13,6 +14,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,19 +30,21 @@ FILES = {
     "BERT": ("google-bert/bert-base-uncased", "tokenizer.json"),
     "Multilingual BERT": ("google-bert/bert-base-multilingual-cased", "tokenizer.json"),
     "T5": ("google-t5/t5-small", "tokenizer.json"),
+    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"),
     "SentencePiece": ("google-t5/t5-small", "spiece.model"),
 }
 CLASSIC, COMPILED, GIGATOKEN = "tokenizers 0.23", "tokenizers 1.0", "gigatoken"
-IMDB, LARGE, CHINESE = "IMDB", "330 MB", "30 MB of Chinese"
+IMDB, LARGE, STORED, CHINESE = "IMDB", "330 MB", "330 MB to disk", "30 MB of Chinese"
 COMPARISONS = [
     ("GPT-2", IMDB, CLASSIC),
     *[
         (model, text, peer)
-        for peer in (GIGATOKEN, COMPILED)
-        for text in (IMDB, LARGE)
+        for peer, texts in [(GIGATOKEN, (IMDB, LARGE, STORED)), (COMPILED, (IMDB, STORED))]
+        for text in texts
         for model in ("GPT-2", "RoBERTa")
     ],
-    *[(model, text, CLASSIC) for text in (IMDB, LARGE) for model in ("BERT", "T5")],
+    *[(model, text, CLASSIC) for text in (IMDB, STORED) for model in ("BERT", "T5")],
+    ("SmolLM2", IMDB, CLASSIC),
     ("Multilingual BERT", CHINESE, CLASSIC),
     ("SentencePiece", IMDB, "sentencepiece"),
 ]
@@ -76,11 +80,30 @@ def our_tokenizer(file: str) -> Any:
     return tok
 
 
-def best_rate(size: float, load: Callable[[], Any], work: Callable[[Any], object]) -> float:
-    "Megabytes a second, with a tokenizer that is loaded anew for each run."
-    loaded = [load(), load()]
-    runs = iter(loaded)
-    return size / best_time(lambda: work(next(runs)), repeats=2)
+def save(rows: Any, folder: str) -> None:
+    "Put gigatoken's ids and offsets safely on the disk."
+    with open(Path(folder, "ids"), "wb") as file:
+        file.write(rows.layout.content.data.astype("uint16").data)
+        file.write(rows.layout.offsets.data.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def seconds(load: Callable[[], Any], work: Callable[[Any, str], object]) -> float:
+    "One run of `work`, with a tokenizer that has just been loaded and an empty folder."
+    tokenizer = load()
+    with TemporaryDirectory() as folder:
+        return best_time(lambda: work(tokenizer, folder), repeats=1)
+
+
+def source_and_sample(text: str, n_sampled: int, large: Path) -> tuple[Any, float, list[str]]:
+    "What nlpdl reads, its megabytes, and texts from all over it."
+    if text in (LARGE, STORED):
+        with large.open(encoding="utf-8", newline="\n") as lines:
+            sample = [line[:-1] for line in islice(lines, 0, None, 250_000 // n_sampled)]
+        return large, large.stat().st_size / 1e6, sample
+    texts = imdb_texts() if text == IMDB else chinese_texts()
+    return texts, megabytes(texts), texts[:: len(texts) // n_sampled]
 
 
 def compare(model: str, text: str, peer: str, large: Path) -> Result:
@@ -92,10 +115,8 @@ def compare(model: str, text: str, peer: str, large: Path) -> Result:
         sys.path.insert(0, os.environ["NLPDL_TOKENIZERS_1"])
         huggingface.has_gigatoken = lambda: False
     load_kernels()
-    file, is_large = hf_hub_download(*FILES[model]), text == LARGE
-    readers = {IMDB: imdb_texts, CHINESE: chinese_texts}
-    texts = large.read_text("utf-8").split("\n")[:-1] if is_large else readers[text]()
-    size, sample = megabytes(texts), texts[:: len(texts) // (2500 if peer == CLASSIC else 25_000)]
+    file, is_fast = hf_hub_download(*FILES[model]), peer in (GIGATOKEN, COMPILED)
+    source, size, sample = source_and_sample(text, 25_000 if is_fast else 2500, large)
 
     rows = peer_encoder(peer, file)(sample[:1000])
     theirs = [row.ids if hasattr(row, "ids") else row.tolist() for row in rows]
@@ -103,15 +124,21 @@ def compare(model: str, text: str, peer: str, large: Path) -> Result:
     inner = slice(1, -1) if (model, peer) == ("RoBERTa", GIGATOKEN) else slice(None)  # No <s>, </s>
     require_equal([ids[inner].tolist() for ids in ours], theirs, model)
 
-    def build(tok: Any) -> None:
-        with TemporaryDirectory() as folder:
-            source, path = (large, folder) if is_large else (texts, None)
-            TokenCorpus.from_texts(source, tok, path=path, progress=False)
+    def build(tok: Any, folder: str) -> None:
+        TokenCorpus.from_texts(source, tok, path=folder if text == STORED else None, progress=False)
 
-    our_rate = best_rate(size, lambda: our_tokenizer(file), build)
-    source, size = (large, size) if is_large and peer == GIGATOKEN else (sample, megabytes(sample))
-    rate = best_rate(size, lambda: peer_encoder(peer, file), lambda encode: encode(source))
-    return Result(f"{model}, {text}", our_rate, "MB/s", peer, rate)
+    def encode(encoder: Any, folder: str) -> None:
+        rows = encoder(source if peer == GIGATOKEN else sample)
+        if (peer, text) == (GIGATOKEN, STORED):
+            save(rows, folder)
+
+    our_times, their_times = [], []
+    for turn in range(3 if is_fast else 2):
+        our_times.append(seconds(lambda: our_tokenizer(file), build))
+        if is_fast or not turn:
+            their_times.append(seconds(lambda: peer_encoder(peer, file), encode))
+    their_rate = (size if peer == GIGATOKEN else megabytes(sample)) / min(their_times)
+    return Result(f"{model}, {text}", size / min(our_times), "MB/s", peer, their_rate)
 
 
 def run() -> Iterator[Result]:

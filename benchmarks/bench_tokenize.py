@@ -1,12 +1,15 @@
 """Tokenizing.
 
-Each figure is the median of three calls, each in a new process and after its imports. With the
-kernels loaded, spaCy's tokenizer is built too, as it is for fastai. fastai uses both cores on every
-fourth review, in memory. The large file is IMDB ten times, with 3.5 times the distinct words, and
-is read with the kernels loaded. Its vocab is counted once.
+Each of nlpdl's figures is the median of three calls, each in a new process and after its imports.
+A new process builds spaCy's tokenizer and loads the kernels from their cache. One row has no such
+cache, as in the first call on a machine. With the kernels loaded, spaCy's tokenizer is built too, as
+it is for fastai. fastai is timed once, on both cores and on every fourth review, in memory. The large
+file is IMDB ten times, with 3.5 times the distinct words, and is read with the kernels loaded. Its
+vocab is counted once.
 """
 
 import hashlib
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -61,6 +64,11 @@ def reviews_to_corpus(is_warm: bool) -> Usage:
     return usage
 
 
+def without_a_cache(file: Path) -> Usage:
+    os.environ["NUMBA_CACHE_DIR"] = str(file)  # No folder, so nothing is found or compiled there
+    return reviews_to_corpus(is_warm=False)
+
+
 def file_to_store(path: Path, n_workers: int) -> tuple[Usage, str]:
     corpus_class = prepare(is_warm=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, measure() as usage:
@@ -99,18 +107,16 @@ def vocab_rows(path: Path, size: str, states: dict[str, bool]) -> Iterator[Resul
         )
 
 
-def one_round(texts: list[str], tokens: str, small: Path, path: Path) -> list[Result]:
-    theirs, their_tokens = in_new_process(fastai_sample)
-    require_equal(tokens, their_tokens, "tokens of IMDB")
-    warm, new = (
-        megabytes(texts) / in_new_process(reviews_to_corpus, x).seconds for x in (True, False)
-    )
+def one_round(size: float, theirs: float, small: Path, path: Path) -> list[Result]:
+    warm, new = (size / in_new_process(reviews_to_corpus, x).seconds for x in (True, False))
+    uncached = size / in_new_process(without_a_cache, small).seconds
     (two, ids), (one, same_ids) = (in_new_process(file_to_store, path, n) for n in (2, 0))
     require_equal(ids, same_ids, "stores built by two threads and by one")
     rate = path.stat().st_size / 1e6 / two.seconds
     return [
         Result("IMDB, 33 MB, kernels loaded", warm, "MB/s", "fastai", theirs),
         Result("IMDB, 33 MB, new process", new, "MB/s", "fastai", theirs),
+        Result("IMDB, 33 MB, no compiled kernels", uncached, "MB/s", "fastai", theirs),
         Result("330 MB file to a store", rate, "MB/s", "fastai", theirs),
         Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds),
         Result("The same, peak added memory", two.added_mb, "MB"),
@@ -120,11 +126,13 @@ def one_round(texts: list[str], tokens: str, small: Path, path: Path) -> list[Re
 
 def run() -> Iterator[Result]:
     from nlpdl import Tokenize
+    from nlpdl.text.engine.steps import load_kernels
 
-    texts = imdb_texts()
-    tokens = digest(Tokenize().batch(texts)[SAMPLE])
+    load_kernels()
+    texts, (theirs, tokens) = imdb_texts(), in_new_process(fastai_sample)
+    require_equal(digest(Tokenize().batch(texts)[SAMPLE]), tokens, "tokens of IMDB")
     with tempfile.TemporaryDirectory() as folder:
         path = write_large_text(Path(folder, "large.txt"))
         small = write_large_text(Path(folder, "small.txt"), copies=1)
-        yield from medians(lambda: one_round(texts, tokens, small, path))
+        yield from medians(lambda: one_round(megabytes(texts), theirs, small, path))
         yield from vocab_rows(path, "330 MB", {"": True})

@@ -12,21 +12,16 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
-# %% ../nbs/03_kernels.ipynb #d7f767a5
+# %% ../nbs/03_kernels.ipynb #05f57a05
 _COMPILE_FROM = 300_000  # Items; the interpreter does fewer in less time than numba takes to load
 
 
 @cache
-def compiled(
-    kernel: Callable[..., Any],
-    signature: tuple | None = None,  # numba's types of the arguments, to compile it at once
-) -> Callable[..., Any]:
+def compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     "`kernel` under numba, which loads it from a cache, or else compiles it at its first call."
     import numba
 
-    jit = partial(numba.njit, None if signature is None else [signature], nogil=True)
+    jit = partial(numba.njit, nogil=True)
     try:
         dispatcher = jit(cache=kernel.__module__ != "__main__")(kernel)
     except (OSError, RuntimeError):  # The cache can't be written, or numba found no place for it
@@ -40,15 +35,15 @@ def compiled(
             dispatcher = jit()(kernel)
             return dispatcher(*arguments)
 
-    return call if signature is None else dispatcher
+    return call
 
 
-def run_kernel(kernel: Callable[..., int], items: np.ndarray, *arguments: Any) -> int:
+def run_kernel(kernel: Callable[..., int], items: Any, *arguments: Any) -> int:
     "Call `kernel(items, *arguments)`, compiled if there are many items."
     if len(items) >= _COMPILE_FROM:
         return compiled(kernel)(items, *arguments)
     # The interpreter indexes a memoryview much faster than an array.
-    return kernel(*(x.data if isinstance(x, np.ndarray) else x for x in (items, *arguments)))
+    return kernel(*(x.data if getattr(x, "ndim", 0) else x for x in (items, *arguments)))
 
 # %% ../nbs/03_kernels.ipynb #c8f46011
 NO_FORK = threading.RLock()

@@ -20,6 +20,7 @@ from typing import Any
 
 from .checks import whole_number
 from .jobs import Failure, Job, Parcel, run_chunk, start_worker
+from .kernels import NO_FORK
 from .progress import Progress
 
 # %% ../nbs/08_parallel.ipynb #2ad3c18e
@@ -28,7 +29,8 @@ def worker_count(
 ) -> int:
     "The number of workers that `n_workers` asks for."
     if n_workers is None:
-        from loky import cpu_count
+        with NO_FORK:  # A child forked during the import would wait for it for ever
+            from loky import cpu_count
 
         return cpu_count()
     return whole_number("n_workers", n_workers, least=0)

@@ -34,6 +34,15 @@ def test_the_corpus_is_the_same_however_it_is_built(tok, tmp_path, monkeypatch):
                 assert corpus.fingerprint() == expected.fingerprint()
 
 
+@pytest.mark.parametrize("n_words", [2**16 - 1, 2**16, 2**16 + 9])
+def test_a_batch_may_have_more_tokens_than_two_bytes_can_number(n_words, tmp_path):
+    words = [f"w{number}" for number in range(n_words)]
+    texts = [" ".join(words), " ".join(words[-12:])]
+    for path in (None, tmp_path):
+        corpus = TokenCorpus.from_texts(texts, "space", min_freq=1, max_vocab=None, path=path)
+        assert [corpus.decode(0), corpus.decode(1)] == texts
+
+
 @pytest.mark.parametrize("is_stored", [False, True])
 @pytest.mark.parametrize("texts", [[], ["", ""]])
 def test_a_corpus_may_be_empty(texts, is_stored, tmp_path):

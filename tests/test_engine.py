@@ -17,16 +17,20 @@ import pytest
 from engine_forms import FORMS, using
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stem_texts import texts_of_stems
 
 from nlpdl import Tokenize, Vocab
 from nlpdl.io.readers import as_source
 from nlpdl.text import counting
-from nlpdl.text.engine import arrays, compiled, core, loops, steps
+from nlpdl.text.engine import arrays, compiled, core, steps
 from nlpdl.text.engine.arrays import Cuts
 from nlpdl.text.engine.core import TAIL, Engine, WordTokens
 from nlpdl.text.engine.strings import as_strings, bytes_and_bounds
+from nlpdl.text.loops import loading
+from nlpdl.text.splitters.ties import Ties
+from nlpdl.text.tokens import TokenBatch
 
-TEXTS = st.lists(st.text(" ab/\n\0é😀一䷿鿿ꀀ", max_size=150), max_size=8)
+TEXTS = st.lists(st.text(" abZ@{/\n\0é😀一䷿鿿ꀀ", max_size=150), max_size=8)
 
 
 @pytest.fixture(params=FORMS)
@@ -44,7 +48,11 @@ def cut_in_python(text, cuts):
             byte > 32 and byte not in cuts.glue for byte in (before, after)
         )
         is_chinese = "\u4e00".encode() <= data[at : at + 3] <= "\u9fff".encode()
-        return is_lone or before in cuts.marks or here in cuts.marks or cuts.chinese and is_chinese
+        is_at_mark = any(
+            mark in cuts.marks and (bytes([other]).isalpha() or not cuts.needs_letter)
+            for mark, other in [(before, here), (here, before)]
+        )
+        return is_lone or is_at_mark or cuts.chinese and is_chinese
 
     places = [at + cuts.space_trails for at in range(1, len(data) - 1) if is_cut(at)]
     return ["", *(data[a:b].decode() for a, b in pairwise([0, *places, len(data)])), ""]
@@ -52,12 +60,13 @@ def cut_in_python(text, cuts):
 
 def cut(texts, cuts, known):
     (table := steps.StringTable()).number(as_strings(known))
-    words, offsets, unfound, others = table.find_words(texts, cuts)
-    words[unfound] = table.number(others)[words[unfound]]
-    return pa.LargeListArray.from_arrays(offsets, table.strings.take(words)).to_pylist()
+    found = table.find_words(texts, cuts)
+    words = steps.steps().place_others(found, table.number(found.others))
+    return pa.LargeListArray.from_arrays(found.offsets, table.strings.take(words)).to_pylist()
 
 
 CUTS = [Cuts(), Cuts(b"/"), Cuts(b"/", True), Cuts(marks=b"/b"), Cuts(marks=b"/", chinese=True)]
+CUTS += [Cuts(b"b", marks=b"/", needs_letter=True)]
 
 
 @settings(max_examples=150)
@@ -88,13 +97,14 @@ def similar_strings(count, rng):
 @pytest.mark.parametrize("collide", [False, True])
 def test_a_table_numbers_strings_as_a_dict_does_while_it_grows(form, collide, monkeypatch):
     if collide:
-        monkeypatch.setattr(compiled, "_SEED", np.uint64(0))
+        monkeypatch.setattr(compiled, "_SEED", 0)
     rng, ours, theirs = random.Random(0), steps.StringTable(), {}
     for count in [0, 1, 1, 2, 3, 7, 30, 300, 1000, 0, 3000]:
         strings = list(similar_strings(count, rng))
         places, distinct = steps.steps().number(as_strings(strings))
         assert ours.find(distinct)[places].tolist() == [theirs.get(s, -1) for s in strings]
         expected = [theirs.setdefault(string, len(theirs)) for string in strings]
+        assert ours.number(as_strings(strings), may_repeat=True).tolist() == expected
         assert ours.number(distinct)[places].tolist() == expected
     assert ours.strings.to_pylist() == list(theirs) and len(theirs) > 1500
 
@@ -132,6 +142,7 @@ def test_fixed_ids_are_gathered_between_prefix_and_suffix(texts, prefix, suffix)
 def test_kernels_stay_within_their_arrays(tmp_path):
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     chosen = "are_cut or as_a_dict or fixed_ids or first_appearance or bounds_checks_are_on"
+    chosen += " or templates_of or near_ties"
     command = [
         sys.executable,
         "-m",
@@ -150,7 +161,25 @@ def test_kernels_stay_within_their_arrays(tmp_path):
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="the test above runs this one")
 def test_bounds_checks_are_on():
     with pytest.raises(IndexError):
-        loops.renumber(np.int32([5]), *np.full((2, 1), -1, np.int32), np.zeros(1, np.int64))
+        loading.load().place_others(np.int32([5]), 0, np.int32([1]))
+
+
+def test_templates_of_any_words_give_the_tokens_of_the_general_path():
+    texts = [*texts_of_stems(1500, 0), "ab", "a" + "bc" * 29 + "d", "ab " * 3, "<br /", "ab.cd"]
+    with using("arrow"):
+        expected = list(Tokenize().batch(texts))
+    with using("kernels"):
+        assert Tokenize().batch(texts) == expected
+        assert [Tokenize().batch([text])[0] for text in texts[-5:]] == expected[-5:]
+
+
+def test_near_ties_mark_the_words_with_two_equal_cuts():
+    ties = Ties(["\0", "▁", "a", "aa"], np.array([0.0, -2, -3, -4]), unk=0)
+    encoded = np.array([1, 2, 1, 2, 3, 1, 3]), np.array([2, 3, 2])
+    ids, lengths = ties.mark(as_strings([" a", " aaa", " aa"]), encoded, group_size=1)
+    (ids, lengths), is_doubtful = ties.unmark(TokenBatch(ids, np.append(0, lengths.cumsum()), []))
+    assert is_doubtful.tolist() == [False, True, False]
+    assert (ids.tolist(), lengths.tolist()) == (encoded[0].tolist(), [2, 3, 2])
 
 
 def test_tokens_are_numbered_by_first_appearance_whatever_the_table_holds(form):
@@ -249,6 +278,7 @@ def test_the_table_stays_bounded_when_every_word_is_new(form, kind, monkeypatch)
 
 
 def test_kernels_are_loaded_only_for_much_text(monkeypatch):
+    loading.load()
     monkeypatch.setattr(steps, "_steps", arrays.ArraySteps())
     monkeypatch.setattr(steps, "_n_bytes_done", 0)
     monkeypatch.setattr(steps, "_WORTH_LOADING", 100_000)
@@ -305,21 +335,68 @@ def test_a_process_forked_while_another_thread_tokenizes_can_tokenize():
 
 WITHOUT_ROOM = """
 import resource
-from numba import int64
 from nlpdl.kernels import compiled
-from some_kernels import double, triple
+from some_kernels import double
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-assert compiled(double)(2) == 4 and compiled(triple, (int64,))(2) == 6
+assert compiled(double)(2) == 4
 """
 
 
 def test_kernels_run_when_their_cache_cannot_be_written(tmp_path):
     pytest.importorskip("resource")
-    (tmp_path / "some_kernels.py").write_text(
-        "def double(n): return 2 * n\ndef triple(n): return 3 * n\n"
-    )
+    (tmp_path / "some_kernels.py").write_text("def double(n): return 2 * n\n")
     script = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{WITHOUT_ROOM}"
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+COUNTING = """
+import sys
+from nlpdl import Vocab
+from nlpdl.text.engine.steps import steps
+
+assert Vocab.build(["to be " * 100] * 15_000).w2c == {"to": 1_500_000, "be": 1_500_000}
+print(steps().kernels is not None, "numba" in sys.modules)
+"""
+
+
+def uses_kernels(cache_folder):
+    "Whether a new process uses the kernels on 9 MB. It must never import numba for that."
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache_folder)}
+    printed = subprocess.check_output([sys.executable, "-c", COUNTING], env=environment, text=True)
+    has_kernels, has_numba = printed.split()
+    assert has_numba == "False"
+    return has_kernels == "True"
+
+
+def test_kernels_are_compiled_in_the_background_and_then_load_without_numba(tmp_path):
+    assert not uses_kernels(tmp_path)
+    deadline = time.monotonic() + 900
+    while not list(tmp_path.rglob("kernels-*.bin")):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert uses_kernels(tmp_path)
+
+
+def test_nothing_is_compiled_where_nothing_can_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
+    with patch.object(subprocess, "Popen") as start:
+        loading.compile_in_background.__wrapped__()
+        loading._write_cache(b"code")
+    assert not start.called and not loading.is_cached()
+
+
+def test_one_process_compiles_at_a_time_and_damaged_code_is_never_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    with patch.object(subprocess, "Popen") as start:
+        for _ in range(2):
+            loading.compile_in_background.__wrapped__()
+    assert start.call_count == 1
+    loading._write_cache(b"code")
+    assert loading._read_cache() == b"code"
+    (file,) = tmp_path.rglob("*.bin")
+    file.write_bytes(file.read_bytes().replace(b"code", b"coda"))
+    assert loading._read_cache() is None

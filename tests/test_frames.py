@@ -3,13 +3,18 @@
 import csv
 import json
 import zipfile
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from nlpdl import read_texts
 from nlpdl.io.columns import find_column
+from nlpdl.io import delimited
 from nlpdl.io.frames import as_frame
+from nlpdl.io.options import ReadOptions
 from nlpdl.io.rows import parse_flags
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -188,3 +193,30 @@ def test_classes_keep_their_names_and_order_in_a_dataset_and_its_parquet_file(tm
         assert frame["label"].cat.codes.tolist() == [-1, 1, 0]
         assert list(frame["label"].cat.categories) == ["pos", "neg"]
         assert frame.attrs["class_names"] == {"tags": ["O", "X"]}
+
+
+USUAL_CELLS = ["a", "b c", "", "NA", " é", '"a,b"', '"x\ny"', '"x\r\ny"', '"a ""b"""', '""']
+ODD_CELLS = ['a"b', '"a"b', '"a', "a\rb", "label", "\x01", "\0", "\x1c", " ", "\ufeff", "a,b", "\n"]
+CELLS = st.sampled_from(USUAL_CELLS * 5 + ODD_CELLS)
+
+
+@settings(max_examples=300)
+@given(
+    rows=st.lists(st.tuples(CELLS, CELLS).map(",".join), max_size=4),
+    end=st.sampled_from(["\n", "\r\n"]),
+    options=st.sampled_from([{}, {"header": None}, {"quoting": csv.QUOTE_NONE}]),
+)
+def test_arrow_reads_a_file_only_as_the_csv_module_does(rows, end, options, tmp_path_factory):
+    path = tmp_path_factory.getbasetemp() / "cells.csv"
+    path.write_bytes(end.join(["text,label", "one,two", *rows]).encode())
+
+    def columns():
+        try:
+            file = delimited.DelimitedFile(str(path), ReadOptions(**options), ["text"], True)
+            return [column.to_pylist() for column in delimited.whole_columns(file, 0)]
+        except ValueError as error:
+            return str(error)
+
+    with patch.object(delimited, "_regular_table", lambda file: None):
+        expected = columns()
+    assert columns() == expected

@@ -149,7 +149,7 @@ def test_a_definition_that_tokenizers_cannot_read_leaves_the_ids_usable(tmp_path
         ("google-bert/bert-base-multilingual-cased", (0, 101, 102, 100, 103), "the engine"),
         (T5, (0, None, 1, 2, None), "the engine"),
         ("FacebookAI/xlm-roberta-base", (1, 0, 2, 3, 250001), "the engine"),
-        (SMOL, (2, 1, 2, 0, None), "the engine" if IS_CLASSIC else "tokenizers"),
+        (SMOL, (2, 1, 2, 0, None), "the engine"),
     ],
 )
 def test_every_path_gives_a_pretrained_tokenizers_ids(name, special, path, texts):
@@ -211,6 +211,7 @@ SAFE = {
         )
     },
     "stripping token": {"lstrip": True, "rstrip": True},
+    "gpt-2": {"pre": BYTES, "normalizer": {"type": "NFKC"}},
     "token across punctuation": {"pre": BYTES, "content": "b.a"},
     "lowered token": {
         "pre": BYTES,
@@ -297,7 +298,9 @@ NOT_FOR_GIGATOKEN = {
 @pytest.mark.parametrize("case", [*FOR_GIGATOKEN, *NOT_FOR_GIGATOKEN])
 def test_gigatoken_is_used_only_where_it_is_exact(case):
     own = byte_level(**(FOR_GIGATOKEN | NOT_FOR_GIGATOKEN)[case])
-    texts = awkward_texts(1500, [*MARKS, "'S", "'ſ", "'ll", "1111", "\u212a", "\u1100\u1161"])
+    texts = awkward_texts(
+        1500, [*MARKS, "a.", ".a", "'S", "'ſ", "'ll", "1111", "\u212a", "\u1100\u1161"]
+    )
     assert (check_every_path(own, texts) == "gigatoken") == (case in FOR_GIGATOKEN)
 
 

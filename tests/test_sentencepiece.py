@@ -38,7 +38,9 @@ def trained(**options):
         ({"byte_fallback": True, "normalization_rule_name": "nfkc_cf"}, True),
         ({"normalization_rule_name": "identity", "remove_extra_whitespaces": False}, True),
         ({"user_defined_symbols": ["<mask>", "▁the"]}, True),
-        ({"model_type": "unigram"}, False),
+        ({"model_type": "unigram"}, True),
+        ({"model_type": "unigram", "byte_fallback": True}, True),
+        ({"model_type": "unigram", "user_defined_symbols": ["<mask>"]}, True),
         ({"model_type": "word"}, False),
         ({"split_by_whitespace": False}, False),
         ({"treat_whitespace_as_suffix": True}, False),
@@ -75,7 +77,10 @@ def test_ties_that_rounding_decides_fall_as_in_the_whole_text(imdb_sample):
     assert (
         len({tuple(ids[-12:]) for ids in expected[200:-1]}) > 1
     )  # The same words, cut in two ways
-    assert ids_of(tok.batch(texts, 2)) == expected
+    for form in FORMS:
+        with using(form):
+            assert ids_of(tok.batch(texts, 2)) == expected
+    assert tok.splitter.via == "the engine" and tok.splitter.ties
     assert tok.special_ids() == (0, None, 1, 2, None)
 
 

@@ -15,12 +15,14 @@ from fastai.text import core as fastai_text
 from fastcore.basics import compose
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stem_texts import texts_of_stems
 
 from nlpdl import Tokenize
 from nlpdl.io.readers import as_source
 from nlpdl.text.counting import map_batches
 from nlpdl.text.engine.language import language_class, splits_on_spaces
 from nlpdl.text.rules import apply_default_rules
+from nlpdl.text.splitters import spacy as splitter
 
 RULES = pytest.mark.parametrize("rules", [None, []], ids=["default rules", "no rules"])
 WHITESPACE = [char for char in map(chr, range(0x110000)) if char.isspace()]
@@ -195,7 +197,7 @@ def test_joins_between_words_on_any_number_of_threads(lang, rules, share):
 
 
 @pytest.mark.parametrize("lang", ["en", "de", "fr", "it", "ru", "pl"])
-def test_plain_words_with_every_ending(lang):
+def test_stems_with_every_ending(lang):
     stems = ["word", "Word", "WORD", "wOrd", "ab", "I", "sooo", "he", "Mr", "km", "amp", "xxbos"]
     marks = ["", *',.!?:)"']
     endings = [f"{s}{a}{b}" for s in ("", "'s", "'S") for a in marks for b in marks]
@@ -203,12 +205,39 @@ def test_plain_words_with_every_ending(lang):
     check_parity([*texts, "ab ab ab, ab's", "ab" * 21 + ". " + "ab" * 20 + "."], lang, alone=False)
 
 
+def names_in(lang):
+    defaults = language_class(lang).Defaults
+    rules = [*defaults.tokenizer_exceptions, *defaults.prefixes, *defaults.suffixes]
+    return sorted({*re.findall("[a-z]+", " ".join([*rules, *defaults.infixes]).lower())})
+
+
+@pytest.mark.parametrize("lang", ["en", "de", "fr", "es", "it", "nl", "ru", "pl", "sv"])
+def test_words_that_go_through_templates(lang):
+    texts = texts_of_stems(N_JOINS // (3 if lang == "en" else 15), lang, names_in(lang))
+    check_parity(texts, lang, alone=False, forms=["kernels"])
+
+
+def test_few_words_of_reviews_reach_the_rules_and_spacy(imdb_sample, monkeypatch):
+    seen, general = [], splitter._tokenize_words
+
+    def tokenize(language, has_rules, words):
+        seen.append(len(words))
+        return general(language, has_rules, words)
+
+    monkeypatch.setattr(splitter, "_tokenize_words", tokenize)
+    with using("kernels"):
+        Tokenize().batch(imdb_sample.text)
+    assert 0 < sum(seen) < len({*" ".join(imdb_sample.text).split()}) / 5
+
+
 @pytest.mark.parametrize("special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"]])
 def test_special_tokens_of_ones_own(special):
     texts = ["no a-b a - b", "No new york", "NO new  york"]
     theirs = fastai_text.SpacyTokenizer(special_toks=special)
     expected = [list(row) for row in fastai_text.tokenize_texts(texts, n_workers=0, tok=theirs)]
-    assert Tokenize(special_toks=special).batch(texts) == expected
+    for form in FORMS:
+        with using(form):
+            assert Tokenize(special_toks=special).batch(texts) == expected
 
 
 def awkward_texts(lang, count, seed=0):
@@ -243,7 +272,7 @@ LANGUAGES = [module.name for module in pkgutil.iter_modules(spacy.lang.__path__)
 @pytest.mark.parametrize("lang", list(filter(splits_on_spaces, LANGUAGES)))
 def test_every_language(lang):
     texts = awkward_texts(lang, 500)
-    check_parity(texts[:250], lang, alone=False, forms=FORMS[:1])
+    check_parity(texts[:250] + texts_of_stems(100, lang, names_in(lang)), lang, alone=False)
     check_parity(texts[250:], lang, [], alone=False, forms=FORMS[1:])
 
 

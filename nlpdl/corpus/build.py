@@ -100,12 +100,9 @@ class _Work:
     end: int | None  # Added to each document, if the vocab is fixed
 
     def _block(self, batch: TokenBatch) -> Block:
-        lengths = batch.lengths
         if self.lookup is None:
-            return Block(
-                batch.ids.astype(np.int32, copy=False), lengths, batch.strings, batch.counts
-            )
-        return Block(*_with_end(self.lookup(batch), lengths, self.end))
+            return Block.provisional(batch)
+        return Block(*_with_end(self.lookup(batch), batch.lengths, self.end))
 
     def in_memory(
         self, part: SourcePart, batches: Iterable[TokenBatch], skipped: Skipped
@@ -129,7 +126,7 @@ class _Work:
         if kept := (old_parts and listed_parts(old_parts).get(key)) or finished_shard(file):
             skipped.merge(kept.skipped)
             return kept
-        dtype = np.dtype(np.int32) if self.lookup is None else self.lookup.dtype
+        dtype = np.dtype(np.uint16) if self.lookup is None else self.lookup.dtype
         blocks = (self._block(batch) for batch in batches)
         return write_shard(file, blocks, dtype, skipped)
 
@@ -157,7 +154,7 @@ def _translated(
     def finish(chunk: list[tuple[Block, bytes]]) -> Iterator[Run]:
         for block, numbers in chunk:
             table = final[np.frombuffer(numbers, np.int32)]
-            yield _with_end(translate(table, block.ids), block.lengths, end)
+            yield _with_end(block.translated(table), block.lengths, end)
 
     spool.seek(0)
     work = ((block, spool.read(4 * len(block.tokens))) for block in blocks)
@@ -177,6 +174,21 @@ def _draining(items: list[Any]) -> Iterator[Any]:
     items.reverse()
     while items:
         yield items.pop()
+
+# %% ../../nbs/corpus/05_build.ipynb #63efe507
+def _end_to_end(runs: Iterable[Run], dtype: np.dtype, n_bytes: int) -> Run:
+    "The ids and the lengths of all the runs, for about this many bytes of text."
+    ids, n_ids, lengths = np.empty(min(n_bytes // 2, 2**28), dtype), 0, [np.empty(0, np.int64)]
+    for some_ids, some_lengths in runs:
+        stop = n_ids + len(some_ids)
+        if stop > len(ids):
+            earlier, ids = ids[:n_ids], np.empty(2 * stop, dtype)
+            ids[:n_ids] = earlier
+            del earlier
+        ids[n_ids:stop], n_ids = some_ids, stop
+        lengths.append(some_lengths)
+    ids.resize(n_ids, refcheck=False)
+    return ids, np.concatenate(lengths)
 
 # %% ../../nbs/corpus/05_build.ipynb #43a0332b
 @dataclass
@@ -206,6 +218,10 @@ class Build:
             return _Work(None, None)
         return _Work(Lookup(self.vocab, self.vocab == self.tok.vocab), self._end(self.vocab))
 
+    @property
+    def _n_threads(self) -> int:
+        return worker_count(self.n_workers if self.executor is None else None)
+
     def _map(
         self, work: Callable[..., Any], part_bytes: int | None = None
     ) -> Generator[Any, None, None]:
@@ -216,8 +232,8 @@ class Build:
         self, first: Iterable[Block], again: Iterable[Block], spool: BinaryIO
     ) -> tuple[Vocab, Iterator[Run]]:
         vocab, final = _count(first, spool, self.min_freq, self.max_vocab)
-        n_threads = worker_count(self.n_workers if self.executor is None else None)
-        return vocab, _translated(again, spool, final, self._end(vocab), n_threads)
+        pa.default_memory_pool().release_unused()  # The engine's memory now serves for the ids
+        return vocab, _translated(again, spool, final, self._end(vocab), self._n_threads)
 
     def in_memory(self) -> Contents:
         "Build with no file."
@@ -227,8 +243,7 @@ class Build:
                 vocab, runs = self._counted(_recorded(blocks, seen), _draining(seen), io.BytesIO())
             else:
                 vocab, runs = self.vocab, (block[:2] for block in blocks)
-            none = np.empty(0, id_type(len(vocab))), np.empty(0, np.int64)
-            ids, lengths = map(np.concatenate, zip(none, *runs, strict=True))
+            ids, lengths = _end_to_end(runs, id_type(len(vocab)), self.source.size or 0)
         return Contents(ids, offsets_of(lengths), vocab, self.tok, eos=self.eos)
 
     @cached_property
@@ -263,7 +278,7 @@ class Build:
         with closing(results), (scratch / "spool").open("w+b") as spool:
             first = read_back(scratch, _recorded(results, parts))
             vocab, runs = self._counted(first, read_back(scratch, parts), spool)
-            entries |= write_arrays(scratch, runs, id_type(len(vocab)), {})
+            entries |= write_arrays(scratch, runs, id_type(len(vocab)), {}, None, self._n_threads)
         publish(scratch, entries, vocab, tokenizer=self.tok.settings())
 
     def _write_fixed(self, scratch: Path, entries: dict[str, Any]) -> None:
@@ -276,5 +291,6 @@ class Build:
         part_bytes = counting.PART_BYTES * (4 if self.tok.runs_in_python else 1)
         with closing(self._map(work, part_bytes)) as results:
             runs, head = assemble(scratch, old, _recorded(results, parts))
-            entries |= write_arrays(scratch, runs, id_type(len(self.vocab or ())), {}, head)
+            dtype = id_type(len(self.vocab or ()))
+            entries |= write_arrays(scratch, runs, dtype, {}, head, self._n_threads)
         publish(scratch, entries, self.vocab, tokenizer=self.tok.settings(), parts=parts)

@@ -24,8 +24,13 @@ from .contents import Run, cut_into_runs
 from .manifest import Manifest, file_names, read_manifest
 from .store import checked_digest, open_store, read_small
 from ..io.columns import Skipped
+from ..text.engine.arrays import pooled, translate
+from ..text.tokens import TokenBatch
 
 # %% ../../nbs/corpus/04_shards.ipynb #6623fc68
+_RARE = 2**16 - 1
+
+
 class Block(NamedTuple):
     "The ids of a batch of texts. If the vocab isn't known yet, also their tokens and counts."
 
@@ -33,6 +38,23 @@ class Block(NamedTuple):
     lengths: np.ndarray
     tokens: pa.Array = pa.array([], pa.large_string())
     counts: np.ndarray = np.empty(0, np.int64)
+    rare: np.ndarray = np.empty(0, np.int32)  # If there are any: the id for each `_RARE` in `ids`
+
+    @classmethod
+    def provisional(cls, batch: TokenBatch) -> Self:
+        "The block of a batch that numbers its own tokens, with two bytes for nearly every id."
+        ids = pooled(len(batch.ids), np.uint16)
+        np.minimum(batch.ids, _RARE, out=ids, dtype=np.int32, casting="unsafe")
+        block = cls(ids, batch.lengths, batch.strings, batch.counts)
+        has_rare = len(batch.strings) > _RARE
+        return block._replace(rare=batch.ids[ids == _RARE]) if has_rare else block
+
+    def translated(self, table: np.ndarray) -> np.ndarray:
+        "The entry of `table` for each id."
+        ids = translate(table, self.ids)
+        if len(self.rare):
+            ids[self.ids == _RARE] = table[self.rare]
+        return ids
 
 
 class FinishedPart(NamedTuple):
@@ -56,7 +78,7 @@ def write_shard(
     file: Path, blocks: Iterable[Block], dtype: np.dtype, skipped: Skipped
 ) -> FinishedPart:
     "Write `blocks`, and then the records that were skipped while they were read."
-    types = [pa.from_numpy_dtype(dtype), pa.int64(), pa.large_string(), pa.int64()]
+    types = [pa.from_numpy_dtype(dtype), pa.int64(), pa.large_string(), pa.int64(), pa.int32()]
     schema = pa.schema(zip(Block._fields, map(pa.large_list, types), strict=True))
     n_documents = 0
     with atomic_write(file, syncs=False) as stream:
@@ -76,8 +98,8 @@ def _read_shard(file: Path) -> Iterator[Block]:
     "The blocks, mapped and not copied."
     reader = pa.ipc.open_file(_mapped(file)[:-4])
     for index in range(reader.num_record_batches - 1):
-        ids, lengths, tokens, counts = (column.values for column in reader.get_batch(index))
-        yield Block(ids.to_numpy(), lengths.to_numpy(), tokens, counts.to_numpy())
+        ids, lengths, tokens, *others = (column.values for column in reader.get_batch(index))
+        yield Block(ids.to_numpy(), lengths.to_numpy(), tokens, *(one.to_numpy() for one in others))
 
 
 def finished_shard(file: Path, verify: bool = True) -> FinishedPart | None:

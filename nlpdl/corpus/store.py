@@ -13,6 +13,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -227,10 +228,14 @@ def tidy(folder: Path) -> None:
                 _clear(folder, keep=None)
 
 # %% ../../nbs/corpus/03_store.ipynb #eb5196f4
-def _write(stream: BinaryIO, digest: Any, array: np.ndarray, dtype: np.dtype) -> None:
-    block = np.ascontiguousarray(array, dtype.newbyteorder("<")).data
-    digest.update(block)
-    stream.write(block)
+def _write(stream: BinaryIO, digest: Any, array: np.ndarray, threads: Executor | None) -> None:
+    if threads is None or array.nbytes < 2**20:
+        digest.update(array.data)
+        stream.write(array.data)
+    else:
+        hashed = threads.submit(digest.update, array.data)
+        stream.write(array.data)
+        hashed.result()
 
 
 def write_arrays(
@@ -239,6 +244,7 @@ def write_arrays(
     dtype: np.dtype,  # Of the ids
     fields: Mapping[str, np.dtype],
     head: tuple[np.ndarray, Any] | None = None,  # Offsets and digest of ids that are there already
+    n_threads: int = 0,
 ) -> Manifest:
     "Put the arrays of a store safely on the disk, and describe them."
     offsets, ids_digest = head or (np.zeros(1, np.int64), hashlib.sha256())
@@ -248,12 +254,18 @@ def write_arrays(
     digests = {kind: hashlib.sha256() for kind in types} | {"ids": ids_digest}
     with ExitStack() as stack:
         streams = {kind: stack.enter_context((scratch / kind).open("ab")) for kind in types}
-        _write(streams["offsets"], digests["offsets"], offsets, types["offsets"])
+        threads = stack.enter_context(ThreadPoolExecutor(1)) if n_threads > 1 else None
+
+        def write(kind: str, array: np.ndarray) -> None:
+            block = np.ascontiguousarray(array, types[kind].newbyteorder("<"))
+            _write(streams[kind], digests[kind], block, threads)
+
+        write("offsets", offsets)
         for ids, lengths, *values in runs:
             if any(len(array) != lengths.sum() for array in [ids, *values]):
                 raise RuntimeError(f"ids and lengths disagree after document {n_documents:,}")
             for kind, array in zip(types, [ids, n_tokens + lengths.cumsum(), *values], strict=True):
-                _write(streams[kind], digests[kind], array, types[kind])
+                write(kind, array)
             n_documents, n_tokens = n_documents + len(lengths), n_tokens + len(ids)
         for stream in streams.values():
             stream.flush()

@@ -35,10 +35,8 @@ def _is_utf8(strings: pa.Array) -> bool:
 
 def _lines(block: bytes) -> pa.LargeStringArray:  # Not yet checked to be UTF-8
     ends = np.flatnonzero(np.frombuffer(block, np.uint8) == 10)
-    offsets = np.append(0, ends - np.arange(len(ends)))
-    buffers = map(pa.py_buffer, (offsets, block.replace(b"\n", b"")))
-    lines = pa.LargeStringArray.from_buffers(len(ends), *buffers)
-    return pc.ascii_rtrim(lines, "\r") if b"\r" in block else lines
+    buffers = map(pa.py_buffer, (np.append(0, ends + 1), block))
+    return pc.ascii_rtrim(pa.LargeStringArray.from_buffers(len(ends), *buffers), "\r\n")
 
 
 def _paragraphs(lines: pa.Array, rows: np.ndarray) -> tuple[pa.Array, np.ndarray]:

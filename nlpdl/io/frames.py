@@ -18,10 +18,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from . import files
 from .columns import column_position, find_column, plain_name
-from .delimited import DelimitedFile
+from .delimited import DelimitedFile, whole_columns
 from .formats import TextFile, is_json_document, json_record, json_records, open_parquet
 from .options import ReadOptions
 from .readers import find_files
@@ -43,9 +44,14 @@ def _by_pandas(rows: list, names: list | None = None) -> pd.DataFrame:
     return pd.read_csv(io.StringIO(saved), names=names, skip_blank_lines=False, low_memory=False)
 
 
-def _typed(column: list[str]) -> pd.Series:
+def _factorized(column: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
+    encoded = column.combine_chunks().dictionary_encode()
+    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+
+def _typed(column: pa.ChunkedArray) -> pd.Series:
     "Numbers and truth values as pandas reads them. Among other words, `NA` or `None` is a word."
-    codes, distinct = pd.factorize(pd.Series(column, dtype=object))
+    codes, distinct = _factorized(column)
     cells = [unicodedata.normalize("NFC", cell.strip()) for cell in distinct]
     values = _by_pandas(cells, names=[0])[0]
     decimals = {cell: value for cell, value in zip(cells, values, strict=True) if "." in cell}
@@ -70,18 +76,18 @@ def _csv_frame(
         column_position(names, col, shown(path)) for col in present_columns(names, texts) or texts
     ]
     labels = [column_position(names, col, shown(path)) for col in present_columns(names, labels)]
-    columns: list[list[str]] = [[] for _ in names]
-    for rows, _ in file.batches(min(texts, default=None)):
-        for position, column in enumerate(columns):
-            column += [cells[position] for cells in rows]
-    if not columns[0]:
+    columns = whole_columns(file, min(texts, default=None))
+    if not len(columns[0]):
         raise ValueError(f"{shown(path)} has a header but no rows")
     frame = {}
     for position, (name, column) in enumerate(zip(names, columns, strict=True)):
         if position in labels:
-            frame[name] = pd.Series(column, dtype=object)
+            codes, distinct = _factorized(column)
+            frame[name] = pd.Series(np.array(distinct, object)[codes], dtype=object)
         elif position in texts:
-            frame[name] = pd.Series([cell or None for cell in column], dtype=object)
+            cells = column.to_numpy()
+            cells[pc.equal(column, "").to_numpy()] = None
+            frame[name] = pd.Series(cells, dtype=object)
         else:
             frame[name] = _typed(column)
     return pd.DataFrame(frame)

@@ -9,7 +9,7 @@ __all__ = ['Work', 'PART_BYTES', 'Counts', 'map_batches', 'count_tokens']
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from copy import deepcopy
 from functools import partial
 from itertools import chain, islice
@@ -41,6 +41,8 @@ class _Worker:
         if isinstance(self.engine, Engine):
             self.engine.counts_only = counts_only
         self.n_workers, self.bar, self.lock = n_workers, bar, threading.Lock()
+        self.first_tasks: list[Callable[[], object]] = []  # For when there is text to tokenize
+        self.turns = threading.Semaphore(max(n_workers, 1))
         self.unfinished: dict[int, int] = {}  # For each part handed out, the bytes from it on
         self.n_waiting, self.is_stopped = 0, False  # Bytes that have yet to be handed out
 
@@ -58,19 +60,25 @@ class _Worker:
 
         def batches() -> Iterator[TokenBatch]:
             nonlocal uncounted
-            if isinstance(self.engine, Engine):
+            if isinstance(self.engine, Engine) or self.tok.splitter.via == "the engine":
                 expect(self.unfinished.get(id(part), 0))
+            with suppress(IndexError):
+                self.first_tasks.pop()()
             for texts in part.batches(skipped):
-                if self.is_stopped:
-                    raise CancelledError
-                n_parts = len(self.unfinished) + round(self.n_waiting / max(part.size, 1))
-                n_threads = max(self.n_workers // max(n_parts, 1), min(self.n_workers, 1))
-                yield self.tok.batch(texts, n_threads, engine=self.engine)
+                yield self._tokenize(texts, part)
                 uncounted -= self.advance(min(texts.nbytes, uncounted))
 
         result = self.work(part, batches(), skipped)
         self.unfinished.pop(id(part), None)
         return [(result, skipped, uncounted)]
+
+    def _tokenize(self, texts: pa.Array, part: SourcePart) -> TokenBatch:
+        with self.turns:
+            if self.is_stopped:
+                raise CancelledError
+            n_parts = len(self.unfinished) + round(self.n_waiting / max(part.size, 1))
+            n_threads = max(self.n_workers // max(n_parts, 1), min(self.n_workers, 1))
+            return self.tok.batch(texts, n_threads, engine=self.engine)
 
     def advance(self, n_bytes: int) -> int:
         "Count these bytes if there is a bar here, and give how many were counted."
@@ -123,9 +131,13 @@ def map_batches(
         elif tok.runs_in_python or worker.n_workers < 2:
             results = (worker([part])[0] for part in worker.hand_out(parts, size or 0))
         else:
-            threads = cleanup.enter_context(ThreadPoolExecutor(worker.n_workers))
+            if isinstance(worker.engine, Engine):
+                helper = cleanup.enter_context(ThreadPoolExecutor(1))
+                worker.first_tasks.append(partial(helper.submit, worker.engine.prepare))
+            threads = cleanup.enter_context(ThreadPoolExecutor(worker.n_workers + 1))
             cleanup.callback(setattr, worker, "is_stopped", True)
-            results = spread(worker, worker.hand_out(parts, size or 0), executor=threads)
+            handed_out = worker.hand_out(parts, size or 0)
+            results = spread(worker, handed_out, worker.n_workers, executor=threads)
         for result, skipped, uncounted in cleanup.enter_context(closing(results)):
             worker.advance(uncounted)
             all_skipped.merge(skipped)

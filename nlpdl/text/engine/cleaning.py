@@ -93,7 +93,9 @@ def piece_keys(pieces: pa.Array) -> np.ndarray:
         & _MASKS.take(np.diff(bounds), mode="clip")
     )
     has_key = (run > 0) | (data[starts] > 0xEC)  # Beyond the table, any may be a letter
-    return np.maximum(run * np.uint64(0x9E3779B97F4A7C15) >> 48, 1).astype(np.uint16) * has_key
+    keys = np.maximum(run * np.uint64(0x9E3779B97F4A7C15) >> 48, 2).astype(np.uint16)
+    keys[run | 0x2020 == int.from_bytes(b"qz", "little")] = 1
+    return keys * has_key
 
 
 def _possible_word_repeats(words: pa.Array) -> np.ndarray:

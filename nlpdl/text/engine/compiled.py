@@ -7,82 +7,132 @@ __all__ = ['CompiledSteps']
 
 # %% ../../../nbs/text/engine/04_compiled.ipynb #24b5c0bd
 import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from . import loops
-from .arrays import ArraySteps, Cuts, FoundWords, TableForm
+from ...kernels import NO_FORK
+from .arrays import ArraySteps, Cuts, FoundWords, TableForm, pooled
 from .strings import bytes_and_bounds, strings_between
+from ..loops.loading import load
 
 # %% ../../../nbs/text/engine/04_compiled.ipynb #eec65e9d
-_SEED = np.uint64(secrets.randbits(64) | 1)
+_SEED = secrets.randbits(63) | 1
+_GROUP = 1024  # Strings that are searched for together
+_RECENT = 2**16  # Two numbers for each word, and small enough for the processor's cache
 
 
+def _table(n_strings: int, n_bytes: int) -> tuple[np.ndarray, ...]:
+    "An empty table with room for more than this."
+    n_slots = 2 << n_strings.bit_length()
+    bounds, slots = pooled(n_slots // 2 + 1, np.int64), pooled(n_slots, np.uint32)
+    bounds[0], slots[:] = 0, 2**32 - 1
+    return pooled(n_bytes, np.uint8), bounds, pooled(n_slots, np.uint64), slots
+
+
+def _grown(table: tuple, n_known: int, n_strings: int, n_bytes: int) -> tuple[np.ndarray, ...]:
+    "A copy of `table` with more room. Other threads may go on reading the old one."
+    data, bounds, keys, slots = _table(n_strings, n_bytes)
+    size = table[1][n_known]
+    data[:size], bounds[: n_known + 1] = table[0][:size], table[1][: n_known + 1]
+    keys[: 2 * n_known] = table[2][: 2 * n_known]
+    load().fill_slots(keys[: 2 * n_known], slots, _SEED)
+    return data, bounds, keys, slots
+
+# %% ../../../nbs/text/engine/04_compiled.ipynb #af7ba5e0
 class _HashTable:
-    "A table with an index, whose strings may also come more than once."
+    "A table with an index."
 
     def __init__(self) -> None:
-        self.state = (
-            loops.new_table(0, 0),
-            0,
-        )  # One value, so that other threads see both or neither
+        self.state = _table(0, 0), 0  # One value, so that other threads see both or neither
 
     @property
     def strings(self) -> pa.Array:
         (data, bounds, _, _), n_strings = self.state
         return strings_between(data, bounds[: n_strings + 1])
 
-    def _search(self, strings: pa.Array, adds: bool) -> np.ndarray:
-        (data, bounds), numbers = bytes_and_bounds(strings), np.empty(len(strings), np.int32)
-        self.state = loops.search(data, bounds, bounds[1:], *self.state, _SEED, adds, numbers)
-        return numbers
+    def add(self, data: np.ndarray, words: np.ndarray, known: Any = None) -> np.ndarray:
+        "Turn sizes into numbers. Strings that the state `known` lacks are added, and follow it."
+        (table, n_strings), search = self.state, load().search
+        if len(data) >= 2**31 and words.sum(dtype=np.int64) != len(data):
+            raise ValueError("a text has 2 GB without a place to cut it; split it into documents")
+        state, misses = np.array([0, 0, n_strings, 0], np.int64), np.empty(6 * _GROUP, np.uint64)
+        recent = pooled(min(2 << len(words).bit_length(), _RECENT), np.uint64)
+        known, recent[:] = known or (table, 0), 2**64 - 1
+        while search(data, words, *known, table, state, _SEED, recent, misses) < len(words):
+            n_done, n_bytes_done, n_strings, n_bytes = state.tolist()
+            n_left = len(words) - n_done
+            n_more = min(n_left, max(n_strings, n_left // 16, 2**14))
+            n_more_bytes = min(len(data) - n_bytes_done, 16 * n_more)
+            table = _grown(
+                table,
+                n_strings,
+                max(n_strings + n_more, 3 * n_strings // 2),
+                2 * n_bytes + n_more_bytes,
+            )
+        self.state = table, int(state[2])
+        return words
+
+    def number(self, strings: pa.Array, may_repeat: bool = False, known: Any = None) -> np.ndarray:
+        data, bounds = bytes_and_bounds(strings)
+        return self.add(data, np.diff(bounds).astype(np.int32), known)
 
     def find(self, strings: pa.Array) -> np.ndarray:
-        return self._search(strings, adds=False)
+        known = self.state
+        numbers = _HashTable().number(strings, known=known)
+        return np.where(numbers < known[1], numbers, np.int32(-1))
 
-    def number(self, strings: pa.Array) -> np.ndarray:
-        return self._search(strings, adds=True)
+# %% ../../../nbs/text/engine/04_compiled.ipynb #c0444d4a
+def _filled(kernel: Callable[[np.ndarray], int], guess: int, dtype: type) -> np.ndarray:
+    size = kernel(out := pooled(guess + 1, dtype))
+    if size > guess:
+        kernel(out := pooled(size + 1, dtype))
+    return out[:size]
 
-# %% ../../../nbs/text/engine/04_compiled.ipynb #af7ba5e0
+
 class CompiledSteps(ArraySteps):
     "Each method gives what the one that it overrides gives."
 
     table_form = _HashTable
+
+    def __init__(self) -> None:
+        with NO_FORK:  # Threads that come together load them once
+            self.kernels = load()
 
     def number(self, strings: pa.Array) -> tuple[np.ndarray, pa.Array]:
         table = _HashTable()
         return table.number(strings), table.strings
 
     def find_words(self, texts: pa.Array, cuts: Cuts, table: TableForm) -> FoundWords:
-        data, bounds = bytes_and_bounds(texts)
-        most_words = len(data) + 3 * len(texts)  # Pages that stay unused take no memory
-        words, unfound = np.empty(most_words, np.int32), np.empty(most_words, np.int32)
-        offsets, others = np.zeros_like(bounds), _HashTable()
-        glue, marks = np.frombuffer(cuts.glue, np.uint8), np.frombuffer(cuts.marks, np.uint8)
-        rules = glue, cuts.space_trails, marks, cuts.chinese
         assert isinstance(table, _HashTable)
-        n_unfound, others.state = loops.find_words(
-            data, bounds, rules, *table.state, _SEED, words, offsets, unfound
-        )
-        return FoundWords(words[: offsets[-1]], offsets, unfound[:n_unfound], others.strings)
+        data, bounds = bytes_and_bounds(texts)
+        fields = [np.frombuffer(one, np.uint8) if isinstance(one, bytes) else one for one in cuts]
+        offsets, spare = np.zeros_like(bounds), np.zeros(64, np.uint8)
+        cut = partial(self.kernels.cut_words, data, bounds, fields, spare, offsets)
+        words = _filled(cut, len(data) // (3 if cuts.marks else 5) + 3 * len(texts), np.int32)
+        others, known = _HashTable(), table.state
+        return FoundWords(others.add(data, words, known), offsets, known[1], others.strings)
+
+    def place_others(self, found: FoundWords, numbers: np.ndarray) -> np.ndarray:
+        self.kernels.place_others(found.words, found.n_known, numbers)
+        return found.words
 
     def find_links(self, words: np.ndarray, edges: np.ndarray, links: np.ndarray) -> np.ndarray:
-        found = np.empty(len(words), np.int64)
-        return found[: loops.find_links(words, edges, links, found)].copy()
+        find = partial(self.kernels.find_links, words, edges, links.view(np.uint8), links.shape[1])
+        return _filled(find, len(words) // 8, np.int64)
 
     def renumber(self, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        ids = np.require(ids, requirements="W")
-        used, counts = np.empty(limit, np.int32), np.zeros(limit, np.int64)
-        n_used = loops.renumber(ids, np.full(limit, -1, np.int32), used, counts)
+        ids, numbers = np.require(ids, requirements="W"), pooled(limit, np.int32)
+        used, counts, numbers[:] = pooled(limit, np.int32), pooled(limit, np.int64), -1
+        n_used = self.kernels.renumber(ids, numbers, used, counts)
         return ids, used[:n_used], counts[:n_used].copy()
 
     def gather(
         self, words: np.ndarray, offsets: np.ndarray, ids: np.ndarray, starts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        gathered, new_offsets = np.empty(2 * len(words), np.int32), np.zeros_like(offsets)
-        loops.gather(words, offsets, ids, starts, gathered, new_offsets)
-        if new_offsets[-1] > len(gathered):  # The first try has shown how much room is needed
-            gathered = np.empty(new_offsets[-1], np.int32)
-            loops.gather(words, offsets, ids, starts, gathered, new_offsets)
-        return gathered[: new_offsets[-1]], new_offsets
+        new_offsets = np.zeros_like(offsets)
+        gather = partial(self.kernels.gather, words, offsets, ids, starts, new_offsets)
+        return _filled(gather, 3 * len(words) // 2, np.int32), new_offsets

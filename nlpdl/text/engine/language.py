@@ -154,25 +154,31 @@ class Language:
         }
         self.special_cases |= {token: [token] for token in special_tokens}
         self._links: Links | None = None
-        self._restart()
-
-    def _restart(self) -> None:
-        self._tokenizer = _build_tokenizer(self.spacy_class.Defaults, self.special_cases)
+        self._tokenizer: Any = None  # Built when it is first needed
         self._known: dict[str, list[str]] = {}
         self._characters = 0
 
+    def prepare(self) -> Links:
+        "Build all that the engine is going to need."
+        self.split("")
+        return self.links
+
     def _run(self, strings: Sequence[str]) -> list[list[str]]:
-        if len(self._tokenizer.vocab) > _MOST_WORDS or self._characters > _MOST_CHARACTERS:
-            self._restart()
+        tokenizer, is_full = self._tokenizer, self._characters > _MOST_CHARACTERS
+        if tokenizer is None or is_full or len(tokenizer.vocab) > _MOST_WORDS:
+            self._tokenizer = _build_tokenizer(self.spacy_class.Defaults, self.special_cases)
+            self._known, self._characters = {}, 0
         self._characters += sum(map(len, strings))
         return _tokenize_together(self._tokenizer, strings)
 
     @property
     def links(self) -> Links:
         "Which pieces have to be tokenized together."
-        with NO_FORK:
-            self._links = self._links or _find_links(self.spacy_class.Defaults, self.special_cases)
-            return self._links
+        if self._links is None:
+            with NO_FORK:
+                defaults = self.spacy_class.Defaults
+                self._links = self._links or _find_links(defaults, self.special_cases)
+        return self._links
 
     def split(self, text: str) -> list[str]:
         "The tokens of any text."

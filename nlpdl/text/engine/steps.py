@@ -11,11 +11,12 @@ import threading
 import numpy as np
 import pyarrow as pa
 
-from ...kernels import NO_FORK
 from .arrays import ArraySteps, Cuts, FoundWords, TableForm
+from .compiled import CompiledSteps
+from ..loops.loading import compile_in_background, is_cached
 
 # %% ../../../nbs/text/engine/05_steps.ipynb #19b69ebe
-_WORTH_LOADING = 2**26  # Bytes of text
+_WORTH_LOADING, _WORTH_COMPILING, _WORTH_WAITING = 2**21, 2**23, 2**26  # Bytes of text
 _steps = ArraySteps()
 _n_bytes_done = 0
 
@@ -23,16 +24,17 @@ _n_bytes_done = 0
 def load_kernels() -> None:
     "Use the compiled steps from here on."
     global _steps
-    with NO_FORK:
-        from nlpdl.text.engine.compiled import CompiledSteps
-
-        _steps = CompiledSteps()
+    _steps = CompiledSteps()
 
 
 def expect(n_bytes: int) -> None:
     "Load the kernels, if this much more text makes that worth the wait."
-    if type(_steps) is ArraySteps and _n_bytes_done + n_bytes >= _WORTH_LOADING:
-        load_kernels()
+    total = _n_bytes_done + n_bytes
+    if _steps.kernels is None and total >= _WORTH_LOADING:
+        if total >= _WORTH_WAITING or is_cached():
+            load_kernels()
+        elif total >= _WORTH_COMPILING:
+            compile_in_background()
 
 
 def steps(
@@ -79,10 +81,10 @@ class StringTable:
         with self.lock:
             return self._in_current_form().find(distinct)
 
-    def number(self, distinct: pa.Array) -> np.ndarray:
-        "The number of each of these distinct strings, after adding those that are new."
+    def number(self, strings: pa.Array, may_repeat: bool = False) -> np.ndarray:
+        "The number of each of `strings`, after adding those that are new."
         with self.lock:
-            return self._in_current_form().number(distinct)
+            return self._in_current_form().number(strings, may_repeat)
 
 # %% ../../../nbs/text/engine/05_steps.ipynb #6bd6685a
 class Growing:

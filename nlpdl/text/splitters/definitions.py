@@ -117,31 +117,40 @@ def _spaces_are_safe(definition: Json) -> bool:
 _MARKS = ".,!?\"'()-:;/<>*"
 
 
-def _bert_cuts(definition: Json) -> Cuts | None:
-    normalizers, added = _steps(definition["normalizer"]), definition["added_tokens"]
-    kinds = [step["type"] for step in normalizers + _steps(definition["pre_tokenizer"])]
-    are_plain = all(re.fullmatch("[!-~]+", t["content"]) and not t["single_word"] for t in added)
-    if kinds != ["BertNormalizer", "BertPreTokenizer"] or not are_plain:
-        return None
-    in_tokens = set("".join(token["content"] for token in added))
-    marks = "".join(mark for mark in _MARKS if mark not in in_tokens)
-    return Cuts(marks=marks.encode(), chinese=normalizers[0]["handle_chinese_chars"])
+def _marks_the_start(definition: Json) -> bool:
+    steps = _steps(definition["pre_tokenizer"]) + _steps(definition.get("piece_normalizer"))
+    return any("first" in (step.get("prepend_scheme"), step.get("prepend")) for step in steps)
+
+
+def _has_gpt2s_pattern(definition: Json) -> bool:
+    "Whether that pattern makes the cuts, with no space put before a text."
+    cutter = _cutter(definition) or {}
+    return (
+        (cutter["type"] == "ByteLevel" or "pattern" in cutter and _pattern(cutter) == _GPT2_PATTERN)
+        and not (cutter.get("add_prefix_space") or definition.get("piece_normalizer"))
+        and not _marks_the_start(definition)
+        and all(step["type"] in _BY_CHARACTER for step in _steps(definition["normalizer"]))
+    )
 
 
 def cuts_for(definition: Json) -> Cuts | None:
     "Where the engine may cut texts for this tokenizer, or None if it needs them whole."
     if not _spaces_are_safe(definition):
         return None
-    added = definition["added_tokens"]
-    last_bytes = {token["content"].encode()[-1] for token in added if token["rstrip"]}
-    return _bert_cuts(definition) or Cuts(GLUE + bytes(last_bytes))
+    normalizers, added = _steps(definition["normalizer"]), definition["added_tokens"]
+    glue = GLUE + bytes({token["content"].encode()[-1] for token in added if token["rstrip"]})
+    if any(not token["content"].isascii() or token["single_word"] for token in added):
+        return Cuts(glue)
+    in_tokens = "".join(token["content"] for token in added)
+    marks = bytes(ord(mark) for mark in _MARKS if mark not in in_tokens)
+    kinds = [step["type"] for step in normalizers + _steps(definition["pre_tokenizer"])]
+    if kinds == ["BertNormalizer", "BertPreTokenizer"] and re.fullmatch("[!-~]*", in_tokens):
+        return Cuts(marks=marks, chinese=normalizers[0]["handle_chinese_chars"])
+    if _has_gpt2s_pattern(definition):
+        return Cuts(glue, marks=marks.replace(b"'", b""), needs_letter=True)
+    return Cuts(glue)
 
 # %% ../../../nbs/text/splitters/06_definitions.ipynb #27c75552
-def _marks_the_start(definition: Json) -> bool:
-    steps = _steps(definition["pre_tokenizer"]) + _steps(definition.get("piece_normalizer"))
-    return any("first" in (step.get("prepend_scheme"), step.get("prepend")) for step in steps)
-
-
 def separator_for(
     definition: Json,
     splits_special: bool,  # Whether special tokens in a text are cut up like other words

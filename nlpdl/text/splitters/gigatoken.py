@@ -8,21 +8,20 @@ __all__ = ['has_gigatoken', 'Gigatoken']
 # %% ../../../nbs/text/splitters/09_gigatoken.ipynb #089c2e41
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...kernels import NO_FORK
 from ...ragged import offsets_of
+from ..engine.arrays import slices
 from ..engine.strings import bytes_and_bounds
 from .definitions import Json
-from .subwords import TokenizeTexts, by_two_paths
-from ..tokens import TokenBatch
+from ..tokens import TokenBatch, interleave
 from ..vocab import id_type
 
 # %% ../../../nbs/text/splitters/09_gigatoken.ipynb #94c5da97
@@ -42,8 +41,8 @@ def _may_differ(character: str, normalizes: bool) -> bool:
 
 def _texts_that_may_differ(texts: pa.Array, normalizes: bool) -> np.ndarray:
     data, bounds = bytes_and_bounds(texts)
-    wide, _ = bytes_and_bounds(texts.filter(pc.invert(pc.string_is_ascii(texts))))
-    codes = np.frombuffer(wide[wide > 127].tobytes().decode().encode("utf-32-le"), "<u4")
+    wide = b"".join(data[where][data[where] > 127] for where in slices(len(data)))
+    codes = np.frombuffer(wide.decode().encode("utf-32-le"), "<u4")
     present = np.flatnonzero(np.bincount(codes)).tolist()
     result = np.zeros(len(texts), bool)
     if differing := [code for code in present if _may_differ(chr(code), normalizes)]:
@@ -65,7 +64,9 @@ class Gigatoken:
         normalizes: bool,
         vocab: Sequence[str],
         affixes: tuple[list[int], list[int]],  # The ids before and after each text
-        otherwise: TokenizeTexts,  # For the texts that don't go to gigatoken
+        otherwise: Callable[
+            [pa.Array, int], TokenBatch
+        ],  # For the texts that don't go to gigatoken
     ) -> None:
         self._definition, self._pre_tokenizer = definition, pre_tokenizer
         self._normalizes, self._vocab = normalizes, vocab
@@ -91,7 +92,12 @@ class Gigatoken:
         if self._library is None:
             return self._otherwise(texts, n_threads)
         may_differ = _texts_that_may_differ(texts, self._normalizes)
-        return by_two_paths(texts, n_threads, self._encode, self._otherwise, may_differ)
+        if not may_differ.any():
+            return self._encode(texts, n_threads)
+        some = self._otherwise(texts.filter(may_differ), n_threads)
+        rest = self._encode(texts.filter(~may_differ), n_threads)
+        ids, lengths = interleave(may_differ, (some.ids, some.lengths), (rest.ids, rest.lengths))
+        return TokenBatch(ids, offsets_of(lengths), self._vocab)
 
     def _encode(self, texts: pa.Array, n_threads: int) -> TokenBatch:
         import awkward

@@ -129,8 +129,9 @@ class HuggingFaceSplitter(SubwordSplitter):
         "Where the engine may cut texts, if it is exact and faster than the library."
         if self._definition is None or self._affixes is None:
             return None
+        cuts = cuts_for(self._definition)
         is_fast_already = self._backend.has_fast_bpe and self._definition["model"]["type"] == "BPE"
-        return None if is_fast_already else cuts_for(self._definition)
+        return None if is_fast_already and not (cuts and cuts.marks) else cuts
 
     @cached_property
     def _gigatoken(self) -> Gigatoken | None:

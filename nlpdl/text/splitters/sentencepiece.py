@@ -9,6 +9,7 @@ __all__ = ['load_model', 'model_file', 'SentencePieceSplitter']
 import os
 import re
 from base64 import b64decode, b64encode
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,8 +17,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...ragged import offsets_of
 from ..engine.arrays import Cuts
 from ..engine.core import Engine, WordTokens
+from ..engine.steps import steps
 from ..engine.strings import bytes_and_bounds, strings_between
 from ..special import Roles
 from .base import BatchTokenizer, Options, is_named
@@ -25,12 +28,12 @@ from nlpdl.text.splitters.subwords import (
     GLUE,
     SubwordSplitter,
     are_solid,
-    by_two_paths,
     flatten,
     with_edges,
 )
+from .ties import N_MARKS, Ties, ties_of
 from ..tokens import Encoded, TokenBatch, interleave
-from ..vocab import Vocab
+from ..vocab import Vocab, id_type
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #55cf0478
 def load_model(model: bytes, origin: object = "the stored tokenizer") -> Any:
@@ -95,8 +98,9 @@ class _WordByWord:
         self._splitter, self._processor = splitter, splitter.processor
         self._starts_word = np.array([piece.startswith("▁") for piece in splitter.vocab])
         prefix, suffix = splitter.affixes
+        room: Any = range(len(splitter.vocab) + N_MARKS)
         self._engine = Engine(
-            self._tokenize_words, splitter.vocab, prefix=prefix, suffix=suffix, cuts=Cuts(GLUE)
+            self._tokenize_words, room, prefix=prefix, suffix=suffix, cuts=Cuts(GLUE)
         )
 
     def _tokenize_words(self, words: pa.Array) -> WordTokens:
@@ -112,12 +116,27 @@ class _WordByWord:
         ids, lengths = flatten(_encoder(self._processor)(texts, num_threads=1) if texts else [])
         if group_size > 1:
             lengths = np.diff(np.flatnonzero(self._starts_word[ids]), append=len(ids))
-        return (ids, lengths) if len(lengths) == len(words) else self._encode(words, 1)
+        if len(lengths) != len(words):
+            return self._encode(words, 1)
+        ties = self._splitter.ties
+        return ties.mark(words, (ids, lengths), group_size) if ties else (ids, lengths)
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
-        keeps_spaces = self._processor.normalize(" a") != "▁a"
-        is_whole = pc.starts_with(texts, " ").to_numpy(zero_copy_only=False) & keeps_spaces
-        return by_two_paths(texts, n_threads, self._engine.batch, self._splitter.batch, is_whole)
+        splitter = self._splitter
+        if splitter.is_unigram and not (steps(texts.nbytes).kernels and splitter.ties):
+            return splitter.batch(texts, n_threads)
+        batch = self._engine.batch(texts, n_threads)
+        (ids, lengths), is_whole = (batch.ids, batch.lengths), np.zeros(len(texts), bool)
+        if splitter.ties:
+            (ids, lengths), is_whole = splitter.ties.unmark(batch)
+        ids = ids.astype(id_type(len(splitter.vocab)), copy=False)
+        if self._processor.normalize(" a") != "▁a":
+            is_whole |= pc.starts_with(texts, " ").to_numpy(zero_copy_only=False)
+        if is_whole.any():
+            whole = splitter.batch(texts.filter(is_whole), n_threads)
+            others = ids[~is_whole.repeat(lengths)], lengths[~is_whole]
+            ids, lengths = interleave(is_whole, (whole.ids, whole.lengths), others)
+        return TokenBatch(ids, offsets_of(lengths), splitter.vocab)
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #0c074e08
 class SentencePieceSplitter(SubwordSplitter):
@@ -136,7 +155,13 @@ class SentencePieceSplitter(SubwordSplitter):
         ids = {role: getattr(processor, f"{role}_id")() for role in ("pad", "bos", "eos", "unk")}
         self._roles = {role: pieces[i] for role, i in ids.items() if i >= 0}
         self.vocab = Vocab(pieces, unk=self._roles["unk"], pad=self._roles.get("pad"))
-        self._takes_words = not _is_unigram(processor) and _keeps_words_apart(processor, pieces)
+        self.is_unigram = _is_unigram(processor)
+        self._takes_words = _keeps_words_apart(processor, pieces)
+
+    @cached_property
+    def ties(self) -> Ties | None:
+        "Those of a unigram model, if they can be found."
+        return ties_of(self.processor, self.vocab) if self.is_unigram else None
 
     @classmethod
     def adapt(cls, tok: Any, options: Options) -> Self | None:

@@ -7,7 +7,7 @@ __all__ = ['SpacySplitter']
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #26c08f2f
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,10 @@ from nlpdl.text.engine.cleaning import (
 )
 from ..engine.core import HEAD, TAIL, Engine, TokenizeWords, WordTokens
 from ..engine.language import Language, load_language, splits_on_spaces
-from ..engine.outlines import find_names, sensitive_marks, split_pieces
-from ..engine.plain_words import PlainWords
+from ..engine.outlines import sensitive_marks, split_pieces
 from ..engine.steps import steps
 from ..engine.strings import as_strings, bytes_and_bounds
+from ..engine.templates import ByTemplate
 from nlpdl.text.rules import (
     BOS,
     SPECIAL_TOKENS,
@@ -74,7 +74,7 @@ def _tokenize_clean(words: pa.Array, language: Language, has_rules: bool) -> Wor
         others = ids[~is_whole.repeat(lengths)], lengths[~is_whole]
         ids, lengths = interleave(is_whole, (whole.ids + len(tokens), whole.lengths), others)
         tokens = pa.concat_arrays([tokens, whole.strings])
-    return WordTokens(ids, lengths, edges, tokens)
+    return WordTokens(ids, lengths, edges, tokens, language.links.matrix)
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #a1ca70cb
 def _tokenize_words(language: Language, has_rules: bool, words: pa.Array) -> WordTokens:
@@ -91,16 +91,21 @@ def _tokenize_words(language: Language, has_rules: bool, words: pa.Array) -> Wor
     return result
 
 
-@cache
 def _word_tokenizer(language: Language, has_rules: bool) -> TokenizeWords:
-    tokenize, marks = partial(_tokenize_words, language, has_rules), sensitive_marks(language)
-    if marks is None or not has_rules:
-        return tokenize
-    names = pa.concat_arrays([find_names(language).runs, *language.links[:2]])
-    return PlainWords(tokenize, names, marks)
+    tokenize = partial(_tokenize_words, language, has_rules)
+    has_templates = has_rules and sensitive_marks(language) is not None
+    return ByTemplate(tokenize, language) if has_templates else tokenize
 
 # %% ../../../nbs/text/splitters/03_spacy.ipynb #3b6a8203
 _LEAST_FOR_ENGINE = 4000  # Characters
+
+
+def _stand_alone(markers: list[str], language: Language) -> bool:
+    holders = [text for text in language.special_cases for marker in markers if marker in text]
+    if sorted(holders) == sorted(markers) and sensitive_marks(language) is not None:
+        return True  # As usual, so the engine can start before spaCy's tokenizer is built
+    are_whole = language.split(" ".join(markers)) == markers
+    return are_whole and not np.any(language.links.classes(as_strings(markers)))
 
 
 @dataclass
@@ -123,14 +128,13 @@ class SpacySplitter(Splitter):
     def engine(self) -> Engine | None:
         language, has_rules = load_language(self.lang, self.special_tokens), self.default_rules
         markers = [BOS, TK_UP, TK_MAJ] if has_rules else []
-        are_whole = language.split(" ".join(markers)) == markers
-        if not are_whole or np.any(language.links.classes(as_strings(markers))):
+        if not _stand_alone(markers, language):
             return None
         return Engine(
             _word_tokenizer(language, has_rules),
             prefix=markers[:1],
             cuts=Cuts(GLUE if has_rules else b"", space_trails=True),
-            links=language.links.matrix,
+            prepare=language.prepare,
         )
 
     def take_rules(self, rules: list[Rule]) -> list[Rule]:
