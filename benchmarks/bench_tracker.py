@@ -4,6 +4,10 @@
 scores all turns of DSTC2's development set and WoZ 2.0's validation set. Each figure is the mean of
 three seeds. On DSTC2 the tracker reads only live hypotheses and system acts. Settings were chosen
 on held-out training dialogs, but both sets were scored in development, so they aren't test sets.
+
+The calibration rows cover every slot that has a value in a tracked state. The calibration error is
+the gap between `confidence` and accuracy in each tenth of the range from 0 to 1, averaged by the
+number of slots in it.
 """
 
 import time
@@ -11,11 +15,13 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from fastai.torch_core import set_seed
 
 import nlpdl
 from benchmarks.dstc_baselines import focus, logs_of
 from benchmarks.harness import Result, data_path
+from nlpdl.dialog.states import TrackedState
 from nlpdl.dialog.tracker.learner import DialogLearner
 
 SEEDS = range(3)
@@ -31,6 +37,23 @@ def trained(dialogs: nlpdl.Dialogs, seed: int, **options: Any) -> tuple[DialogLe
     return learn, time.process_time() - start
 
 
+def calibration(dialogs: nlpdl.Dialogs, tracked: list[list[TrackedState]]) -> dict[str, float]:
+    "How well the confidence in the predicted values matches their accuracy."
+    pairs = [
+        (state.confidence[slot], value in turn.accepted(slot))
+        for dialog, states in zip(dialogs, tracked, strict=True)
+        for turn, state in zip(dialog.turns, states, strict=True)
+        for slot, value in state.items()
+    ]
+    confidence, is_right = np.array(pairs).T
+    gaps, _ = np.histogram(confidence, bins=10, range=(0, 1), weights=confidence - is_right)
+    return {
+        "confidence": float(confidence.mean()),
+        "right": float(is_right.mean()),
+        "error": float(np.abs(gaps).sum() / len(pairs)),
+    }
+
+
 def measure(
     corpus: str,
     train: nlpdl.Dialogs,
@@ -42,13 +65,18 @@ def measure(
     runs = []
     for seed in SEEDS:
         learn, seconds = trained(train, seed)
-        runs.append(nlpdl.score_dialogs(valid, learn.track(valid)) | {"seconds": seconds})
+        tracked = learn.track(valid)
+        calibrated = calibration(valid, tracked)
+        runs.append(nlpdl.score_dialogs(valid, tracked) | calibrated | {"seconds": seconds})
         print(f"{corpus}, seed {seed}: {runs[-1]}", flush=True)
     means = {name: fmean(scores[name] for scores in runs) for name in runs[0]}
     yield Result(f"{corpus}, joint goal", means["joint_goal"], "accuracy", peer, peer_joint_goal)
     yield Result(f"{corpus}, requested slots", means["requested"], "accuracy")
     if "method" in means:
         yield Result(f"{corpus}, method", means["method"], "accuracy")
+    yield Result(f"{corpus}, predicted values", means["right"], "accuracy")
+    yield Result(f"{corpus}, their mean confidence", means["confidence"], "probability")
+    yield Result(f"{corpus}, its expected calibration error", means["error"], "probability")
     yield Result(f"{corpus}, training", means["seconds"], "CPU s")
 
 

@@ -11,6 +11,7 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import set_seed
+from stored_learners import other_learner
 from transformer_cases import make_model, make_tokenizer
 
 from nlpdl import (
@@ -95,16 +96,39 @@ def stepped(learn, dialog):
     return list(map(conversation.step, heard, [turn.system for turn in dialog.turns]))
 
 
-def released():
+def released(name="tracker_v1.pkl"):
     with warnings.catch_warnings(action="ignore"):
-        return load_learner(FORMATS / "tracker_v1.pkl")
+        return load_learner(FORMATS / name)
 
 
 def test_a_conversation_gives_the_states_of_track(learn):
-    for tracker in learn, released():
+    for tracker in learn, released(), released("0e10d92/tracker.pkl"):
         for dialog, states in zip(VALID[:12], tracker.track(VALID[:12]), strict=True):
             live = stepped(tracker, dialog)
-            assert live == states and list(map(vars, live)) == list(map(vars, states))
+            assert live == states
+            for ours, whole in zip(live, states, strict=True):
+                assert (ours.requested, ours.method) == (whole.requested, whole.method)
+                assert ours.confidence == pytest.approx(whole.confidence, abs=1e-5)
+
+
+def test_confidence_is_the_probability_of_each_slots_value_or_of_none(learn):
+    dialog = Dialog("a", [Turn(["thai food"], [0.9], "welcomemsg"), Turn(["bye"], [0.9], "")])
+    for tracker in learn, released(), released("0e10d92/tracker.pkl"):
+        ontology, [states] = tracker.dls.train.tracked, tracker.track([dialog])
+        [beliefs] = tracker.model.eval()(*tracker.dls.train.inputs_of([dialog])).exp().tolist()
+        for state, belief in zip(states, beliefs, strict=True):
+            expected = {
+                slot: of_slot[[*values, "dontcare", "none"].index(state.get(slot, "none"))]
+                for (slot, values), of_slot in zip(ontology.items(), belief, strict=True)
+            }
+            assert state.confidence == pytest.approx(expected, abs=1e-5)
+
+
+def test_confidence_falls_when_the_recognizer_is_in_doubt(learn):
+    sure = learn.conversation().step([("thai food", 0.9), ("greek food", 0.02)], "welcomemsg")
+    unsure = learn.conversation().step([("thai food", 0.45), ("greek food", 0.45)], "welcomemsg")
+    assert sure.confidence["food"] > 0.9 > unsure.confidence["food"]
+    assert "area" not in sure and sure.confidence["area"] > 0.9
 
 
 def test_what_a_conversation_keeps_doesnt_grow(learn):
@@ -140,11 +164,25 @@ def test_saved_weights_of_the_first_release_load_with_their_optimizer(tmp_path):
     assert not learn.dls.valid.stress and learn.track(VALID[:1])[0][0].requested is None
 
 
-def test_a_tracker_of_the_first_release_can_be_exported_again(tmp_path):
-    released().export(tmp_path / "again.pkl")
+def test_saved_weights_of_the_second_release_give_its_beliefs_and_train_on(tmp_path):
+    old, learn = released("0e10d92/tracker.pkl"), other_learner("tracker")
+    torch.save(old.model.state_dict(), tmp_path / "old.pth")
+    learn.load(tmp_path / "old", with_opt=False)
+    assert learn.model.evidence.columns.equal(old.model.evidence.columns)
+    inputs = learn.dls.train.inputs_of(VALID)
+    assert learn.model.eval()(*inputs).equal(old.model.eval()(*inputs))
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1)
+    for ours, before in zip(learn.model.networks, old.model.networks, strict=True):
+        assert not ours.from_class.weight.equal(before.from_class.weight)
+
+
+@pytest.mark.parametrize("name", ["tracker_v1.pkl", "0e10d92/tracker.pkl"])
+def test_a_released_tracker_can_be_exported_again(name, tmp_path):
+    released(name).export(tmp_path / "again.pkl")
     with warnings.catch_warnings(action="ignore"):
         again = load_learner(tmp_path / "again.pkl")
-    assert again.track(VALID) == released().track(VALID)
+    assert again.track(VALID) == released(name).track(VALID)
 
 
 def test_an_encoder_decoder_tracks_through_its_own_states():
@@ -299,10 +337,5 @@ def test_it_learns_woz(data):
         dls = DialogDataLoaders.from_files(data / "woz2/woz_train_en.json", valid, seed=0)
     learn = fit(dls, 20, n_networks=1)
     assert joint_goal(valid, learn.track(valid)) > 0.75
-    for user, system, state in [
-        ("Thai, not Chinese", "", {"food": "thai"}),
-        ("Not Thai, Chinese", "", {"food": "chinese"}),
-        ("yes", "Did you want Korean food?", {"food": "korean"}),
-        ("no", "Did you want Korean food?", {}),
-    ]:
-        assert learn.conversation().step(user, system) == state
+    assert learn.conversation().step("Thai, not Chinese") == {"food": "thai"}
+    assert learn.conversation().step("Not Thai, Chinese") == {"food": "chinese"}

@@ -29,7 +29,11 @@ MODULES = {
 
 
 # These modules of `legacy` build the objects of a higher layer, and count as part of it.
-LEGACY = {"nlpdl.legacy.tracker": "dialog", "nlpdl.legacy.transformers": "pretrained"}
+LEGACY = {
+    "nlpdl.legacy.sounds": "dialog",
+    "nlpdl.legacy.tracker": "dialog",
+    "nlpdl.legacy.transformers": "pretrained",
+}
 
 
 def layer_of(module):

@@ -24,7 +24,7 @@ from nlpdl.dialog.tracker.evidence import (
     ValueEvidence,
 )
 from .requests import Requests
-from ...legacy.tracker import OpensFirstModel
+from ...legacy.tracker import OpensEarlierModels
 
 # %% ../../../nbs/dialog/tracker/02_belief.ipynb #121e376f
 _DROPOUT = {"turn": 0.1, "user": 0.4, "system": 0.1, "hidden": 0.2, "lexical": 0.4}
@@ -96,12 +96,6 @@ def _read_turns(network: _BeliefNetwork, evidence: Evidence) -> tuple[Tensor, Te
 _SHORTLIST = 8  # Classes of a slot that get a shared score in a turn, dontcare and none among them
 
 
-def _of_shortlist(table: Tensor, shortlist: Tensor) -> Tensor:
-    "From `[bs, slots, classes, width]`, the rows of the classes on the shortlist."
-    shape = (*shortlist.shape[:2], -1, table.shape[-1])
-    return table.expand(shape).gather(2, shortlist[..., None].expand(shape))
-
-
 def _update_belief(
     network: _BeliefNetwork,
     belief: Tensor,  # [bs, slots, classes]
@@ -113,8 +107,8 @@ def _update_belief(
 ) -> Tensor:
     "The belief after one more turn."
     shortlist = (salience + belief.detach()).topk(min(_SHORTLIST, belief.shape[-1])).indices
-    features = _of_shortlist(features, shortlist)
-    special = _of_shortlist(network.special[None], shortlist)
+    features = features.take_along_dim(shortlist[..., None], 2)
+    special = network.special[None].take_along_dim(shortlist[..., None], 2)
     believed = belief.gather(2, shortlist)[..., None]
     listed_lexical = lexical.gather(2, shortlist)[..., None]
 
@@ -136,7 +130,7 @@ def _update_belief(
     return p_set + p_keep * belief
 
 # %% ../../../nbs/dialog/tracker/02_belief.ipynb #44309788
-class BeliefTracker(OpensFirstModel):
+class BeliefTracker(OpensEarlierModels):
     "From a `DialogLoader`'s inputs to log-probabilities of `[bs, turns, slots, classes]`."
 
     def __init__(
@@ -148,7 +142,7 @@ class BeliefTracker(OpensFirstModel):
         size: int,  # Of the hidden layers
         dialogs: Iterable[Dialog] = (),  # For training; their labels name the requestable slots
     ) -> None:
-        super().__init__()
+        super().__init__(vocab, ontology)
         self.evidence = ValueEvidence(vocab, ontology, ngram)
         n_words, n_values = index_of(vocab)[1], [len(values) for values in ontology.values()]
         networks = (_BeliefNetwork(n_words, n_values, size) for _ in range(n_networks))
