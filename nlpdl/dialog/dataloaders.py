@@ -15,9 +15,9 @@ from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 
 from .loader import DialogLoader, as_dialogs
-from .ontology import OntologySource, read_ontology
 from .readers import read_split
-from .records import Dialog, require_labels, warn_of_unknown_values
+from .records import Dialog, Dialogs, require_labels, warn_of_unknown_values
+from .schema import SchemaSource, read_schema
 
 # %% ../../nbs/dialog/17_dataloaders.ipynb #c6b9fa23
 DialogSource = str | PathLike[str] | Iterable[Dialog]
@@ -32,7 +32,7 @@ class DialogDataLoaders(DataLoaders):
         train: DialogSource,  # A path for `read_dialogs`, or dialogs
         valid: DialogSource,
         *,
-        ontology: OntologySource | None = None,  # By default that of `train`
+        ontology: SchemaSource | None = None,  # By default that of `train`
         bs: int = 32,  # Most dialogs in a batch
         ngram: int = 2,  # Most words in an n-gram of the user's
         fold: bool = True,  # Ignore case and punctuation
@@ -58,7 +58,7 @@ class DialogDataLoaders(DataLoaders):
 
         dialogs = as_dialogs(read(train, "train"))
         if ontology is not None and not isinstance(train, str | PathLike):
-            dialogs = read_ontology(ontology, encoding).for_dialogs(dialogs)
+            dialogs = Dialogs(dialogs, schema=read_schema(ontology, encoding).schema)
             warn_of_unknown_values(dialogs, "the training dialogs")
         require_labels(dialogs)
         train_dl = DialogLoader(dialogs, bs=bs, ngram=ngram, fold=fold, shuffle=shuffle, **kwargs)

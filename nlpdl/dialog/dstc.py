@@ -10,7 +10,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .ontology import OntologyFile
 from nlpdl.dialog.parsing import (
     acts_text,
     as_pair,
@@ -21,21 +20,28 @@ from nlpdl.dialog.parsing import (
     take,
     take_texts,
 )
-from .records import Dialog, Mentioned, Turn
-from .states import DONTCARE, NONE, as_state
+from .records import Act, Dialog, Mentioned, Turn
+from .schema import SchemaFile
+from .states import DONTCARE, NONE, as_state, value_text
 from ..display import printable
 from ..io.files import extension, read_text
 
 # %% ../../nbs/dialog/06_dstc.ipynb #ee4b6e66
-def _act_slots(acts: list[Any]) -> list[tuple[str, str]]:
-    "Pairs of an act's name and a slot. A request gives its slot as the value of `slot`."
-    found = []
-    for act in acts:
-        name = take(act, "act", str)
-        for item in take(act, "slots", list, []):
+def _parse_acts(records: list[Any]) -> list[Act]:
+    "An act for each slot of each record. A request gives its slot as the value of `slot`."
+    acts = []
+    for record in records:
+        name = take(record, "act", str)
+        for item in take(record, "slots", list, []) or [["", None]]:
             slot, value = as_pair(item, "an act's slot")
-            found.append((name, str(value) if slot == "slot" else slot))
-    return found
+            text = "" if value is None else value_text(value)
+            acts.append(Act(name, text) if slot == "slot" else Act(name, slot, text))
+    return acts
+
+
+def _act_slots(records: list[Any]) -> list[tuple[str, str]]:
+    "Pairs of an act's name and its slot."
+    return [(act.name, act.slot) for act in _parse_acts(records) if act.slot]
 
 
 def _mentioned(before: Mentioned, system_acts: list[Any], interpretations: list[Any]) -> Mentioned:
@@ -62,7 +68,7 @@ def _logged_turn(record: Any, before: Mentioned | None) -> Turn:
     live = take(take(record, "input", dict), "live", dict)
     pairs = _hypothesis_pairs(take(live, "asr-hyps", list))
     acts = take(take(record, "output", dict), "dialog-acts", list)
-    turn = Turn(*scored_hypotheses(pairs, logarithms=True), acts_text(acts))
+    turn = Turn(*scored_hypotheses(pairs, logarithms=True), acts_text(acts), acts=_parse_acts(acts))
     if "slu-hyps" in live:
         turn.mentioned = _mentioned(before or Mentioned(), acts, take(live, "slu-hyps", list))
     return turn
@@ -166,20 +172,22 @@ def _named(index: Any, names: list[str], what: str) -> str:
 def statenet_input(record: Any) -> Turn:
     "Read one turn of StateNet's JSON, without its labels."
     hypotheses, scores = scored_hypotheses(_hypothesis_pairs(take(record, "user_input", list)))
-    return Turn(hypotheses, scores, acts_text(take(record, "machine_output", list)))
+    acts = take(record, "machine_output", list)
+    return Turn(hypotheses, scores, acts_text(acts), acts=_parse_acts(acts))
 
 
-def statenet_turn(record: Any, ontology: OntologyFile) -> Turn:
+def statenet_turn(record: Any, ontology: SchemaFile) -> Turn:
     "Read one turn of StateNet's JSON."
     turn = statenet_input(record)
     if not (labels := take(record, "labelIdx", list, [])):
         return turn
     if len(labels) != 6:
         raise ValueError(f"'labelIdx' should have 6 items, not {len(labels)}")
-    if missing := [slot for slot in _SLOTS if slot not in ontology.values]:
+    values = ontology.values
+    if missing := [slot for slot in _SLOTS if slot not in values]:
         raise ValueError(f"'labelIdx' needs an ontology with the slots {missing}")
     turn.state = as_state(
-        (slot, _named(index, [*ontology.values[slot], DONTCARE, NONE], slot))
+        (slot, _named(index, [*values[slot], DONTCARE, NONE], slot))
         for slot, index in zip(_SLOTS, labels[:4], strict=True)
     )
     turn.method = _named(labels[4], ontology.methods or _METHODS, "method")

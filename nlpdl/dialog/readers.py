@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from .dstc import call_part, listed_files, read_calls, statenet_turn
-from .ontology import OntologyFile, OntologySource, read_ontology
 from .parsing import expect, located, read_json, take
 from .records import Dialog, Dialogs, Turn, warn_of_unknown_values
+from .schema import SchemaFile, SchemaSource, read_schema
 from .text_corpora import convlab_turns, schema_guided_turns, woz_turn
 from ..display import printable
 from ..io.files import extension, is_folder, list_files, match_paths, unpacked
@@ -76,7 +76,7 @@ def _format_of(content: list[Any]) -> str:
     )
 
 
-def _turn_reader(format: str, ontology: OntologyFile | None) -> Callable[[list[Any]], list[Turn]]:
+def _turn_reader(format: str, ontology: SchemaFile | None) -> Callable[[list[Any]], list[Turn]]:
     if format == "sgd":
         return schema_guided_turns
     if format == "convlab":
@@ -133,7 +133,7 @@ def _call_files(
 
 
 def _read_lists(
-    files: list[str], format: str | None, ontology: OntologyFile | None, encoding: str
+    files: list[str], format: str | None, ontology: SchemaFile | None, encoding: str
 ) -> tuple[list[Dialog], str | None]:
     "The dialogs of JSON files, and their format."
     dialogs = []
@@ -193,7 +193,7 @@ def _normalize(dialogs: list[Dialog]) -> None:
 def read_dialogs(
     path: str | PathLike[str],  # A `.flist`, a JSON file or a folder
     *,
-    ontology: OntologySource | None = None,  # A file, its content, or `{slot: values}`
+    ontology: SchemaSource | None = None,  # A schema, `{slot: values}`, or a file
     root: str | PathLike[str] | None = None,  # The folder that the lines of a `.flist` start from
     format: str | None = None,  # "dstc", "statenet", "woz", "sgd" or "convlab"
     normalize: bool = False,  # Scale each turn's scores to a sum of 1
@@ -205,7 +205,7 @@ def read_dialogs(
     format = format and _ALIASES.get(format, format)
     if format not in (None, "dstc", *_KEYS):
         raise ValueError(f"format is {format!r}, not one of {['dstc', *_KEYS]}")
-    known = None if ontology is None else read_ontology(ontology, encoding)
+    known = None if ontology is None else read_schema(ontology, encoding)
     found: list[Dialog] = []
     for place in match_paths(path):
         files, lists = _find_files(place)
@@ -225,11 +225,11 @@ def read_dialogs(
         prefix = "schema." if format == "sgd" else "ontology"
         corpus = Path(_name(place)).stem.split("_")[0]  # "dstc2" for dstc2_train.flist
         if file := _find_ontology(folders, files, prefix, corpus):
-            known = read_ontology(file, encoding)
+            known = read_schema(file, encoding)
     found = found if split is None else _of_split(found, split)
     if normalize:
         _normalize(found)
-    result = known.for_dialogs(found) if known else Dialogs(found)
+    result = Dialogs(found, schema=known.schema if known else None)
     warn_of_unknown_values(result, place)
     return result
 
@@ -239,4 +239,4 @@ def read_split(path: str | PathLike[str], split: str, **options: Any) -> Dialogs
     dialogs = read_dialogs(path, **options)
     if len({dialog.split for dialog in dialogs}) == 1:
         return dialogs
-    return Dialogs(_of_split(list(dialogs), split), dialogs.ontology, open_slots=dialogs.open_slots)
+    return Dialogs(_of_split(list(dialogs), split), schema=dialogs.schema or None)

@@ -49,7 +49,7 @@ def _requested_marks(turn: Turn, requested: set[str]) -> Marks:
     yield "requested", not wrong
     for slot in turn.mentioned.requested if turn.mentioned else ():
         yield "schedule_2_requested", slot not in wrong
-    for service in turn.services:
+    for service in turn.scored_services:
         ours, gold = _of_service(requested, service), _of_service(turn.requested, service)
         yield "frame_requested_f1", _f1(len(ours & gold), len(ours), len(gold))
 
@@ -73,7 +73,7 @@ def _frame_marks(turn: Turn, state: State, wrong: set[str], open_slots: Set[str]
     marks = {slot: float(slot not in wrong) for slot in {*gold, *state}}
     for slot in wrong & open_slots & gold.keys() & state.keys():
         marks[slot] = max(_similarity(state[slot], spelling) for spelling in turn.accepted(slot))
-    for service in turn.services:
+    for service in turn.scored_services:
         yield "frame_joint_goal", prod(marks[slot] for slot in sorted(_of_service(marks, service)))
         if filled := _of_service(gold, service):
             yield "frame_average_goal", fmean(marks[slot] for slot in filled)

@@ -6,31 +6,34 @@
 __all__ = ['woz_turn', 'schema_guided_turns', 'convlab_turns']
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #793c22b6
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .ontology import service_slot
 from .parsing import as_pair, located, scored_hypotheses, take, take_texts
-from .records import Turn
+from .records import Act, Turn, as_acts
+from .schema import service_slot
 from .states import Spellings, as_state, choose_spellings, value_text
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #f498c314
-def _woz_acts(acts: list[Any]) -> str:
-    "The system's acts as words. A request is a slot's name, and a confirmation a slot and value."
-    return " ".join(
-        f"request slot {act}"
-        if isinstance(act, str)
-        else "expl-conf {} {}".format(*as_pair(act, "a system act"))
-        for act in acts
+def _woz_acts(records: list[Any]) -> tuple[Act, ...]:
+    "The system's acts. A request is a slot's name, and a confirmation a slot and value."
+    return as_acts(
+        ("request", act) if isinstance(act, str) else ("expl-conf", *as_pair(act, "a system act"))
+        for act in records
     )
+
+
+def _as_words(act: Act) -> str:
+    return f"request slot {act.slot}" if act.name == "request" else " ".join(act)
 
 
 def woz_turn(record: Any) -> Turn:
     "Read one turn of WoZ 2.0."
     heard = [as_pair(item, "a hypothesis") for item in take(record, "asr", list, [])]
     hypotheses, scores = scored_hypotheses(heard or [(take(record, "transcript", str), 1.0)])
-    system = take(record, "system_transcript", str, "")
-    turn = Turn(hypotheses, scores, system or _woz_acts(take(record, "system_acts", list, [])))
+    acts = _woz_acts(take(record, "system_acts", list, []))
+    system = take(record, "system_transcript", str, "") or " ".join(map(_as_words, acts))
+    turn = Turn(hypotheses, scores, system, acts=acts)
     if "belief_state" in record:
         turn.state = {}
         for act in take(record, "belief_state", list):
@@ -47,27 +50,39 @@ def woz_turn(record: Any) -> Turn:
 def _alternating(
     records: list[Any],
     read_labels: Callable[[Any, Turn], Spellings | None],  # Sets requests, and returns the state
+    read_acts: Callable[[Any], Iterable[Act]],  # Of an utterance of the system's
 ) -> list[Turn]:
     "Pair each utterance of the user's with what the system said before it."
     turns: list[Turn] = []
     system: list[str] = []
+    acts: list[Act] = []
     for number, record in enumerate(records):
         with located(f"turn {number}"):
             speaker, text = take(record, "speaker", str), take(record, "utterance", str)
             if speaker.upper() == "SYSTEM":
                 system.append(text)
+                acts += read_acts(record)
                 continue
             if speaker.upper() != "USER":
                 raise ValueError(f"the speaker is {speaker!r}, not USER or SYSTEM")
-            turn = Turn(*scored_hypotheses([(text, 1.0)]), " ".join(system))
+            turn = Turn(*scored_hypotheses([(text, 1.0)]), " ".join(system), acts=acts)
             if (spellings := read_labels(record, turn)) is not None:
                 before = turns[-1].state if turns else None
                 turn.spellings, turn.state = spellings, choose_spellings(spellings, before or {})
             turns.append(turn)
-            system = []
+            system, acts = [], []
     return turns
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #3c485ee9
+def _schema_guided_acts(record: Any) -> Iterator[Act]:
+    for frame in take(record, "frames", list, []):
+        for action in take(frame, "actions", list, []):
+            name, slot = take(action, "act", str).lower(), take(action, "slot", str, "")
+            slot = slot and service_slot(take(frame, "service", str), slot)
+            for value in take(action, "values", list, []) or [""]:
+                yield Act(name, slot, value_text(value))
+
+
 def schema_guided_turns(records: list[Any]) -> list[Turn]:
     "Read the turns of a dialog of MultiWOZ 2.2 or the Schema-Guided corpus."
     services: dict[str, Spellings] = {}
@@ -77,11 +92,18 @@ def schema_guided_turns(records: list[Any]) -> list[Turn]:
             if "state" in record:
                 raise ValueError("it has a 'state' and no 'frames', so its format is \"convlab\"")
             return None
-        for frame in take(record, "frames", list):
+        frames = take(record, "frames", list)
+        if "turn_id" not in record:
+            turn.services = tuple(take(frame, "service", str) for frame in frames)
+        if frames and not any(take(frame, "state", default=False) for frame in frames):
+            return None
+        for frame in frames:
             service, state = take(frame, "service", str), take(frame, "state", dict)
             values = take(state, "slot_values", dict)
-            if values or take(state, "active_intent", str, "NONE") != "NONE":
-                turn.services += (service,)
+            is_idle = not values and take(state, "active_intent", str, "NONE") == "NONE"
+            if turn.services or not is_idle:
+                turn.scored_services += (service,)
+            if not is_idle:
                 services[service] = {
                     service_slot(service, slot): list(map(value_text, take(values, slot, list)))
                     for slot in values
@@ -90,9 +112,17 @@ def schema_guided_turns(records: list[Any]) -> list[Turn]:
             turn.requested += [service_slot(service, slot) for slot in requested]
         return {slot: values[slot] for values in services.values() for slot in values}
 
-    return _alternating(records, read_labels)
+    return _alternating(records, read_labels, _schema_guided_acts)
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #24ce8dac
+def _convlab_acts(record: Any) -> Iterator[Act]:
+    kinds = take(record, "dialogue_acts", dict, {})
+    for act in (act for kind in kinds for act in take(kinds, kind, list, [])):
+        slot = take(act, "slot", str, "")
+        slot = slot and service_slot(take(act, "domain", str), slot)
+        yield Act(take(act, "intent", str), slot, value_text(take(act, "value", default="")))
+
+
 def _convlab_labels(record: Any, turn: Turn) -> Spellings | None:
     if "frames" in record and "state" not in record:
         raise ValueError("it has 'frames' and no 'state', so its format is \"sgd\"")
@@ -111,4 +141,4 @@ def _convlab_labels(record: Any, turn: Turn) -> Spellings | None:
 
 def convlab_turns(records: list[Any]) -> list[Turn]:
     "Read the turns of a dialog in ConvLab-3's unified layout."
-    return _alternating(records, _convlab_labels)
+    return _alternating(records, _convlab_labels, _convlab_acts)

@@ -153,16 +153,16 @@ def overlapping_windows(
 def pair_windows(
     lengths: np.ndarray,  # `[rows, 2]`: the tokens of each text, without special ones
     added: tuple[int, int, int],  # The special tokens before, between and after the texts
-    max_len: int,
+    max_len: int | np.ndarray,  # For all rows, or for each
     *,
     split: bool,  # Otherwise each pair is cut to one window
     keep_end: bool = False,  # A cut drops the beginning of a text instead of its end
 ) -> RowWindows:
     "Windows over pairs of texts. All positions of a row count in each of its windows."
-    room = max_len - sum(added)
-    if room < 2:
-        raise ValueError(f"{max_len=} leaves no room for both texts of a pair; raise it")
-    room_of_shorter = np.minimum(lengths.min(1), room // 2)[:, None]
+    room = np.reshape(max_len - sum(added), (-1, 1))
+    if (room < 2).any():
+        raise ValueError("max_len leaves no room for both texts of a pair; raise it")
+    room_of_shorter = np.minimum(lengths.min(1, keepdims=True), room // 2)
     is_shorter = np.arange(2) == lengths.argmin(1)[:, None]
     kept = np.minimum(lengths, np.where(is_shorter, room_of_shorter, room - room_of_shorter))
     counts = divide_up(lengths, np.maximum(kept, 1)).max(1, initial=1)

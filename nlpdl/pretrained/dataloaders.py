@@ -18,6 +18,8 @@ from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 
 from ..checks import as_limit, whole_number
+from ..dialog.records import Dialogs
+from ..dialog.sources import split_dialogs
 from ..io.labels import ClassName
 from ..legacy.splits import resume_on_released_split
 from .examples import Examples, only_rows
@@ -38,9 +40,15 @@ from .tasks.embeddings import Embeddings
 from .tasks.labels import Labels
 from .tasks.masked import Masked
 from .tasks.seq2seq import Seq2Seq
-from .tasks.state_changes import dialog_tables
+from .tasks.state_changes import StateChanges
+from .tasks.state_choices import StateChoices
 from .tasks.tags import Tags
-from .tokenizer import USUAL_TOKENS, ModelTokenizer, TokenizerSource
+from nlpdl.pretrained.tokenizer import (
+    USUAL_TOKENS,
+    ModelTokenizer,
+    TokenizerSource,
+    is_of_encoder_decoder,
+)
 
 # %% ../../nbs/pretrained/14_dataloaders.ipynb #39658b09
 _USUAL_ROWS = 32
@@ -287,10 +295,17 @@ class TransformerDataLoaders(_EncoderLoaders):
         tok: TokenizerSource,
         *,
         valid: Data = 0.2,  # A share of the dialogs, other dialogs, or their path
-        unknown: str = "error",  # As in `for_seq2seq`
+        generative: bool | None = None,  # Whether it is an encoder-decoder; by default `tok` tells
+        unknown: str = "error",  # For an encoder-decoder, as in `for_seq2seq`
         **kwargs: Any,
     ) -> Self:
-        "How each turn changes a dialog's state, for a tracker that can write any value."
-        task, train, held_out = dialog_tables(data, valid, kwargs.get("seed") or 0)
-        task.unknown = unknown
-        return cls.from_task(task, train, tok, valid=held_out, **kwargs)
+        "A dialog tracker: an encoder that reads the schema, or an encoder-decoder."
+        train, held_out = split_dialogs(data, valid, seed := kwargs.get("seed") or 0)
+        task: StateChanges | StateChoices
+        if is_of_encoder_decoder(tok) if generative is None else generative:
+            task = StateChanges(Dialogs(train).ontology, unknown)
+            train_rows = task.table(train)
+        else:
+            task = StateChoices(train)
+            train_rows = task.table(train, sample_seed=seed)
+        return cls.from_task(task, train_rows, tok, valid=task.table(held_out), **kwargs)

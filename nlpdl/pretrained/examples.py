@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..corpus.core import TokenCorpus
 from ..io.rows import row_numbers
-from .texts import Texts
+from .texts import Pairs, Texts
 
 # %% ../../nbs/pretrained/03_examples.ipynb #a874f35f
 class _Positions(tuple):
@@ -66,6 +66,12 @@ class Examples:
     @property
     def _parts(self) -> list[np.ndarray | Texts]:
         return [part for part in (self.texts, self.targets, *self.others) if part is not None]
+
+    @property
+    def pairs(self) -> Pairs:
+        "`texts`, for a task whose rows are pairs."
+        assert isinstance(self.texts, Pairs)
+        return self.texts
 
     @property
     def lengths(self) -> np.ndarray:

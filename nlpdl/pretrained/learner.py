@@ -18,8 +18,10 @@ from fastai.callback.core import Callback
 from fastai.learner import Metric
 from fastai.torch_core import get_model, rank_distrib
 
-from ..dialog.conversation import Conversation
+from ..dialog.conversation import Conversation, track_together
+from ..dialog.loader import as_dialogs
 from ..dialog.records import Dialog
+from ..dialog.schema import SchemaSource, read_schema
 from ..dialog.states import TrackedState
 from .checks import Model, evaluating
 from .dataloaders import TransformerDataLoaders
@@ -87,11 +89,16 @@ class _AnsweringLearner(SteppingLearner):
 
     def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
         "The state after each turn, from that turn and earlier ones. For `for_dialogs`."
-        return self.task.tracker(self).track(dialogs)
+        dialogs = as_dialogs(dialogs)
+        return track_together(dialogs, self.task.tracker(self, dialogs.schema))
 
-    def conversation(self) -> Conversation:
+    def conversation(
+        self,
+        schema: SchemaSource | None = None,  # By default that of the training dialogs
+    ) -> Conversation:
         "A live conversation, whose `step` gives the states that `track` does."
-        return self.task.tracker(self).conversation()
+        advance = self.task.tracker(self, read_schema(schema or {}).schema)
+        return Conversation(lambda turn, memory: advance([turn], [memory])[0])
 
 # %% ../../nbs/pretrained/19_learner.ipynb #45973946
 def _as_column(values: list[object]) -> pd.api.extensions.ExtensionArray:

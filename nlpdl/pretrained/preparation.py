@@ -122,4 +122,4 @@ def facts_of(task: Task, examples: Examples) -> dict[str, int]:
         counts = np.bincount(task.row_classes(examples)[1], minlength=len(task.classes)).tolist()
         facts["classes"] = int(np.count_nonzero(counts))
         facts |= {f"class {name}": n for name, n in zip(task.classes, counts, strict=True)}
-    return facts
+    return facts | task.facts(examples) if len(examples) else facts

@@ -198,6 +198,10 @@ class TaskData(TaskReader):
         "How many tokens each window takes of a batch's budget."
         return windows.lengths
 
+    def facts(self, examples: Examples) -> dict[str, int]:
+        "The task's own counts for `describe`, by name."
+        return {}
+
     def weights(self, windows: RowWindows) -> np.ndarray | None:
         "Each window's weight in training, or None if the loss needs none. A row's add up to 1."
         return 1 / np.bincount(windows.rows)[windows.rows] if windows.is_split else None

@@ -88,13 +88,13 @@ class Pairs(Texts):
         "The position of each second text's first token."
         return self.n_first + self.first_lengths + self.n_between
 
-    def _windows(self, max_len: int, split: bool) -> RowWindows:
+    def _windows(self, max_len: int | np.ndarray, split: bool) -> RowWindows:
         added = self.n_first, self.n_between, self.n_last
         second_lengths = self.lengths - sum(added) - self.first_lengths
         lengths = np.column_stack([self.first_lengths, second_lengths])
         return pair_windows(lengths, added, max_len, split=split, keep_end=self.keep_end)
 
-    def cut(self, max_len: int) -> RowWindows:
+    def cut(self, max_len: int | np.ndarray) -> RowWindows:
         return self._windows(max_len, split=False)
 
     def split(self, max_len: int, before: int = 0, after: int = 0) -> RowWindows:

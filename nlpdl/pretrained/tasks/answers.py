@@ -33,11 +33,6 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 # %% ../../../nbs/pretrained/tasks/11_answers.ipynb #86667874
-def _pairs_of(examples: Examples) -> Pairs:
-    assert isinstance(examples.texts, Pairs)
-    return examples.texts
-
-
 def _context_mask(pairs: Pairs, layout: RowWindows) -> np.ndarray:
     "Which cells of a batch hold tokens of a context. `layout` has one window for each pair."
     positions, ends = layout.positions(), pairs.lengths - pairs.n_last
@@ -113,7 +108,7 @@ class _AnswersData(_AnswersReader):
     can_split = True
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
-        pairs, max_len = _pairs_of(examples), self.tokenizer.max_len
+        pairs, max_len = examples.pairs, self.tokenizer.max_len
         is_crowded = (pairs.lengths > max_len) & (self._room(pairs) < max_len / 4)
         if is_crowded.any() and too_long != "skip":
             cause = f"the question leaves too little of {max_len=} tokens for its context"
@@ -129,7 +124,7 @@ class _AnswersData(_AnswersReader):
         return np.minimum(self._room(pairs) // 2, _OVERLAP)
 
     def windows(self, examples: Examples, training: bool) -> RowWindows:
-        pairs = _pairs_of(examples)
+        pairs = examples.pairs
         limits = self.tokenizer.max_len, pairs.second_starts, pairs.n_last
         windows = overlapping_windows(pairs.lengths, *limits, self._overlaps(pairs))
         is_first = np.diff(windows.rows, prepend=-1) > 0
@@ -143,7 +138,7 @@ class _AnswersData(_AnswersReader):
     ) -> np.ndarray:
         "The columns of the answer's first and last token, as `[windows, 2]`."
         answers = super().targets(examples, windows, inputs, rng)
-        overlaps = self._overlaps(_pairs_of(examples)[windows.rows])
+        overlaps = self._overlaps(examples.pairs[windows.rows])
         targets = np.zeros((len(windows), 2), np.int64)
         for number, positions in enumerate(windows.positions()):
             for first, last in answers[number][answers[number][:, 1] > 0]:
@@ -245,7 +240,7 @@ class Answers(_AnswersData):
 
     def _best_columns(self, logits: torch.Tensor, batch: RowBatch) -> torch.Tensor:
         "The columns of each row's first and last token, which are 0 if it has no answer."
-        allowed = torch.from_numpy(_context_mask(_pairs_of(batch.examples), batch.layout))
+        allowed = torch.from_numpy(_context_mask(batch.examples.pairs, batch.layout))
         spans = best_spans(logits[:, : allowed.shape[1]], allowed, self.longest_answer)
         has_answer = spans.logits > (logits[:, 0].sum(1) if self.may_abstain else -torch.inf)
         return torch.stack([spans.firsts, spans.lasts], dim=1) * has_answer[:, None]
@@ -255,7 +250,7 @@ class Answers(_AnswersData):
         logits = logits[: len(batch.examples)].detach().cpu()
         columns = self._best_columns(logits, batch)
         scores = logits.softmax(1).gather(1, columns[:, None]).prod(2)[:, 0].tolist()
-        pairs, found = _pairs_of(batch.examples), []
+        pairs, found = batch.examples.pairs, []
         starts, ends = (pairs.gather(batch.layout, name, 0) for name in ("starts", "ends"))
         for row, context in enumerate(texts_in(batch.examples.items, self.input_cols[1])):
             first, last = columns[row].tolist()
