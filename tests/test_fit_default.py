@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers as tf
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 from fastai.learner import load_learner
 from fastai.torch_core import set_seed
 from sklearn.metrics import f1_score
@@ -18,11 +18,13 @@ from transformer_cases import (
     make_dls,
     make_learner,
     make_model,
+    make_table,
     make_tokenizer,
     quiet_learner,
 )
 
 from nlpdl import Checkpoint, load_pretrained
+from nlpdl.pretrained.class_names import output_layer
 from nlpdl.pretrained.fitting import pooling
 from nlpdl.pretrained.fitting.linear import LinearProblem, fit_linear
 
@@ -224,6 +226,59 @@ def test_rare_classes_count_unless_validation_shows_false_alarms():
     (sentence,) = learn.task.finish_fit(learn)
     assert "shares count with a weight" in sentence and learn.predict("a dog")[0] == "dog"
     assert with_own_loss.task.finish_fit(with_own_loss) == [sentence]
+
+
+@pytest.mark.parametrize("keywords", [{}, {"lora": 2}, {"classes": ["O", "B-city"]}])
+def test_a_new_tagger_starts_from_the_shares_and_a_trained_one_as_it_is(keywords):
+    learn, tags = make_learner("tags", **keywords), make_table().tags.explode()
+    head = output_layer(learn.model.transformer)
+    head.weight.data.zero_()
+    assert learn.task.start_fit(learn)
+    shares = tags.value_counts(normalize=True)[list(learn.dls.vocab)].tolist()
+    assert learn.get_preds()[0][0, 1].tolist() == pytest.approx(shares, abs=1e-5)
+    head.bias.data += 1
+    trained = head.bias.clone()
+    assert not learn.task.start_fit(learn) and head.bias.equal(trained)
+
+
+class FirstStep(Callback):
+    "Notes how far the first step moves each weight, at most."
+
+    order = 99
+
+    def before_fit(self):
+        self.start = deepcopy(dict(self.learn.model.named_parameters()))
+
+    def after_step(self):
+        weights = self.learn.model.named_parameters()
+        self.moves = {name: (x - self.start[name]).abs().max().item() for name, x in weights}
+        raise CancelFitException
+
+
+def test_a_taggers_head_alone_has_a_rate_that_suits_the_size_of_its_states():
+    rates = []
+    for scale in (1, 10):
+        learn = make_learner("tags", "gpt2", valid=0)
+        learn.wd = 0
+        learn.model.transformer.transformer.ln_f.weight.data *= scale
+        recipe = learn.task.recipe(learn)
+        learn.fit_default(cbs=(step := FirstStep()))
+        # Adam's first step is as long as its rate, which starts at a 25th of the peak.
+        own = {"classifier.weight": recipe.head_lr, "transformer.ln_f.weight": recipe.lr}
+        for name, rate in own.items():
+            assert step.moves[f"transformer.{name}"] == pytest.approx(rate / 25, rel=0.02)
+        rates.append(recipe.head_lr)
+    assert rates[0] == pytest.approx(10 * rates[1])
+
+
+def test_two_ranks_train_the_same_tagger(tmp_path):
+    def work():
+        learn = make_learner("tags")
+        with learn.distrib_ctx():
+            learn.fit_default(2)
+        return learn.model.state_dict()
+
+    torch.testing.assert_close(*in_two_ranks(work, tmp_path), rtol=0, atol=0)
 
 
 def test_the_linear_model_ranks_well_and_is_as_sure_as_it_should_be():

@@ -20,6 +20,8 @@ from fastai.torch_core import get_model, rank_distrib
 from fastcore.foundation import L
 
 from ...checks import whole_number
+from ..class_names import output_layer
+from .new_head import LongerSteps
 from .recipe import Recipe
 
 # %% ../../../nbs/pretrained/fitting/02_fit.ipynb #27741170
@@ -68,6 +70,9 @@ def _say(sentences: Iterable[str]) -> None:
 def _train(learn: Learner, recipe: Recipe, cbs: list[Callback]) -> None:
     is_clipped = any(isinstance(callback, GradientClip) for callback in (*learn.cbs, *cbs))
     cbs = [*recipe.cbs, *cbs] if is_clipped else [*recipe.cbs, GradientClip(1.0), *cbs]
+    if recipe.head_lr:
+        head = output_layer(get_model(learn.model).transformer)
+        cbs.append(LongerSteps(head, recipe.head_lr / recipe.lr))
     rate = combined_cos(0.1, recipe.lr / 25, recipe.lr, 0.0)
     learn.fit(recipe.epochs, cbs=[ParamScheduler({"lr": rate}), *cbs])
 
@@ -91,7 +96,7 @@ def _train_and_keep_best(learn: Learner, recipe: Recipe, cbs: list[Callback]) ->
     kept = f"epoch {best['epoch']} of {recipe.epochs}" if best["epoch"] else "the start"
     return f"Kept {kept}, which has the best validation {name or 'loss'}: {best['score']:.4f}."
 
-
+# %% ../../../nbs/pretrained/fitting/02_fit.ipynb #9cb423ca
 def fit_by_recipe(
     learn: Learner, epochs: int | None, cbs: Callback | Iterable[Callback] | None
 ) -> None:
@@ -103,7 +108,8 @@ def fit_by_recipe(
     recipe = learn.task.recipe(learn)
     recipe.epochs = epochs or recipe.epochs
     length = f"{recipe.epochs} x {len(learn.dls.train):,} batches"
-    _say([f"Training for {length}, at a learning rate of up to {recipe.lr:.2g}."])
+    of_head = f", and {recipe.head_lr:.2g} for the head" if recipe.head_lr else ""
+    _say([f"Training for {length}, at a learning rate of up to {recipe.lr:.2g}{of_head}."])
     if len(learn.dls.valid_ds):
         _say([_train_and_keep_best(learn, recipe, list(L(cbs)))])
     else:

@@ -27,6 +27,7 @@ class Recipe:
     metric: Callable | Metric | None = None  # The best epoch has the highest, or the lowest loss
     may_keep_start: bool = True  # Whether the weights before the first epoch may be the best
     cbs: Sequence[Callback] = ()  # For this fit alone
+    head_lr: float | None = None  # The peak for the output layer, if it has a rate of its own
 
 # %% ../../../nbs/pretrained/fitting/01_recipe.ipynb #c4422645
 def usual_rate(model: Model) -> float:

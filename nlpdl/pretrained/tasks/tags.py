@@ -33,6 +33,7 @@ from ..entities.span_f1 import ScoresByKind, SpanF1
 from ..entities.tables import conll_files, sentence_rows, whole_sentences
 from ..entities.words import encode_words, entities_of, marked_words
 from ..examples import Examples
+from ..fitting.new_head import head_rate, start_from_shares
 from ..fitting.recipe import Recipe, usual_recipe
 from ..task import Prediction, RowBatch
 from ..task_data import Data
@@ -183,11 +184,27 @@ class _ShownTags(_TagReader):
             cells.append(row)
         return Table(cells, columns)
 
+# %% ../../../nbs/pretrained/tasks/03_tags.ipynb #4261198b
+class _TagsFitting(_ShownTags):
+    "The methods of `Tags` that `fit_default` calls."
+
+    def metrics(self) -> list[Callable | Metric]:
+        return [SpanF1()] if TagScheme(self.classes or ()).marks_entities else super().metrics()
+
+    def start_fit(self, learn: Learner) -> list[str]:
+        return start_from_shares(learn)
+
+    def recipe(self, learn: Learner) -> Recipe:
+        recipe = usual_recipe(learn, steps=250, rate_factor=1.5, metric=self.metrics()[0])
+        recipe.head_lr = head_rate(learn)
+        recipe.may_keep_start = False  # Random tags find more entities than cautious ones may.
+        return recipe
+
 # %% ../../../nbs/pretrained/tasks/03_tags.ipynb #548469c3
 _SHORTEST_WINDOW = 64
 
 
-class Tags(_ShownTags):
+class Tags(_TagsFitting):
     "A tag for each word."
 
     head, adapter_type = "TokenClassification", "TOKEN_CLS"
@@ -226,14 +243,6 @@ class Tags(_ShownTags):
         self, examples: Examples, windows: RowWindows, inputs: Arrays, rng: object
     ) -> np.ndarray:
         return np.where(windows.counted(), examples.texts.gather(windows, "tags", IGNORED), IGNORED)
-
-    def metrics(self) -> list[Callable | Metric]:
-        return [SpanF1()] if TagScheme(self.classes or ()).marks_entities else super().metrics()
-
-    def recipe(self, learn: Learner) -> Recipe:
-        recipe = usual_recipe(learn, rate_factor=3, metric=self.metrics()[0])
-        recipe.may_keep_start = False  # Random tags find more entities than cautious ones may.
-        return recipe
 
     def report(self, learn: Learner, dl: Iterable) -> pd.DataFrame:
         scores = ScoresByKind(TagScheme(self.classes or ()))
