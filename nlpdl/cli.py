@@ -62,7 +62,8 @@ def main(
         parser.error("pass --reserved or --reserve, not both")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Whose encoding may lack a token's letters
         sys.stdout.reconfigure(errors="backslashreplace")
-    tell = partial(report, argv=argv, keywords=[*vars(args), "format"])
+    keywords = [*vars(args), *(["format"] if hasattr(args, "source_format") else [])]
+    tell = partial(report, argv=argv, keywords=keywords)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # Meant for fastai's authors
         warnings.showwarning = lambda message, *where, **more: tell("warning", message)

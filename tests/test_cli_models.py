@@ -2,13 +2,18 @@
 
 import csv
 import json
+import multiprocessing
 import os
+import signal
+import sys
 import weakref
+from itertools import count
 from pathlib import Path
 from shlex import split
 
 import pandas as pd
 import pytest
+import torch
 import transformers as tf
 from fastai.callback.training import GradientClip
 from fastai.torch_core import set_seed
@@ -95,6 +100,7 @@ def test_both_commands_give_the_learners_own_predictions(task, capsys):
     pd.testing.assert_frame_equal(written, expected, check_dtype=False, atol=1e-5)
     assert learn.dls.describe().to_string() in printed
     assert learn.report().round(4).to_string() in printed
+    assert "train_loss" in printed and "\r" not in printed  # A log gets the scores, and no bars.
     assert sorted(os.listdir()) == ["base", "data.jsonl", "model", "out.jsonl"]
 
 
@@ -116,6 +122,90 @@ def test_train_resumes_and_leaves_the_earlier_model_until_it_ends(models, monkey
     assert "continuing in epoch 1, after 6 steps" in capsys.readouterr().out
     weights = [Path(name, "model.safetensors").read_bytes() for name in ("model", "unbroken")]
     assert weights[0] == weights[1] and not Path("model.checkpoint.pth").exists()
+
+
+def run_until_killed(command, owner, method, n_calls):
+    "Run a command in a process that gets SIGKILL after so many calls of a method."
+
+    def work():
+        own, calls = getattr(owner, method), count(1)
+
+        def fatal(*args, **kwargs):
+            result = own(*args, **kwargs)
+            if next(calls) == n_calls:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        setattr(owner, method, fatal)
+        run(command)
+
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join(200)
+    process.terminate()
+    assert process.exitcode == -signal.SIGKILL
+
+
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="torch survives a fork on Linux")
+
+
+@needs_fork
+@pytest.mark.parametrize("task", ["labels", "tags"])
+def test_train_may_be_killed_in_a_step_in_a_checkpoint_and_in_saving(models, task, capsys):
+    command = f"train {task} data.jsonl {{}} --model {models / 'base'} --bs 3 --save-every 2"
+    assert run(command.format("unbroken")) == 0
+    assert run(command.format("model") + " --epochs 1") == 0
+    earlier = contents("model")
+    for moment in (
+        (GradientClip, "before_step", 7),
+        (torch, "save", 2),
+        (tf.PreTrainedModel, "save_pretrained", 1),
+    ):
+        run_until_killed(command.format("model"), *moment)
+        assert earlier.items() <= contents("model").items()
+        assert Path("model.checkpoint.pth").exists()
+    assert run(command.format("model")) == 0
+    assert "this fit has finished" in capsys.readouterr().out
+    weights = [Path(name, "model.safetensors").read_bytes() for name in ("model", "unbroken")]
+    assert weights[0] == weights[1]
+    assert sorted(os.listdir("model")) == sorted(os.listdir("unbroken"))
+    assert sorted(os.listdir()) == ["data.jsonl", "model", "unbroken"]
+
+
+@needs_fork
+def test_a_killed_predict_leaves_the_earlier_output(models, small_pieces):
+    Path("out.jsonl").write_text("earlier")
+    command = f"predict {models / 'labels'} data.jsonl out.jsonl"
+    run_until_killed(command, TransformerLearner, "predict_df", 3)
+    assert Path("out.jsonl").read_text() == "earlier"
+
+
+def test_the_advice_about_quotes_works_for_both_commands(models, capsys):
+    texts = [f'"{word}" cat' for word in ("the", "a", "on", "in")]
+    Path("a.csv").write_text("text,label\n" + "".join(map("{},{}\n".format, texts, "abab")))
+    for command in (f"train labels a.csv m --model {models / 'base'}", "predict m a.csv b.jsonl"):
+        assert run(command) == 1
+        assert "pass --quoting none" in capsys.readouterr().err
+        assert run(command + " --quoting none") == 0
+    assert [row["text"] for row in records("b.jsonl")] == texts
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_half_an_emoji_is_an_error_only_where_the_model_reads_it(task, capsys):
+    family, head, keywords = CASES[task]
+    save_base("base", family, head)
+    options = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in keywords.items())
+    rows, text = records("data.jsonl"), "cat \ud83d"
+    chat = [{"role": role, "content": text} for role in ("user", "assistant")]
+    broken = {"text": text, "question": text, "tokens": text.split(), "messages": chat}
+    for name, change in (("unread", {"note": text}), ("read", broken | {"tags": ["O", "O"]})):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0] | change])))
+    for command in (f"train {task} {{}} m --model base --epochs 1 {options}", "predict m {} o.csv"):
+        assert run(command.format("unread.jsonl")) == 0
+        capsys.readouterr()
+        assert run(command.format("read.jsonl")) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert "in row 15, " in line and "lone surrogate" in line
 
 
 def test_other_columns_stay_as_they_were_written(models):
@@ -220,6 +310,9 @@ BAD_FILES = {
     "out.parquet": "earlier",
     "model/nlpdl.json": "earlier",
     "other/config.json": "{}",
+    "edited/nlpdl.json": '{"version": 1, "task": "Labels", "max_len": 9, "settings": {}}',
+    "both/a.txt": "cat",
+    "both/b.jsonl": '{"text": "dog"}',
 }
 
 
@@ -246,7 +339,21 @@ BAD_FILES = {
         ("predict LABELS gap.csv out.csv --text-col id text", "reads the columns ['text']"),
         ("predict LABELS gap.csv out.csv --device abacus", "abacus"),
         ("predict model gap.csv out.csv", "is damaged"),
-        ("predict other gap.csv out.csv", "other"),
+        ("predict edited gap.csv out.csv", "is damaged"),
+        ("predict other gap.csv out.csv", "the model can't be loaded: "),
+        ("predict LABELS both out.csv", "a glob such as *.txt, or with read_texts("),
+        ("predict LABELS gap.csv out.csv --device meta", "can't use the device 'meta'"),
+        ("train labels data.jsonl model --model BASE --device meta", "can't use the device"),
+        ("predict LABELS gap.csv out.csv --encoding hex", "unknown encoding 'hex'"),
+        ("train labels data.jsonl model --model BASE --encoding rot13", "unknown encoding"),
+        (f"train labels data.jsonl model --model BASE --seed {2**64}", "is too large"),
+        ("train labels data.jsonl model --model BASE --save-every 0", "--save-every must be"),
+        ("train labels data.jsonl model --model BASE --valid 1.2.3", "no file or folder '1.2.3'"),
+        (
+            "train seq2seq data.jsonl model --model BASE --text-col text --target-col text "
+            "--unknown keep",
+            "no AutoModelForSeq2SeqLM for the architecture 'bert'; choose another model",
+        ),
         ("predict ./absent gap.csv out.csv", "absent"),
         ("train labels body.csv model --model BASE", "no column 'text'"),
         ("train labels data.jsonl model --model ./absent", "absent"),

@@ -219,6 +219,18 @@ def test_a_bad_cell_is_named(task, column, value, message):
         make_dls(task, valid=with_cell(column, value))
 
 
+@pytest.mark.parametrize(
+    "chat", [[], [USER], [USER, {"role": "assistant", "content": "no", "weight": 0}]]
+)
+def test_a_chat_without_an_answer_may_be_skipped(chat):
+    table = with_cell("messages", chat)
+    with pytest.raises(ValueError, match=r'^in row 7, .*pass missing="skip"'):
+        make_dls("chats", data=table)
+    dls = make_dls("chats", data=table, missing="skip")
+    assert dls.describe().loc["rows left out: missing value"].tolist() == [1, 1]
+    assert dls.train_ds.items.index.tolist() == table.index.drop(table.index[7]).tolist()
+
+
 def test_unsuitable_tokenizers_and_settings():
     with pytest.raises(ValueError, match="no chat template"):
         make_dls("chats", tok=make_tokenizer("llama", chat_template=None))

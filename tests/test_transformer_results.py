@@ -187,3 +187,8 @@ def test_threads_may_share_a_learner():
     expected = [answers(text) for text in texts]
     with ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(answers, texts)), expected)
+
+
+def test_an_option_that_predict_df_lacks_is_not_ignored():
+    with pytest.raises(TypeError, match="no option text_col="):
+        make_learner("classes").predict_df(make_table(), text_col="other")

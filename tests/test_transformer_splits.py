@@ -122,6 +122,8 @@ def test_a_language_model_reads_text_files_folders_and_globs(tmp_path):
 def test_an_argument_of_fastais_factories_is_answered_with_ours():
     with pytest.raises(TypeError, match="no valid_pct=; use valid="):
         make_dls("classes", valid_pct=0.1)
+    with pytest.raises(TypeError, match="no label_col=; use tags_col="):
+        make_dls("tags", label_col="tags")
 
 
 def test_a_state_of_release_0_2_resumes_on_its_own_split_and_cuts(capsys):

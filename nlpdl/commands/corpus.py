@@ -7,7 +7,6 @@ __all__ = ['prepare', 'build_vocab', 'info', 'export', 'demo', 'add_prepare', 'a
 
 # %% ../../nbs/commands/03_corpus.ipynb #6d8dbd72
 import argparse
-import csv
 import os
 import re
 from collections.abc import Callable
@@ -15,12 +14,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from .messages import VOCAB_FORMATS, announce
-from .options import add_file_options, column
+from .options import add_file_options, column, file_options
 
 # %% ../../nbs/commands/03_corpus.ipynb #4fb5b6c0
-_QUOTING = {"auto": csv.QUOTE_MINIMAL, "all": csv.QUOTE_ALL, "none": csv.QUOTE_NONE}
-
-
 def _read(args: argparse.Namespace) -> Any:
     from nlpdl.io.options import ReadOptions
     from nlpdl.io.readers import find_files
@@ -30,13 +26,10 @@ def _read(args: argparse.Namespace) -> Any:
         args.text_col,
         unit=args.unit or "line",
         missing=args.missing,
-        encoding=args.encoding,
         format=args.source_format,
-        delimiter=args.delimiter,
-        header=args.header,
-        quoting=_QUOTING[args.quoting],
         keep_blank=args.keep_blank,
         on_error=args.on_error,
+        **file_options(args),
     )
     # An explicit --unit line applies to the files of a folder too.
     texts = FileSource(list(find_files(args.source, options, by_line=args.unit == "line")))
@@ -181,7 +174,6 @@ def _add_reading(parser: argparse.ArgumentParser, n_sources: str) -> None:
     add_file_options(add)
     formats = ["text", "csv", "tsv", "jsonl", "parquet"]
     add("--source-format", choices=formats, help="where the extension doesn't tell")
-    add("--quoting", choices=_QUOTING, default="auto", help="none: quotes are plain text")
 
 
 def _add_tokenizing(parser: argparse.ArgumentParser, tok: str) -> None:

@@ -33,20 +33,23 @@ def _with_options(message: str, argv: Sequence[str], keywords: Collection[str]) 
     return re.sub(f"{_QUOTED}|{keyword}", as_option, message)
 
 
+def _trace(error: BaseException) -> str:
+    is_from_worker = type(error.__cause__).__name__ == "_RemoteTraceback"
+    if is_from_worker:
+        return str(error.__cause__)
+    return "".join(traceback.format_tb(error.__traceback__))
+
+
+def _is_from_loading(error: object) -> bool:
+    return isinstance(error, Exception) and ", in from_pretrained\n" in _trace(error)
+
+# %% ../../nbs/commands/01_messages.ipynb #157059a4
 def is_foreseen(error: Exception) -> bool:
     "Whether `error` is no bug, so that its message is enough."
     is_outside = isinstance(error, OSError | ImportError | MemoryError | BrokenExecutor)
-    if is_outside or type(error).__module__.startswith("distributed."):
+    if is_outside or type(error).__module__.startswith("distributed.") or _is_from_loading(error):
         return True
-    is_from_worker = type(error.__cause__).__name__ == "_RemoteTraceback"
-    trace = (
-        str(error.__cause__)
-        if is_from_worker
-        else "".join(traceback.format_tb(error.__traceback__))
-    )
-    if ", in from_pretrained\n" in trace:
-        return True
-    file, statement = re.findall(r'File "(.*)", line .*\n(?= *(\w*))', trace)[-1]
+    file, statement = re.findall(r'File "(.*)", line .*\n(?= *(\w*))', _trace(error))[-1]
     return statement == "raise" and file.startswith(sys.modules["nlpdl"].__path__[0] + os.sep)
 
 
@@ -54,12 +57,13 @@ def report(kind: str, problem: object, argv: Sequence[str], keywords: Collection
     "Print `problem` as one line. `keywords` are those that the command has as options."
     from nlpdl.display import printable
 
+    lead = ["the model can't be loaded:"] if _is_from_loading(problem) else []
     if isinstance(problem, OSError) and problem.strerror and problem.filename:
         message = f"{problem.filename}: {problem.strerror}"
     else:
         problem = problem.args[0] if isinstance(problem, KeyError) and problem.args else problem
         message = _with_options(str(problem) or type(problem).__name__, argv, keywords)
-    print(f"nlpdl: {kind}:", *map(printable, message.splitlines()), file=sys.stderr)
+    print(f"nlpdl: {kind}:", *lead, *map(printable, message.splitlines()), file=sys.stderr)
 
 # %% ../../nbs/commands/01_messages.ipynb #4145af97
 def announce(result: str) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import nlpdl
 from .messages import announce, quieten_transformers
-from .options import FILE_OPTIONS, add_file_options, column, device
+from .options import add_file_options, column, device, file_options
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,9 +44,8 @@ def _predictions(args: argparse.Namespace) -> Iterator["pd.DataFrame"]:
     if args.text_col and len(args.text_col) != len(own):
         raise ValueError(f"the model reads the columns {own}; give --text-col as many")
     learn.task.input_cols = args.text_col or own
-    options = {name: getattr(args, name) for name in FILE_OPTIONS}
     with Progress(None, unit="rows") as progress:
-        for piece in learn.task.pieces(args.data, **options):
+        for piece in learn.task.pieces(args.data, **file_options(args)):
             yield learn.predict_df(piece, missing=args.missing, prefix=args.prefix)
             progress.advance(len(piece))
 

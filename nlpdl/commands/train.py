@@ -9,14 +9,25 @@ __all__ = ['TASKS', 'add_train', 'train']
 import argparse
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nlpdl
 from .messages import announce, quieten_transformers
-from .options import FILE_OPTIONS, add_file_options, column, device
+from nlpdl.commands.options import (
+    FILE_OPTIONS,
+    add_file_options,
+    column,
+    device,
+    file_options,
+    integer,
+)
+
+if TYPE_CHECKING:
+    from fastai.learner import Recorder
 
 # %% ../../nbs/commands/04_train.ipynb #44e8114a
 _NO_OPTIONS = {"task", "data", "tok", "dls", "model", "path", "kwargs", *FILE_OPTIONS}
@@ -34,7 +45,10 @@ def _keywords(*functions: Callable) -> Iterator[tuple[inspect.Parameter, str]]:
 
 
 def _number_or_text(value: str) -> float | str:
-    return float(value) if re.fullmatch(r"-?[\d.]+", value) else value
+    try:
+        return float(value)
+    except ValueError:
+        return value
 
 
 class _OneOrMore(argparse.Action):
@@ -57,7 +71,7 @@ def _reading(annotation: object) -> dict[str, Any]:
     if "device" in kinds:
         return {"type": device, "metavar": "NAME"}
     if kinds & {"int", "float"}:
-        return {"type": int if "int" in kinds else float, "metavar": "N"}
+        return {"type": integer if "int" in kinds else float, "metavar": "N"}
     return {"type": _number_or_text if "Any" in kinds else str, "metavar": "VALUE"}
 
 
@@ -102,9 +116,9 @@ def _add_task(task: str, parser: argparse.ArgumentParser) -> None:
     _add_keywords(add, shared)
     add_file_options(add)
     add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=int, metavar="N", help="by default as many as suit the amount of data")
+    add("--epochs", type=integer, metavar="N", help="by default as many as suit the amount of data")
     every = "batches between checkpoints (default: %(default)s)"
-    add("--save-every", type=int, default=100, metavar="N", help=every)
+    add("--save-every", type=integer, default=100, metavar="N", help=every)
     _add_keywords(add, nlpdl.transformer_learner)
     parser.set_defaults(seed=0)
 
@@ -129,18 +143,29 @@ def _check_out(out: Path) -> None:
         raise FileExistsError(f"{out} holds adapters; choose another folder for a whole model")
 
 
+def _log_epoch(recorder: "Recorder", cells: list) -> None:
+    "Print a row of fastai's table of epochs, with each value after its name."
+    texts = (f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    announce(", ".join(map("{} {}".format, recorder.metric_names, texts)))
+
+# %% ../../nbs/commands/04_train.ipynb #ac274017
 def train(args: argparse.Namespace) -> None:
     "Run `nlpdl train`."
     from fastai.torch_core import set_seed
 
+    from nlpdl.checks import whole_number
+
+    whole_number("--save-every", args.save_every)
     _check_out(out := Path(args.out).resolve())
     quieten_transformers()
     set_seed(args.seed)
     factories = _factories(args.task)
-    keywords = _given(args, *factories) | {name: getattr(args, name) for name in FILE_OPTIONS}
+    keywords = _given(args, *factories) | file_options(args)
     dls = factories[0](args.data, args.model, **keywords)
     announce(dls.describe().to_string())
     learn = nlpdl.transformer_learner(dls, args.model, **_given(args, nlpdl.transformer_learner))
+    if not sys.stdout.isatty():  # fastai would draw its bars into a log file too.
+        learn.remove_cb(learn.progress).logger = partial(_log_epoch, learn.recorder)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     checkpoint = nlpdl.Checkpoint(out.with_name(f"{out.name}.checkpoint.pth"), args.save_every)

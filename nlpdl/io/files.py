@@ -171,8 +171,9 @@ def _check_stamp(path: str, stamp: Stamp) -> None:
 def codec_name(encoding: str) -> str:
     "Python's name for `encoding`. A byte-order mark is always allowed."
     try:
+        "a".encode(encoding)  # Python also has codecs that aren't for text, such as hex.
         return codecs.lookup(encoding).name.removesuffix("-sig")
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise ValueError(f'unknown encoding {encoding!r}; try "utf-8" or "cp1252"') from None
 
 

@@ -104,14 +104,21 @@ def json_objects(lines: Iterable[str], path: str, first_line: int = 1) -> list[d
     return list(records.values())
 
 
+def _records_frame(records: Any) -> pd.DataFrame:
+    try:
+        return pd.DataFrame(records)
+    except UnicodeEncodeError:  # pandas' type for strings can't hold half of a surrogate pair.
+        return pd.DataFrame(records, dtype=object)
+
+
 def _json_frame(path: str, encoding: str, wanted: list) -> pd.DataFrame:
     "pandas' own reader would turn strings into dates."
     text = files.read_text(path, encoding).rstrip()
     if not text:
         raise ValueError(f"{shown(path)} is empty")
     if text.lstrip().startswith("[") or is_json_document(path, encoding):
-        return pd.DataFrame(json_records(path, encoding, wanted))
-    return pd.DataFrame(json_objects(text.split("\n"), path))
+        return _records_frame(json_records(path, encoding, wanted))
+    return _records_frame(json_objects(text.split("\n"), path))
 
 
 def _json_decoded(cell: Any, kind: pa.DataType) -> Any:
@@ -174,7 +181,7 @@ def _memory_frame(data: Any) -> pd.DataFrame:
     if isinstance(data, Mapping) and hasattr(data, "column_names"):
         raise TypeError(f"this holds the splits {list(data)}; pass one of them")
     if isinstance(data, list | tuple | Mapping):
-        return pd.DataFrame(data)
+        return _records_frame(data)
     if hasattr(data, "features") and hasattr(data, "with_format"):
         table = pa.concat_tables(data.with_format("arrow").iter(2**16))
         notes = data.features and data.features.arrow_schema.metadata

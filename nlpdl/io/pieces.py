@@ -69,7 +69,7 @@ def _text_pieces(found: list[TextFile], column: Hashable) -> Iterator[pd.DataFra
 def read_pieces(
     source: str | os.PathLike,  # A file, a folder, an archive, a glob or a URL
     text_cols: Sequence[Hashable],  # They help to find a header. The first one names plain text
-    **options: Any,  # `encoding`, `header` and `delimiter`, as for `read_texts`
+    **options: Any,  # `encoding`, `header`, `delimiter` and `quoting`, as for `read_texts`
 ) -> Iterator[pd.DataFrame]:
     "The rows of `source`, in their order, as tables that aren't empty."
     found, n_rows = list(find_files([source], ReadOptions(keep_blank=False, **options))), 0

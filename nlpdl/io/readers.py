@@ -43,7 +43,9 @@ def _chosen(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
     doubtful = [path for path in others if extension(path) in kinds and not _NOTES.search(path)]
     if doubtful and not options.format:
         both = f"{shown(folder)} has both {shown(chosen[0])} and {shown(doubtful[0])}"
-        raise ValueError(f'{both}; say which to read with format=, such as "text", or with a glob')
+        format = TABLE_EXTENSIONS.get(ending := extension(chosen[0]), "text")
+        fix = f'choose with a glob such as *{ending}, or with read_texts(..., format="{format}")'
+        raise ValueError(f"{both}; {fix}")
     if others:
         example = shown(others[0].removeprefix(folder).lstrip("/\\"))
         message = f"left out {len(others):,} of the {len(paths):,} files in {shown(folder)}"

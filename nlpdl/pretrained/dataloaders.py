@@ -6,6 +6,7 @@
 __all__ = ['TransformerDataLoaders']
 
 # %% ../../nbs/pretrained/14_dataloaders.ipynb #ae664ab0
+import csv
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -32,7 +33,7 @@ from nlpdl.pretrained.preparation import (
     split_examples,
 )
 from .task import Task
-from .task_data import Data
+from .task_data import FILE_OPTIONS, Data
 from .tasks.answers import Answers
 from .tasks.causal import Causal
 from .tasks.chats import Chats
@@ -64,7 +65,10 @@ _OUR_NAMES = {
     "y_block": "classes= or label_delim=",
     "is_lm": "for_lm",
     "text_cols": "text_col= and pair_col=",
-    "csv_fname": "data",
+    "text_col": "words_col= or messages_col=",
+    "label_col": "tags_col=, target_col= or answers_col=",
+    "label_delim": "for_labels",
+    **dict.fromkeys(["df", "csv_fname", "train"], "data"),
     "shuffle_train": "shuffle=",
 }
 
@@ -97,9 +101,10 @@ class _AnyTaskLoaders(DataLoaders):
         max_len: int | None = None,  # Most tokens that the model reads at a time
         too_long: str | None = None,  # "split", "truncate", "skip" or "error"; None loses nothing
         missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
-        encoding: str = "utf-8-sig",  # This and the next two are for files, as in `read_texts`
+        encoding: str = "utf-8-sig",  # This and the next three are for files, as in `read_texts`
         header: int | str | None = "infer",
         delimiter: str | None = None,
+        quoting: int = csv.QUOTE_MINIMAL,
         max_tokens: int | None = None,  # Most tokens in a batch, padding included
         bs: int | None = None,  # Most rows. With neither limit, 32 rows and about 4,096 tokens
         val_bs: int | None = None,
@@ -110,12 +115,12 @@ class _AnyTaskLoaders(DataLoaders):
     ) -> Self:
         "Loaders for any `Task`."
         for name in sorted(kwargs.keys() & _OUR_NAMES.keys()):
-            raise TypeError(f"these factories have no {name}=; use {_OUR_NAMES[name]}")
+            raise TypeError(f"this factory has no {name}=; use {_OUR_NAMES[name]}")
         task.tokenizer = ModelTokenizer(tok, max_len, **task.tokenizer_options)
         _fit_tokenizer(task.tokenizer, as_limit("max_tokens", max_tokens), kwargs.get("shapes"))
         task.choose_rule(too_long)
 
-        options = {"encoding": encoding, "header": header, "delimiter": delimiter}
+        options = dict(zip(FILE_OPTIONS, (encoding, header, delimiter, quoting), strict=True))
         whole = read_examples(task, [data, valid] if is_data(valid) else [data], missing, **options)
         rows = split_examples(task, whole, valid, whole_number("seed", seed or 0, 0), too_long)
         train, held_out = whole[0][rows[0]], whole[-1][rows[1]]
@@ -149,11 +154,11 @@ class _TaskLoaders(_AnyTaskLoaders):
         rm_type_tfms: object = None,  # fastai passes it; there are no transforms to remove
         with_labels: bool = False,
         missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
-        **kwargs: Any,  # For the loader; and `encoding`, `header` and `delimiter` for files
+        **kwargs: Any,  # For the loader; and options for files, such as `encoding`
     ) -> TaskLoader:
         "A loader of new items. By default none is skipped, so predictions line up with them."
         task = self.train.task
-        options = {x: kwargs.pop(x) for x in ("encoding", "header", "delimiter") if x in kwargs}
+        options = {x: kwargs.pop(x) for x in FILE_OPTIONS if x in kwargs}
         table = task.read(test_items, with_labels, **options)
         rows = np.flatnonzero(complete_rows(task, table, with_labels, missing))
         examples = task.encode(only_rows(table, rows), with_labels)

@@ -8,6 +8,7 @@ __all__ = ['save_folder', 'open_task']
 # %% ../../nbs/pretrained/18_folders.ipynb #da9c8baa
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import copy
@@ -24,6 +25,7 @@ from .tuning.adapters import open_config, save_model
 
 # %% ../../nbs/pretrained/18_folders.ipynb #0b639162
 _FILE, _FORMAT, _VERSION = "nlpdl.json", "nlpdl-task", 1
+_HIDDEN = ".nlpdl-saving-"
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -66,7 +68,9 @@ def _earlier_files(folder: Path) -> set[str]:
 def save_folder(learn: Learner, folder: str | os.PathLike, merge: bool) -> None:
     "Write the learner's model, tokenizer and task."
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".nlpdl-") as hidden:
+    for leftover in folder.glob(f"{_HIDDEN}*"):  # Of a process that was killed here
+        shutil.rmtree(leftover)
+    with TemporaryDirectory(dir=folder, prefix=_HIDDEN) as hidden:
         _write(learn, new := Path(hidden), merge)
         _check_same_kind(new, folder)
         names = _files_in(new)
@@ -93,18 +97,21 @@ def _task_class(name: str) -> type[Task]:
 
 
 def _saved_task(name: str, file: str) -> Task:
+    damaged = ValueError(f"{file} is damaged; save the model again")
     try:
         content = json.loads(Path(file).read_bytes())
-        version, kind, max_len = content["version"], content["task"], content["max_len"]
-        settings = content["settings"]
+        version, kind, max_len = int(content["version"]), str(content["task"]), content["max_len"]
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is damaged; save the model again") from error
+        raise damaged from error
     if version > _VERSION:
         raise ValueError(
             f"{file} has format version {version}, and this nlpdl reads up to {_VERSION}; "
             "upgrade nlpdl"
         )
-    task = _task_class(kind).from_settings(settings)
+    try:
+        task = _task_class(kind).from_settings(content["settings"])
+    except (KeyError, TypeError) as error:
+        raise damaged from error
     task.tokenizer = ModelTokenizer(name, max_len)
     return task
 

@@ -118,7 +118,7 @@ class _PredictingLearner(_AnsweringLearner):
         *,
         missing: str = "error",  # Or "skip", which leaves a row without a text unanswered
         prefix: str = "",  # Before the names of the new columns
-        **options: Any,  # `encoding`, `header` and `delimiter`, for files
+        **options: Any,  # For files, as in the factories, such as `encoding`
     ) -> pd.DataFrame:
         'The rows of `data`, with the columns "prediction" and, if the task has one, "score".'
         table = self.task.read(data, labelled=False, **options)
@@ -146,7 +146,7 @@ class _PredictingLearner(_AnsweringLearner):
     def embed(
         self,
         texts: Data,  # A list of texts, or a table or a file that has the task's column of texts
-        **options: Any,  # `encoding`, `header` and `delimiter`, for files
+        **options: Any,  # For files, as in the factories, such as `encoding`
     ) -> np.ndarray:  # `[len(texts), size]`, as float32
         "A vector for each text, from the model without its head. A long text is read whole."
         model, reader = get_model(self.model).transformer, TaskReader()
@@ -183,7 +183,7 @@ class TransformerLearner(_PredictingLearner):
     def report(
         self,
         data: Data = None,  # With labels; by default the validation rows
-        **options: Any,  # `missing`, `encoding`, `header` and `delimiter`, as in the factories
+        **options: Any,  # `missing`, and those for files, as in the factories
     ) -> pd.DataFrame:
         "The task's usual scores, with a row for each class or entity type if it has those."
         dl = self.dls.valid if data is None else self.dls.test_dl(data, with_labels=True, **options)

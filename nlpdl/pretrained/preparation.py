@@ -30,7 +30,7 @@ def complete_rows(task: Task, table: pd.DataFrame, labelled: bool, missing: str)
     for column, is_present in task.present(table, labelled).items():
         if missing == "error" and not is_present.all():
             fix = 'fill it in, or pass missing="skip" to leave out such rows'
-            raise row_error(table, is_present.argmin(), f"{column!r} is missing; {fix}")
+            raise row_error(table, is_present.argmin(), f"{task.why_missing(column)}; {fix}")
         is_complete &= is_present
     return is_complete
 

@@ -6,6 +6,7 @@
 __all__ = ['read_conll']
 
 # %% ../../../nbs/pretrained/entities/03_conll.ipynb #9c2a7b38
+import csv
 import os
 import re
 from itertools import groupby
@@ -23,7 +24,7 @@ _QUOTED = re.compile(r'"(?:[^"]|"")+"')
 _ENTITY_TAG = re.compile(r"O|[BIMELSUW]-.+")
 
 
-def _split_lines(text: str, delimiter: str | None) -> _Lines:
+def _split_lines(text: str, delimiter: str | None, may_be_quoted: bool) -> _Lines:
     "The cells of each line, without the empty ones at its ends."
     lines: _Lines = {}
     for number, line in enumerate(text.split("\n"), 1):
@@ -32,7 +33,7 @@ def _split_lines(text: str, delimiter: str | None) -> _Lines:
         if not _NO_WORD.match(line):
             lines[number] = [cell.strip(" ") for cell in re.split(between, line)] if line else []
     quoted = {cell for cells in lines.values() for cell in cells if '"' in cell}
-    if quoted and all(map(_QUOTED.fullmatch, quoted)):
+    if may_be_quoted and quoted and all(map(_QUOTED.fullmatch, quoted)):
         plain = {cell: cell[1:-1].replace('""', '"') for cell in quoted}
         return {number: [plain.get(x, x) for x in cells] for number, cells in lines.items()}
     return lines
@@ -87,9 +88,11 @@ def read_conll(
     encoding: str = "utf-8",
     header: int | str | None = "infer",  # Or the number of the header's line, from 0, or None
     delimiter: str | None = None,  # By default tabs, and in a line without any, spaces
+    quoting: int = csv.QUOTE_MINIMAL,  # With `csv.QUOTE_NONE`, no quotes are undone
 ) -> pd.DataFrame:  # Two columns of lists, `tokens` and `tags`, or only the first
     "A row for each sentence of a CoNLL file."
-    source, lines = shown(os.fspath(path)), _split_lines(read_text(path, encoding), delimiter)
+    source = shown(os.fspath(path))
+    lines = _split_lines(read_text(path, encoding), delimiter, quoting != csv.QUOTE_NONE)
     if isinstance(header, int):
         lines = {number: cells for number, cells in lines.items() if number > header}
     lines = _without_comments(lines)

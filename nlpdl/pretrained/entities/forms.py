@@ -18,6 +18,7 @@ import pandas as pd
 
 from ...display import shorten
 from ...io.rows import saved_value
+from ...text.checked import check_text
 
 if TYPE_CHECKING:
     from tokenizers.pre_tokenizers import PreTokenizer
@@ -143,6 +144,7 @@ def as_sentence(
 ) -> Sentence:
     "The words and the tags in two cells of a row, in any of the forms above."
     given = _words_or_text(words)
+    check_text(given if isinstance(given, str) else " ".join(given), "the text")
     if tags is None:
         return _split(given)
     items = _tags_or_spans(tags)

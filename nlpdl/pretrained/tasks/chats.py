@@ -20,7 +20,7 @@ from ...io.files import extension
 from ...io.frames import as_frame
 from ...io.rows import blank_cells, column_of, each_row, saved_value
 from ...plans.row_windows import RowWindows
-from ..chat.forms import as_chat
+from ..chat.forms import Chat, as_chat
 from ..chat.template import WrittenChat, counted_tokens, write_chat
 from ..chat.windows import ChatTexts
 from ..chat.writer import ChatWriter
@@ -31,6 +31,7 @@ from ..task_data import Data
 from .causal import Causal, next_tokens
 from ..texts import Arrays, Texts
 from ..tokenizer import ModelTokenizer
+from ...text.checked import check_text
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 # %% ../../../nbs/pretrained/tasks/08_chats.ipynb #282e2478
 _USUAL_COLUMNS = ("messages", "conversations", "conversation", "instruction")
 _OTHER_COLUMNS = ("system", "tools", "functions", "input", "output", "history")
+_NO_ANSWER = "the chat has no answer to learn: no assistant's message of weight 1"
 
 
 def _columns(table: pd.DataFrame, messages_col: Hashable) -> dict[str, pd.Series]:
@@ -51,12 +53,25 @@ def _columns(table: pd.DataFrame, messages_col: Hashable) -> dict[str, pd.Series
     return {main: column_of(table, messages_col), **others}
 
 
-def _written(writer: ChatWriter, labelled: bool, row: dict[str, object]) -> WrittenChat:
-    if labelled:
-        written = write_chat(writer, as_chat(row))
-        if not written.answers:
-            raise ValueError("the chat has no answer to learn: no assistant's message of weight 1")
-        return written
+def _rows(columns: dict[str, pd.Series]) -> list[dict[str, object]]:
+    cells = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in cells]
+
+
+def _is_empty(cell: object) -> bool:
+    cell = saved_value(cell)
+    return isinstance(cell, list | tuple | np.ndarray) and not len(cell)
+
+
+def _has_answer(row: dict[str, object]) -> bool:
+    try:
+        messages = as_chat(row).messages
+    except (TypeError, ValueError):
+        return True  # The chat is malformed, and `encode` says how.
+    return any(x["role"] == "assistant" and x.get("weight", 1) for x in messages)
+
+# %% ../../../nbs/pretrained/tasks/08_chats.ipynb #ec45dbc0
+def _prompt(row: dict[str, object]) -> Chat:
     cell = saved_value(text := row.get("messages"))
     is_chat = isinstance(cell, list) and cell and isinstance(cell[0], Mapping)
     if isinstance(text, str) and not is_chat:
@@ -64,7 +79,15 @@ def _written(writer: ChatWriter, labelled: bool, row: dict[str, object]) -> Writ
     chat = as_chat(row)
     while chat.messages and chat.messages[-1]["role"] == "assistant":
         chat.messages.pop()
-    return write_chat(writer, chat, as_prompt=True)
+    return chat
+
+
+def _written(writer: ChatWriter, labelled: bool, row: dict[str, object]) -> WrittenChat:
+    written = write_chat(writer, as_chat(row) if labelled else _prompt(row), as_prompt=not labelled)
+    if labelled and not written.answers:
+        raise ValueError(_NO_ANSWER)
+    check_text(written.text, "the chat")
+    return written
 
 
 def _tokenized(tokenizer: ModelTokenizer, chats: list[WrittenChat]) -> ChatTexts:
@@ -81,7 +104,7 @@ def _tokenized(tokenizer: ModelTokenizer, chats: list[WrittenChat]) -> ChatTexts
     corpus = TokenCorpus.from_ids(ids, fields={"counted": counted})
     return ChatTexts(**vars(tokenizer.texts_of(corpus)), questions=questions, answers=answers)
 
-# %% ../../../nbs/pretrained/tasks/08_chats.ipynb #ec45dbc0
+# %% ../../../nbs/pretrained/tasks/08_chats.ipynb #518174ae
 class _ChatReader(Causal):
     "The methods of `Chats` that read and tokenize a table."
 
@@ -98,16 +121,23 @@ class _ChatReader(Causal):
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
         columns = _columns(table, self.input_cols[0])
-        needed = [next(iter(columns.values()))]
+        needed = [main := next(iter(columns.values()))]
         if labelled and "instruction" in columns:
             needed.append(column_of(table, "output"))
-        return {cells.name: cells.notna().to_numpy() & ~blank_cells(cells) for cells in needed}
+        present = {cells.name: cells.notna().to_numpy() & ~blank_cells(cells) for cells in needed}
+        if "messages" in columns:
+            present[main.name] &= ~np.array([_is_empty(cell) for cell in main.tolist()], bool)
+        if labelled:
+            present[_NO_ANSWER] = np.array([_has_answer(row) for row in _rows(columns)], bool)
+        return present
+
+    def why_missing(self, column: Hashable) -> str:
+        return _NO_ANSWER if column == _NO_ANSWER else super().why_missing(column)
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
         self.tokenizer.check_offsets()
         writer, columns = ChatWriter(self.tokenizer.own), _columns(table, self.input_cols[0])
-        cells = zip(*(column.tolist() for column in columns.values()), strict=True)
-        rows = pd.DataFrame({"row": [dict(zip(columns, row, strict=True)) for row in cells]})
+        rows = pd.DataFrame({"row": _rows(columns)})
         rows.attrs = table.attrs
         chats = each_row(partial(_written, writer, labelled), rows, "row")
         return Examples(table, _tokenized(self.tokenizer, chats), None, labelled)

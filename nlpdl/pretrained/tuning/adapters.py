@@ -190,6 +190,19 @@ def open_config(name: str | os.PathLike) -> "PretrainedConfig":
     return config
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #1166f126
+def _from_pretrained(auto: Any, name: str, **options: Any) -> "PreTrainedModel":
+    try:
+        return auto.from_pretrained(name, **options)
+    except ValueError as error:
+        if not str(error).startswith("Unrecognized configuration class"):
+            raise
+        # transformers' message lists every model that it does have this class for.
+        raise ValueError(
+            f"{name} doesn't suit this task, since transformers has no {auto.__name__} for the "
+            f"architecture {open_config(name).model_type!r}; choose another model"
+        ) from None
+
+
 def open_model(
     auto: Any,  # A class such as `AutoModelForCausalLM`
     name: str | os.PathLike,  # A name on the hub or a folder, of a whole model or of adapters
@@ -199,7 +212,7 @@ def open_model(
     from transformers import GenerationConfig
 
     if (adapters := _adapter_config(name := os.fspath(name))) is None:
-        return auto.from_pretrained(name, **options)
+        return _from_pretrained(auto, name, **options)
     config, may_differ = open_config(name), options.pop("ignore_mismatched_sizes", False)
     config.num_labels = options.pop("num_labels", config.num_labels)
     # The head of the base model may have another size, since the adapters bring their own.
