@@ -1,11 +1,12 @@
 """Subword tokenizers.
 
 Each comparison runs in a process of its own. Kernels and tokenizers are loaded, no word has been
-met, and each side has its best of three runs, taken in turns. IMDB and the Chinese reviews go from a
-list to a corpus in memory. The 330 MB go from a file to memory, or to a store. gigatoken reads that
-file too, and beside a store it writes its ids to disk, in two bytes each. tokenizers 1.0 encodes
-25,000 texts from a list, and beside it nlpdl has only that library. tokenizers 0.23 and SentencePiece
-are timed once, on 2,500 texts, and nlpdl twice beside them. SentencePiece has T5's unigram model.
+met, and each side has its best of three runs, taken in turns. IMDB and the Chinese reviews go from
+a list to a corpus in memory. The 330 MB go from a file to memory, or to a store. gigatoken reads
+that file too, and beside a store it writes its ids to disk, in two bytes each. tokenizers 1.0
+encodes 25,000 texts from a list, and beside it nlpdl has only that library. tokenizers 0.23 and
+SentencePiece are timed once, on 2,500 texts, and nlpdl twice beside them. SentencePiece has T5's
+unigram model.
 """
 
 import json

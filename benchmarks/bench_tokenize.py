@@ -1,11 +1,11 @@
 """Tokenizing.
 
-Each of nlpdl's figures is the median of three calls, each in a new process and after its imports.
-A new process builds spaCy's tokenizer and loads the kernels from their cache. One row has no such
-cache, as in the first call on a machine. With the kernels loaded, spaCy's tokenizer is built too, as
-it is for fastai. fastai is timed once, on both cores and on every fourth review, in memory. The large
-file is IMDB ten times, with 3.5 times the distinct words, and is read with the kernels loaded. Its
-vocab is counted once.
+Each of nlpdl's figures is the median of three calls, each in a new process and after its imports. A
+new process builds spaCy's tokenizer and loads the kernels from their cache. One row has no such
+cache, as in the first call on a machine. With the kernels loaded, spaCy's tokenizer is built too,
+as it is for fastai. fastai is timed once, on both cores and on every fourth review, in memory. The
+large file is IMDB ten times, with 3.5 times the distinct words, and is read with the kernels
+loaded. Its vocab is counted once.
 """
 
 import hashlib

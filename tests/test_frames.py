@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nlpdl import read_texts
-from nlpdl.io.columns import find_column
 from nlpdl.io import delimited
+from nlpdl.io.columns import find_column
 from nlpdl.io.frames import as_frame
 from nlpdl.io.options import ReadOptions
 from nlpdl.io.rows import parse_flags

@@ -16,6 +16,7 @@ import tokenizers
 from corpora import as_lists
 from engine_forms import FORMS, using
 from huggingface_hub import hf_hub_download
+from stem_texts import texts_of_stems
 from subword_texts import awkward_texts, ids_of
 
 from nlpdl import TokenCorpus, Tokenize, Vocab
@@ -302,6 +303,16 @@ def test_gigatoken_is_used_only_where_it_is_exact(case):
         1500, [*MARKS, "a.", ".a", "'S", "'ſ", "'ll", "1111", "\u212a", "\u1100\u1161"]
     )
     assert (check_every_path(own, texts) == "gigatoken") == (case in FOR_GIGATOKEN)
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, SMOL])
+def test_byte_level_bpe_is_cut_between_letters_and_marks(name, data, monkeypatch):
+    monkeypatch.setattr(huggingface, "has_gigatoken", lambda: False)
+    own = ready(tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")))
+    around = ["a<s>b", "<|im_start|>a", "'ll", "'re.", "a.é", "é.a", ".\u0301", "a\n", "1.a"]
+    texts = texts_of_stems(1000, 0) + awkward_texts(1000, [*around, *MARKS, "a.", ".a"])
+    assert check_every_path(own, texts, tok := Tokenize(own)) == "the engine"
+    assert b"," in tok.splitter._cuts.marks
 
 
 def test_gigatoken_is_exact_with_a_prefix_space_and_special_tokens_that_are_split():

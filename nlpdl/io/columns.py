@@ -21,6 +21,7 @@ import pyarrow.compute as pc
 from ..display import shorten
 from .options import ReadOptions
 from .remote import shown
+from ..ragged import offsets_of
 
 # %% ../../nbs/io/03_columns.ipynb #67a29955
 def plain_name(name: object) -> str:
@@ -192,5 +193,7 @@ def checked_strings(
                 except (TypeError, UnicodeEncodeError):
                     line = None if lines is None else int(lines[i])
                     _skip(value, Place(path, row + i, line, offset), options, skipped)
-            yield pa.array(texts, pa.large_binary()).view(pa.large_string())
+            offsets = offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)))
+            buffers = map(pa.py_buffer, (offsets, b"".join(texts)))  # Faster than `pa.array`
+            yield pa.LargeStringArray.from_buffers(len(texts), *buffers)
         row += len(values)

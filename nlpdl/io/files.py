@@ -16,7 +16,7 @@ import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -265,6 +265,13 @@ def _rest_of_document(file: Any, unit: str) -> Any:
     return lines[0][:0].join(lines)
 
 
+def _read_ahead(file: Any, start: int, length: int) -> None:
+    "Have the system fetch these bytes from the disk, while the program does other work."
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_WILLNEED)
+
+
 def read_blocks(
     path: str,
     encoding: str,  # As `codec_name` gives it
@@ -290,6 +297,8 @@ def read_blocks(
                 is_first = False
             if block:
                 yield block if block.endswith(b"\n") else block + b"\n"
+        if stop:  # The spans that follow are likely to be next
+            _read_ahead(file, stop, 2 * (stop - start))
 
 
 def document_starts(path: str, size: int, step: int, unit: str) -> Iterator[int]:

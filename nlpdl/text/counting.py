@@ -42,7 +42,6 @@ class _Worker:
             self.engine.counts_only = counts_only
         self.n_workers, self.bar, self.lock = n_workers, bar, threading.Lock()
         self.first_tasks: list[Callable[[], object]] = []  # For when there is text to tokenize
-        self.turns = threading.Semaphore(max(n_workers, 1))
         self.unfinished: dict[int, int] = {}  # For each part handed out, the bytes from it on
         self.n_waiting, self.is_stopped = 0, False  # Bytes that have yet to be handed out
 
@@ -65,20 +64,16 @@ class _Worker:
             with suppress(IndexError):
                 self.first_tasks.pop()()
             for texts in part.batches(skipped):
-                yield self._tokenize(texts, part)
+                if self.is_stopped:
+                    raise CancelledError
+                n_parts = len(self.unfinished) + round(self.n_waiting / max(part.size, 1))
+                n_threads = max(self.n_workers // max(n_parts, 1), min(self.n_workers, 1))
+                yield self.tok.batch(texts, n_threads, engine=self.engine)
                 uncounted -= self.advance(min(texts.nbytes, uncounted))
 
         result = self.work(part, batches(), skipped)
         self.unfinished.pop(id(part), None)
         return [(result, skipped, uncounted)]
-
-    def _tokenize(self, texts: pa.Array, part: SourcePart) -> TokenBatch:
-        with self.turns:
-            if self.is_stopped:
-                raise CancelledError
-            n_parts = len(self.unfinished) + round(self.n_waiting / max(part.size, 1))
-            n_threads = max(self.n_workers // max(n_parts, 1), min(self.n_workers, 1))
-            return self.tok.batch(texts, n_threads, engine=self.engine)
 
     def advance(self, n_bytes: int) -> int:
         "Count these bytes if there is a bar here, and give how many were counted."
@@ -134,7 +129,7 @@ def map_batches(
             if isinstance(worker.engine, Engine):
                 helper = cleanup.enter_context(ThreadPoolExecutor(1))
                 worker.first_tasks.append(partial(helper.submit, worker.engine.prepare))
-            threads = cleanup.enter_context(ThreadPoolExecutor(worker.n_workers + 1))
+            threads = cleanup.enter_context(ThreadPoolExecutor(worker.n_workers))
             cleanup.callback(setattr, worker, "is_stopped", True)
             handed_out = worker.hand_out(parts, size or 0)
             results = spread(worker, handed_out, worker.n_workers, executor=threads)

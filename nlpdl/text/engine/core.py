@@ -49,13 +49,18 @@ _NO_AFFIXES = WordTokens(np.zeros(0, np.int32), np.zeros(3, np.int64))
 class WordCache:
     "The words met so far, and their tokens."
 
-    def __init__(self, tokenize: TokenizeWords, affixes: WordTokens = _NO_AFFIXES) -> None:
+    def __init__(
+        self,
+        tokenize: TokenizeWords,
+        affixes: WordTokens = _NO_AFFIXES,
+        group_words: int = _GROUP_WORDS,
+    ) -> None:
         self.words, self.tokens = StringTable(), StringTable()
         self.ids, self.starts = Growing(np.empty(0, np.int32)), Growing(np.zeros(1, np.int64))
         self.edges, self.links = Growing(np.empty((0, 4), np.uint16)), affixes.links
         self._tokenize, self._storing = tokenize, threading.Lock()
         self._to_tokenize: deque[tuple[pa.Array, Future[WordTokens]]] = deque()
-        self._to_store = self._to_tokenize.copy()
+        self._to_store, self._group_words = self._to_tokenize.copy(), group_words
         self.has_links = False  # Until a word has an edge that may be linked
         self.words.number(strings_between(np.array([254, 255], np.uint8), np.array([0, 0, 1, 2])))
         self._store(3, affixes)
@@ -71,8 +76,8 @@ class WordCache:
         with self.words.lock:
             n_before, numbers = len(self.words), self.words.number(strings, may_repeat)
             known = self.words.strings
-            for start in range(n_before, len(known), _GROUP_WORDS):
-                self._to_store.append((known[start : start + _GROUP_WORDS], Future()))
+            for start in range(n_before, len(known), self._group_words):
+                self._to_store.append((known[start : start + self._group_words], Future()))
                 self._to_tokenize.append(self._to_store[-1])
         self._work_through_queue()
         with self._storing:
@@ -185,7 +190,9 @@ class Engine:
         else:
             affixes = WordTokens(np.array(both), lengths)
         self._vocab, self._cuts, self.prepare = vocab, cuts, prepare
-        self._new_cache = partial(WordCache, tokenize, affixes)
+        # A subword library is slow for each word, so threads share its work in smaller groups.
+        group_words = _GROUP_WORDS if vocab is None else max(_GROUP_WORDS // 8, 2)
+        self._new_cache = partial(WordCache, tokenize, affixes, group_words)
         self._cache = self._new_cache()
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:

@@ -52,8 +52,8 @@ def _entry(kernel: Callable[..., int]) -> Callable[[int], int]:
         numbers = (builder.load(builder.gep(row, [number(at)])) for at in count())
 
         def read(kind: Any) -> Any:
-            if isinstance(kind, types.BaseTuple):
-                return context.make_tuple(builder, kind, [read(member) for member in kind])
+            if isinstance(kind, types.Tuple | types.UniTuple):
+                return context.make_tuple(builder, kind, [read(member) for member in kind.types])
             if not isinstance(kind, types.Array):
                 return next(numbers)
             array, size = context.make_array(kind)(context, builder), kind.dtype.bitwidth // 8

@@ -9,9 +9,8 @@ __all__ = ['take_stems', 'put_stems']
 from typing import Any
 
 import numpy as np
-from numba import int64, uint64
 
-from .instructions import Bytes, Int64s, UInt16s, inlined
+from .instructions import Bytes, Int64s, UInt16s, inlined, int64, uint64
 
 # %% ../../../nbs/text/loops/04_stems.ipynb #dc700457
 _LOWER = 32

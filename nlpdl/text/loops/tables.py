@@ -9,7 +9,6 @@ __all__ = ['Table', 'fill_slots', 'search']
 from typing import Any
 
 import numpy as np
-from numba import int64, uint64
 
 from nlpdl.text.loops.instructions import (
     ONE,
@@ -22,7 +21,9 @@ from nlpdl.text.loops.instructions import (
     UInt64s,
     eight_bytes,
     inlined,
+    int64,
     prefetch,
+    uint64,
 )
 
 # %% ../../../nbs/text/loops/02_tables.ipynb #196a9311

@@ -9,9 +9,17 @@ __all__ = ['Scores', 'fill_scores', 'find_leads', 'remove_marks']
 from typing import Any
 
 import numpy as np
-from numba import uint64
 
-from .instructions import ONE, Bytes, Floats, Int32s, Int64s, UInt64s, inlined
+from nlpdl.text.loops.instructions import (
+    ONE,
+    Bytes,
+    Floats,
+    Int32s,
+    Int64s,
+    UInt64s,
+    inlined,
+    uint64,
+)
 
 # %% ../../../nbs/text/loops/05_ties.ipynb #e882f864
 Scores = tuple[UInt64s, Floats]  # Hashes, which start at 0, and scores, which start at -inf

@@ -8,8 +8,6 @@ __all__ = ['CutFields', 'cut_words', 'place_others', 'find_links', 'gather', 're
 # %% ../../../nbs/text/loops/03_words.ipynb #ecc98c3f
 from typing import Any
 
-from numba import uint64
-
 from nlpdl.text.loops.instructions import (
     FOUR,
     ONE,
@@ -25,6 +23,7 @@ from nlpdl.text.loops.instructions import (
     inlined,
     lowest_bit,
     prefetch,
+    uint64,
 )
 
 # %% ../../../nbs/text/loops/03_words.ipynb #f7f8865f

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...kernels import NO_FORK
 from ...ragged import offsets_of
 from ..engine.arrays import slices
-from ..engine.strings import bytes_and_bounds
+from ..engine.strings import bytes_and_bounds, strings_between
 from .definitions import Json
 from ..tokens import TokenBatch, interleave
 from ..vocab import id_type
@@ -41,7 +42,7 @@ def _may_differ(character: str, normalizes: bool) -> bool:
 
 def _texts_that_may_differ(texts: pa.Array, normalizes: bool) -> np.ndarray:
     data, bounds = bytes_and_bounds(texts)
-    wide = b"".join(data[where][data[where] > 127] for where in slices(len(data)))
+    wide = b"".join(data[where][data[where] > 127].data for where in slices(len(data)))
     codes = np.frombuffer(wide.decode().encode("utf-32-le"), "<u4")
     present = np.flatnonzero(np.bincount(codes)).tolist()
     result = np.zeros(len(texts), bool)
@@ -52,6 +53,21 @@ def _texts_that_may_differ(texts: pa.Array, normalizes: bool) -> np.ndarray:
 
 # %% ../../../nbs/text/splitters/09_gigatoken.ipynb #1db8ba38
 _LEAST_BYTES, _MOST_BYTES = 2**21, 2**29
+
+
+def _between(
+    ids: np.ndarray, offsets: np.ndarray, prefix: list[int], suffix: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    "Put these ids around each text's. Arrow does that fastest, with ids that pass for bytes."
+    if not (prefix or suffix):
+        return ids, offsets
+    kind = pa.large_binary()
+    rows = strings_between(ids.view(np.uint8), ids.itemsize * offsets).view(kind)
+    before, after, gap = (
+        pa.scalar(np.array(x, ids.dtype).tobytes(), kind) for x in (prefix, suffix, [])
+    )
+    data, bounds = bytes_and_bounds(pc.binary_join_element_wise(before, rows, after, gap))
+    return data.view(ids.dtype), bounds // ids.itemsize
 
 
 class Gigatoken:
@@ -105,10 +121,5 @@ class Gigatoken:
         # With None, gigatoken uses its own threads, unless this is a worker or a forked process.
         parallel = None if n_threads else False
         rows = self._library.encode_batch(awkward.from_arrow(texts), parallel=parallel).layout
-        ids, offsets = rows.content.data.astype(id_type(len(self._vocab))), rows.offsets.data
-        prefix, suffix = self._affixes
-        if prefix or suffix:
-            places = np.column_stack([offsets[:-1]] * len(prefix) + [offsets[1:]] * len(suffix))
-            ids = np.insert(ids, places.ravel(), np.tile(prefix + suffix, len(texts)))
-            offsets = offsets_of(np.diff(offsets) + len(prefix + suffix))
-        return TokenBatch(ids, offsets, self._vocab)
+        ids = rows.content.data.astype(id_type(len(self._vocab)))
+        return TokenBatch(*_between(ids, rows.offsets.data, *self._affixes), self._vocab)

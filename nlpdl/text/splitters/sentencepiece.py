@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...ragged import offsets_of
-from ..engine.arrays import Cuts
+from ..engine.arrays import Cuts, split_evenly
 from ..engine.core import Engine, WordTokens
 from ..engine.steps import steps
 from ..engine.strings import bytes_and_bounds, strings_between
@@ -32,7 +32,7 @@ from nlpdl.text.splitters.subwords import (
     with_edges,
 )
 from .ties import N_MARKS, Ties, ties_of
-from ..tokens import Encoded, TokenBatch, interleave
+from ..tokens import Encoded, TokenBatch, interleave, join_batches
 from ..vocab import Vocab, id_type
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #55cf0478
@@ -85,6 +85,7 @@ def _is_unigram(processor: Any) -> bool:
 
 # %% ../../../nbs/text/splitters/11_sentencepiece.ipynb #27d77428
 _GROUP_WORDS = 32
+_SLICE_BYTES = 2**22  # Bounds the copies of the ids that a thread holds
 
 
 def _encoder(processor: Any) -> Any:
@@ -125,6 +126,11 @@ class _WordByWord:
         splitter = self._splitter
         if splitter.is_unigram and not (steps(texts.nbytes).kernels and splitter.ties):
             return splitter.batch(texts, n_threads)
+        slices = split_evenly(texts, texts.nbytes // (_SLICE_BYTES * max(n_threads, 1)) + 1)
+        return join_batches([self._by_words(some, n_threads) for some in slices], splitter.vocab)
+
+    def _by_words(self, texts: pa.Array, n_threads: int) -> TokenBatch:
+        splitter = self._splitter
         batch = self._engine.batch(texts, n_threads)
         (ids, lengths), is_whole = (batch.ids, batch.lengths), np.zeros(len(texts), bool)
         if splitter.ties:

@@ -6,10 +6,9 @@
 __all__ = ['tokenize_words']
 
 # %% ../../../nbs/text/splitters/08_word_by_word.ipynb #4f1ceff4
-from itertools import chain, compress
-
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...ragged import offsets_of
 from ..engine.arrays import Cuts
@@ -27,23 +26,28 @@ def _one_by_one(backend: Backend, words: list[str]) -> Encoded:
     return flatten([backend.encode([word], add_special=False)[0] for word in words])
 
 
-def _in_groups(backend: Backend, separator: Json, words: list[str]) -> Encoded:
-    groups = [words[i : i + _GROUP_WORDS] for i in range(0, len(words), _GROUP_WORDS)]
-    ids, sizes = _one_by_one(backend, [separator["content"].join([*g, ""]) for g in groups])
+def _in_groups(backend: Backend, separator: Json, words: pa.Array) -> Encoded:
+    bounds = np.append(np.arange(0, len(words), _GROUP_WORDS), len(words))
+    between = pa.scalar(separator["content"], words.type)
+    groups = pc.binary_join(pa.LargeListArray.from_arrays(bounds, words), between).to_pylist()
+    ids, sizes = _one_by_one(backend, [group + separator["content"] for group in groups])
     is_end = ids == separator["id"]
     n_ends = np.diff(offsets_of(is_end)[offsets_of(sizes)])
-    is_sound = n_ends == list(map(len, groups))
+    is_sound = n_ends == np.diff(bounds)
     kept = is_sound.repeat(sizes)
     sound = ids[kept & ~is_end], np.diff(np.flatnonzero(is_end[kept]), prepend=-1) - 1
-    others = _one_by_one(backend, list(chain.from_iterable(compress(groups, ~is_sound))))
-    return interleave(is_sound.repeat(_GROUP_WORDS)[: len(words)], sound, others)
+    is_settled = is_sound.repeat(np.diff(bounds))
+    others = _one_by_one(backend, words.filter(~is_settled).to_pylist())
+    return interleave(is_settled, sound, others)
 
 
 def tokenize_words(
     backend: Backend, separator: Json | None, cuts: Cuts, words: pa.Array
 ) -> WordTokens:
     "The ids of each word, without the tokens that go around a text. It uses this thread alone."
-    texts = words.to_pylist()
-    encoded = _in_groups(backend, separator, texts) if separator else _one_by_one(backend, texts)
+    if separator:
+        encoded = _in_groups(backend, separator, words)
+    else:
+        encoded = _one_by_one(backend, words.to_pylist())
     # Only BERT's cuts have no glue. They hold whatever stands beside them, so nothing is linked.
     return with_edges(words, encoded) if cuts.glue else WordTokens(*encoded)
