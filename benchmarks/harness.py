@@ -27,6 +27,7 @@ class Result:
     unit: str  # Such as "MB/s", "M tokens/s", "s", "MB" or "%"
     peer: str = ""  # What it is compared with, measured in the same run
     peer_value: float | None = None  # The peer's figure, in the same unit
+    calibration: dict[str, dict[str, list[float]]] | None = None  # Named curves for that plot
 
 
 @dataclass

@@ -1,12 +1,13 @@
-"""Write the pages of figures, their plot and the README's table from benchmarks/results."""
+"""Write the pages of figures, their plots and the README's table from benchmarks/results."""
 
 import json
-from itertools import groupby
+from itertools import cycle, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import nbformat
+import pandas as pd
 from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).with_name("results")
@@ -15,7 +16,7 @@ FOR_USERS = [  # In the page's order. The other benchmarks are on the contributo
     *["tokenize", "subwords", "drop_in", "first_batch", "import", "waiting", "transformers"],
     *["transformer_accuracy", "fit_default", "windows", "tagged_documents", "transformer_chats"],
     *["corpus", "scaling", "long_rows"],
-    *["embeddings", "embedding_quality", "answers", "tracker", "open_tracker"],
+    *["embeddings", "embedding_quality", "answers", "tracker", "schema_tracker", "open_tracker"],
 ]
 HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
     "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
@@ -102,6 +103,20 @@ def _plot(headlines: dict[str, Row], path: Path) -> None:
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
+def _plot_calibration(curves: dict[str, dict[str, list[float]]], path: Path) -> None:
+    "A point for each tenth of the confidence's range that has at least 30 values."
+    figure = Figure(figsize=(5.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], "--", color="0.6", linewidth=1, label="Perfect calibration")
+    for (name, curve), marker in zip(curves.items(), cycle("os^"), strict=False):
+        bins = pd.DataFrame(curve).query("n >= 30")
+        axes.plot(bins.confidence, bins.right, marker=marker, markersize=5, label=name)
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="confidence", ylabel="share of right values")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
+    figure.savefig(path, dpi=100, metadata={"Software": None})
+
+
 def _write_page(path: Path, head: str, introduction: str, reports: list[Report]) -> None:
     "Benchmarks that follow each other with one title share a section."
     machines = {report["machine"] for report in reports}
@@ -129,6 +144,8 @@ def write_report() -> None:
         name: next(row for row in reports[source]["results"] if row["task"].startswith(start))
         for name, (source, start) in HEADLINES.items()
     }
+    curves = reports["schema_tracker"]["results"][-1]["calibration"]
+    _plot_calibration(curves, NBS / "guides" / "calibration.png")
     for_users = [reports.pop(name) for name in FOR_USERS if name in reports]
     _write_page(NBS / "guides" / "05_performance.ipynb", PERFORMANCE, INTRODUCTION, for_users)
     parts = list(reports.values())

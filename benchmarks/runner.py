@@ -40,7 +40,10 @@ def run_one(name: str) -> None:
     results = []
     for result in module.run():
         print(result, flush=True)
-        results.append(asdict(result))
+        row = asdict(result)
+        if row["calibration"] is None:
+            del row["calibration"]
+        results.append(row)
     if not results:  # It was skipped, so its latest figures stay.
         return
     report = {

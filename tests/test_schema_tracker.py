@@ -23,8 +23,8 @@ from nlpdl import (
     score_dialogs,
 )
 from nlpdl.dialog.frames import History, frames_of
-from nlpdl.dialog.records import Act
 from nlpdl.dialog.schema import Slot
+from nlpdl.dialog.states import Act
 from nlpdl.pretrained.tasks import state_choices
 
 for_dialogs = TransformerDataLoaders.for_dialogs
@@ -90,9 +90,9 @@ def write_corpus(folder, turns=TURNS):
 
 
 def make_bert():
-    words = re.findall(r"[a-z0-9]+|[?,]", json.dumps([SCHEMA, TURNS]).lower())
-    roles = "slot said 9 earlier other new ongoing dontcare none value remove mentioned".split()
-    tokens = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, *roles])
+    roles = "slot said 9 earlier other new ongoing dontcare none value remove mentioned"
+    words = re.findall(r"[a-z0-9]+|[?,]", json.dumps([SCHEMA, TURNS, roles]).lower())
+    tokens = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])
     return tf.BertTokenizer(vocab={token: id for id, token in enumerate(tokens)})
 
 
@@ -165,8 +165,10 @@ def test_it_learns_every_kind_of_choice(learn, dialogs):
     tracked = learn.track(dialogs)
     assert tracked == [[turn.state for turn in dialog.turns] for dialog in dialogs]
     assert tracked[0][-1] == {
-        **{"hotel-city": "New  York", "hotel-stars": "dontcare"},
-        **{"hotel-name": "Ritz", "taxi-to": "Oslo"},
+        "hotel-city": "New  York",
+        "hotel-stars": "dontcare",
+        "hotel-name": "Ritz",
+        "taxi-to": "Oslo",
     }
     assert learn.dls.describe().train["changes that no choice gives"] == 0
     assert learn.report().loc["all"].to_dict() == score_dialogs(dialogs, tracked)

@@ -20,9 +20,9 @@ from nlpdl.dialog.parsing import (
     take,
     take_texts,
 )
-from .records import Act, Dialog, Mentioned, Turn
+from .records import Dialog, Mentioned, Turn
 from .schema import SchemaFile
-from .states import DONTCARE, NONE, as_state, value_text
+from .states import DONTCARE, NONE, Act, as_state, value_text
 from ..display import printable
 from ..io.files import extension, read_text
 

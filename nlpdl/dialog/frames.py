@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from rapidfuzz import fuzz, process, utils
 
-from .records import Act, Dialog, Turn
+from .records import Dialog, Turn
 from .schema import Schema, Slot, slots_of
-from .states import DONTCARE, NONE, State, TrackedState, as_state
+from .states import DONTCARE, NONE, Act, State, TrackedState, as_state
 
 # %% ../../nbs/dialog/18_frames.ipynb #787d942d
 @dataclass

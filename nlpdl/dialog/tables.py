@@ -19,8 +19,7 @@ import numpy as np
 import pandas as pd
 
 from .parsing import expect, located, scored_hypotheses
-from .records import as_acts
-from .states import State, choose_spellings, value_text
+from .states import State, as_acts, choose_spellings, value_text
 from ..io.columns import find_column
 from ..io.frames import as_frame
 from ..io.rows import is_total

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .parsing import as_pair, located, scored_hypotheses, take, take_texts
-from .records import Act, Turn, as_acts
+from .records import Turn
 from .schema import service_slot
-from .states import Spellings, as_state, choose_spellings, value_text
+from .states import Act, Spellings, as_acts, as_state, choose_spellings, value_text
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #f498c314
 def _woz_acts(records: list[Any]) -> tuple[Act, ...]:

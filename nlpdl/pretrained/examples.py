@@ -67,6 +67,11 @@ class Examples:
     def _parts(self) -> list[np.ndarray | Texts]:
         return [part for part in (self.texts, self.targets, *self.others) if part is not None]
 
+    def column(self, name: str, rows: np.ndarray | slice = slice(None)) -> list:
+        "The cells of one column of `items`, for a task whose rows are a table."
+        assert isinstance(self.items, pd.DataFrame)
+        return self.items[name].iloc[rows].tolist()
+
     @property
     def pairs(self) -> Pairs:
         "`texts`, for a task whose rows are pairs."

@@ -61,11 +61,11 @@ def _outside_sample(answers: Iterable[list[Answer]], seed: int) -> np.ndarray:
 
 
 def _n_entries(examples: Examples) -> np.ndarray:
-    return np.array([len(frame.entries) for frame in examples.items["frame"]], np.int64)
+    return np.array([len(frame.entries) for frame in examples.column("frame")], np.int64)
 
 
 def _frame_batch(examples: Examples, windows: RowWindows) -> FrameBatch:
-    return FrameBatch(examples.items["frame"].iloc[windows.rows].tolist(), examples.pairs, windows)
+    return FrameBatch(examples.column("frame", windows.rows), examples.pairs, windows)
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #5cc35820
 class _FrameReader(Task):
@@ -91,9 +91,8 @@ class _FrameReader(Task):
             for frame, answers in labelled_frames(dialog, schema, self.carries_within)
         ]
         table = pd.DataFrame(rows, columns=["frame", "answers", "dialog", "schema"])
-        if sample_seed is not None:
-            table["is_left_out"] = _outside_sample(table.answers, sample_seed)
-        return table
+        is_left_out = sample_seed is not None and _outside_sample(table.answers, sample_seed)
+        return table.assign(is_left_out=is_left_out)
 
     def read(self, data: Data, labelled: bool, **options: Any) -> pd.DataFrame:
         if isinstance(data, pd.DataFrame) and "frame" in data:
@@ -116,7 +115,7 @@ class _FrameData(_FrameReader):
     "The methods of `StateChoices` that make batches."
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
-        is_left_out = np.asarray(examples.items.get("is_left_out", False))
+        is_left_out = np.array(examples.column("is_left_out") if examples.labelled else False, bool)
         reasons = {"no change, and not in the sample": is_left_out}
         if self.too_long == "truncate":
             return reasons
@@ -130,10 +129,10 @@ class _FrameData(_FrameReader):
         return windows.lengths + _n_entries(examples)
 
     def facts(self, examples: Examples) -> dict[str, int]:
-        answers = [answer for own in examples.items["answers"] for answer in own]
+        answers = [answer for own in examples.column("answers") for answer in own]
         n_cut = examples.lengths - self.windows(examples, training=False).lengths
         return {
-            "rows cut": np.count_nonzero(n_cut),
+            "rows cut": int(np.count_nonzero(n_cut)),
             "tokens cut": int(n_cut.sum()),
             "changes of a slot": sum(answer.is_change for answer in answers),
             "changes that no choice gives": sum(not (x.entries or x.span) for x in answers),
@@ -148,7 +147,7 @@ class _FrameData(_FrameReader):
         batch = _frame_batch(examples, windows)
         if rng is not None:
             hide_cues(inputs, batch, self.tokenizer.pad_id, rng)
-        return frame_targets(batch, examples.items["answers"].iloc[windows.rows].tolist())
+        return frame_targets(batch, examples.column("answers", windows.rows))
 
     def show_text(self, ids: np.ndarray, targets: np.ndarray | None = None) -> str:
         return self._text_of(ids[0])
@@ -198,7 +197,7 @@ class _FrameTracker(_FrameData):
 
     def _decide(self, learn: Learner, batch: RowBatch) -> Iterator[dict[str, Decision]]:
         frames = _frame_batch(batch.examples, batch.layout)
-        confidences = batch.examples.items["confidence"].tolist()
+        confidences = batch.examples.column("confidence")
         return decide_frames(frames, self._logits(learn, batch), confidences)
 
     def choices(self, learn: Learner, batch: RowBatch) -> tuple[torch.Tensor, torch.Tensor]:
