@@ -230,9 +230,9 @@ def test_few_words_of_reviews_reach_the_rules_and_spacy(imdb_sample, monkeypatch
     assert 0 < sum(seen) < len({*" ".join(imdb_sample.text).split()}) / 5
 
 
-@pytest.mark.parametrize("special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"]])
+@pytest.mark.parametrize("special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"], ["qz-qz"]])
 def test_special_tokens_of_ones_own(special):
-    texts = ["no a-b a - b", "No new york", "NO new  york"]
+    texts = ["no a-b a - b", "No new york", "NO new  york", "well-made qz-qz"]
     theirs = fastai_text.SpacyTokenizer(special_toks=special)
     expected = [list(row) for row in fastai_text.tokenize_texts(texts, n_workers=0, tok=theirs)]
     for form in FORMS:

@@ -64,7 +64,7 @@ class FinishedPart(NamedTuple):
     n_documents: int
     skipped: dict[str, Any]
 
-
+# %% ../../nbs/corpus/04_shards.ipynb #95053ff2
 def _mapped(file: str | Path) -> pa.Buffer:
     with pa.memory_map(str(file)) as stream:
         return stream.read_buffer()

@@ -300,7 +300,7 @@ def read_blocks(
         if stop:  # The spans that follow are likely to be next
             _read_ahead(file, stop, 2 * (stop - start))
 
-
+# %% ../../nbs/io/02_files.ipynb #f67858da
 def document_starts(path: str, size: int, step: int, unit: str) -> Iterator[int]:
     "Places in a plain file where a document starts, a little over `step` bytes apart."
     with open(path, "rb") as file:

@@ -155,7 +155,7 @@ class FoundWords(NamedTuple):
     n_known: int  # Strings of the table that were searched
     others: pa.Array  # The distinct words that were not found, or not searched for
 
-
+# %% ../../../nbs/text/engine/02_arrays.ipynb #61dd2e79
 class ArraySteps:
     "The steps that touch every word."
 

@@ -45,7 +45,7 @@ _GROUP_WORDS = 2**16
 _OVERHEAD = 40  # Bytes for each string in a table's index, at most
 _NO_AFFIXES = WordTokens(np.zeros(0, np.int32), np.zeros(3, np.int64))
 
-
+# %% ../../../nbs/text/engine/06_core.ipynb #ab469c6f
 class WordCache:
     "The words met so far, and their tokens."
 
@@ -166,7 +166,7 @@ def _counted(cache: WordCache, words: np.ndarray, n_texts: int) -> TokenBatch:
         ids[:0], np.zeros(n_texts + 1, np.int64), cache.tokens.strings.take(used), counts
     )
 
-
+# %% ../../../nbs/text/engine/06_core.ipynb #963c7847
 class Engine:
     "Tokenizes texts by their distinct words, and remembers those. Threads may share it."
 

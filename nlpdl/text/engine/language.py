@@ -140,7 +140,7 @@ def _find_links(defaults: Any, special_cases: dict[str, list[str]]) -> Links:
 _MOST_WORDS = 200_000
 _MOST_CHARACTERS = 5_000_000
 
-
+# %% ../../../nbs/text/engine/07_language.ipynb #b45a6cea
 class Language:
     "spaCy's tokenizer for one language. Threads may share it."
 
@@ -204,7 +204,7 @@ class Language:
             known.update({string: self.split(string) for string in new if string not in known})
             return [known[string] for string in strings]
 
-
+# %% ../../../nbs/text/engine/07_language.ipynb #0c5104ef
 @cache
 def load_language(lang: str, special_tokens: tuple[str, ...]) -> Language:
     "The one `Language` that this process keeps for these settings."

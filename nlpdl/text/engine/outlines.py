@@ -108,10 +108,12 @@ def _find_names(language: Language) -> _Names:
     return _Names(runs, before, after)
 
 # %% ../../../nbs/text/engine/08_outlines.ipynb #2295ebd7
+@cache
 def sensitive_marks(language: Language) -> str | None:
     "The marks beside which spaCy tells letters apart, or None if it may do so anywhere."
     is_spacys_own = language.spacy_class.__module__.startswith("spacy.lang.")
-    return _MARKS.get(language.spacy_class.lang) if is_spacys_own else None
+    knows_stand_in = any("qz" in text.lower() for text in language.special_cases)
+    return _MARKS.get(language.spacy_class.lang) if is_spacys_own and not knows_stand_in else None
 
 
 def _literal_pieces(pieces: pa.Array, spans: _Spans, marks: str) -> np.ndarray:

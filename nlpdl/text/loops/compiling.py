@@ -70,8 +70,6 @@ def _entry(kernel: Callable[..., int]) -> Callable[[int], int]:
 # %% ../../../nbs/text/loops/06_compiling.ipynb #114819ab
 def machine_code(machine: Any) -> tuple[bytes, dict[str, tuple[str, tuple]]] | None:
     "An object file with the symbol and the kinds of each kernel, or None if it needs numba."
-    if numba.config.BOUNDSCHECK:
-        return None
     joined, entries = binding.parse_assembly(""), {}
     for name, kernel in KERNELS.items():
         function = numba.cfunc("int64(int64)", **STANDALONE)(_entry(kernel))

@@ -108,10 +108,11 @@ def load() -> SimpleNamespace:
         binding.initialize_native_asmprinter()
         target = binding.Target.from_triple(binding.get_process_triple())
         machine = target.create_target_machine(**_processor(), opt=3, jit=True)
-        if os.environ.get("NUMBA_BOUNDSCHECK") == "1" or not (code := _read_cache()):
+        checks_bounds = os.environ.get("NUMBA_BOUNDSCHECK") == "1"
+        if checks_bounds or not (code := _read_cache()):
             from nlpdl.text.loops.compiling import machine_code, under_numba
 
-            if not (code := machine_code(machine)):
+            if checks_bounds or not (code := machine_code(machine)):
                 entries = under_numba().items()
                 return SimpleNamespace(**{name: partial(_call, *entry) for name, entry in entries})
             _write_cache(code)

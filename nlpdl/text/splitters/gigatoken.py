@@ -69,7 +69,7 @@ def _between(
     data, bounds = bytes_and_bounds(pc.binary_join_element_wise(before, rows, after, gap))
     return data.view(ids.dtype), bounds // ids.itemsize
 
-
+# %% ../../../nbs/text/splitters/09_gigatoken.ipynb #c3e8b224
 class Gigatoken:
     "A tokenizer in gigatoken. Threads may share it."
 
