@@ -22,8 +22,8 @@ from nlpdl import (
     read_dialogs,
     score_dialogs,
 )
-from nlpdl.dialog.frames import History, frames_of
-from nlpdl.dialog.schema import Slot
+from nlpdl.dialog.frames import History, answer_to, frames_of
+from nlpdl.dialog.schema import Slot, read_schema, slots_of
 from nlpdl.dialog.states import Act
 from nlpdl.pretrained.tasks import state_choices
 
@@ -145,6 +145,63 @@ def test_with_an_ontology_alone_a_slots_name_is_its_description():
     (service,) = Dialogs([dialog], {"food": ["greek", "thai"]}).schema.values()
     assert service.slots == {"food": Slot("food", ["greek", "thai"], is_open=False)}
     assert not Dialogs([dialog]).schema and not Dialogs([dialog])[:1].schema
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"slots": {"size": ["s", "l"], "to": "to"}},
+        {"slots": {"size": {"possible_values": ("s", "l")}, "to": {}}},
+        {"slots": [{"name": "size", "possible_values": ["s", "l"]}, "to"]},
+        {"": {"slots": {"size": ["s", "l"], "to": {"is_categorical": False, "note": "extra"}}}},
+    ],
+)
+def test_a_schema_may_be_written_in_short(schema):
+    expected = {"size": Slot("size", ["s", "l"], is_open=False), "to": Slot("to", [], is_open=True)}
+    assert slots_of(read_schema(schema).schema) == expected
+
+
+def test_a_list_of_names_is_no_ontology_of_a_slot_called_slots():
+    assert read_schema({"slots": ["size", "to"]}).values == {"size": [], "to": []}
+    assert read_schema({"pizza": {"slots": ["to"]}}).values == {"pizza-to": []}
+    assert read_schema({"slots": ["2"], "area": ["east"]}).values["slots"] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"),
+    [
+        ({"size": {"options": ["s"]}}, "slot 'size': its key 'options'"),
+        ({"size": {"is_categorical": True, "values": ["s"]}}, "its key 'values'"),
+        ({"size": {"desc": "Size", "possible_values": ["s"]}}, "its key 'desc'"),
+        ({"size": {"is_categorical": "false"}}, "should be true or false"),
+        ({"size": {"possible_values": "s, l"}}, "should be a list"),
+        (["size", {"name": "size"}], "a name of its own"),
+    ],
+)
+def test_a_slip_in_a_schema_is_an_error(slots, message):
+    with pytest.raises(ValueError, match=message):
+        Dialogs([], schema={"slots": slots})
+
+
+def test_a_schema_in_place_of_an_ontology_is_an_error():
+    with pytest.raises(ValueError, match="'description' should be a list.*schema="):
+        Dialogs([], {"description": "Order a pizza", "slots": {"to": "Where to"}})
+
+
+def test_a_turns_services_are_scored_as_frames():
+    turn = Turn(["To Rome"], [1.0], state={"taxi-to": "Rome"}, services=("taxi", "hotel"))
+    assert score_dialogs([Dialog("a", [turn])], [[{}]])["frame_joint_goal"] == 0.5
+    table = pd.DataFrame([{"dialog": "a", "user": "To Rome", "turn_services": " taxi "}])
+    described = Dialogs.from_df(table.assign(state=[turn.state]), schema=SCHEMA)
+    assert score_dialogs(described, [[{}]])["frame_joint_goal"] == 0
+    plain = Dialogs.from_df(table.assign(state=[{"to": "Rome"}]))
+    assert plain[0].turns[0].services == ("taxi",)
+    assert "frame_joint_goal" not in score_dialogs(plain, [[{}]])
+
+
+def test_a_tables_acts_are_written_as_its_states_are():
+    row = {"dialog": "a", "user": "Yes", "system_acts": '[["offer", "stars ", 4.0]]'}
+    assert Dialogs.from_df(pd.DataFrame([row]))[0].turns[0].acts == (Act("offer", "stars", "4"),)
 
 
 def test_a_table_gives_acts_and_services_also_from_a_file(dialogs, tmp_path):
@@ -305,6 +362,69 @@ def test_all_hypotheses_count_for_a_listed_value():
     ]
 
 
+def roles_of(values, turn):
+    (frame,) = frames_of(turn, History(), Dialogs([], {"slot": values}).schema)
+    listed = [frame.entries[number] for number in frame.questions[0].entries[1:-1]]
+    return {entry.text: entry.role for entry in listed}
+
+
+def test_negative_scores_are_logarithms():
+    roles = roles_of(["thai", "greek"], Turn(["thai", "greek"], [-0.1, -2.2]))
+    assert roles == {"thai": "said 8", "greek": "said 1"}
+    assert roles_of(["thai"], Turn(["thai"], [0.0])) == {"thai": "said 9"}
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [("北京", "我想去北京玩"), ("서울", "서울에서 출발"), ("กรุงเทพ", "ไปกรุงเทพครับ")],
+)
+def test_a_listed_value_is_found_in_text_without_spaces(value, text):
+    values = [value, *(f"city {number}" for number in range(30))]
+    assert roles_of(values, Turn([text], [1.0])) == {value: "said 9"}
+
+
+def test_silence_names_no_value():
+    assert roles_of(["$", "$$"], Turn([""], [1.0])) == {"$": "", "$$": ""}
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "start"), [("Рим", "В Рим, примерно в пять", 2), ("北京", "我想去北京玩", 3)]
+)
+def test_a_slot_without_values_takes_a_span_in_any_script(value, text, start):
+    turn = Turn([text], [1.0], state={"to": value})
+    (frame,) = frames_of(turn, History(), read_schema({"to": []}).schema)
+    assert answer_to(frame.questions[0], frame, turn).span == (True, start, start + len(value))
+
+
+@pytest.mark.parametrize("name", ["", "trip"])
+def test_the_only_service_carries_values_between_its_own_slots(name):
+    there, back = (f"{name}-{slot}".lstrip("-") for slot in ("there", "back"))
+    turns = [
+        Turn(["For two"], [1.0], state={there: "two"}),
+        Turn(["The same back"], [1.0], state={there: "two", back: "two"}),
+    ]
+    schema = {"service_name": name, "slots": {"there": "Seats there", "back": "Seats back"}}
+    dls = for_dialogs(Dialogs([Dialog("a", turns)], schema=schema), make_bert(), valid=0)
+    assert dls.describe().train["changes that no choice gives"] == 0
+
+
+def test_without_a_schema_a_slot_that_training_lacks_counts_as_wrong():
+    train, valid = ([Dialog(x, [Turn(["Oslo"], [1.0], state={x: "Oslo"})])] for x in ("to", "via"))
+    with pytest.warns(UserWarning, match=r"training had no slots \['via'\]"):
+        learn = make_tracker(train, valid=valid)
+    assert learn.track(valid)[0][0].confidence.keys() == {"to"}
+    assert learn.report().joint_goal["all"] == 0
+
+
+def test_labels_that_no_frame_asks_about_are_an_error(dialogs):
+    forgetful = copy.deepcopy(dialogs[:1])
+    del forgetful[0].turns[-1].state["hotel-city"]
+    with pytest.raises(ValueError, match="turn 5 of dialog 'a' changes 'hotel-city'"):
+        make_tracker(forgetful)
+    with pytest.raises(ValueError, match="no slots to track"):
+        make_tracker([Dialog("a", [Turn(["hello"], [1.0], state={})])])
+
+
 def test_describe_counts_what_training_leaves_out(dialogs, monkeypatch):
     monkeypatch.setattr(state_choices, "_ENOUGH_UNCHANGED", 0)
     idle = Dialog("idle", [Turn(["hello"], [1.0], state={}, services=["taxi"])] * 10)
@@ -322,6 +442,9 @@ def test_the_entries_count_towards_max_len(dialogs):
     dls = make_tracker(dialogs, max_len=18, too_long="truncate").dls
     assert dls.one_batch()[0]["attention_mask"].shape[1] == 18
     assert dls.describe().train["tokens cut"] > 0
+    longest = int(dls.describe().train["tokens in the longest row"])
+    inputs, _ = make_tracker(dialogs, max_len=longest).dls.one_batch()
+    assert inputs["attention_mask"].shape[1] == longest
 
 
 def test_what_it_cannot_do_is_a_clear_error(learn, dialogs):
@@ -331,6 +454,12 @@ def test_what_it_cannot_do_is_a_clear_error(learn, dialogs):
         learn.conversation().step("A ticket", services="bus")
     with pytest.raises(ValueError, match="an act should be like"):
         learn.conversation().step("Yes", acts=["offer"], services="taxi")
+    with pytest.raises(ValueError, match="the slot 'to', which the schema calls 'taxi-to'"):
+        learn.conversation().step("Yes", acts=[("offer", "to", "Oslo")], services="taxi")
+    with pytest.raises(TypeError, match="Dialogs.from_df"):
+        make_tracker(pd.DataFrame({"dialog": ["a"], "user": ["hello"]}))
+    with pytest.raises(TypeError, match="no schema=; use Dialogs"):
+        make_tracker(dialogs, schema=SCHEMA)
     with pytest.raises(TypeError, match="use track or conversation"):
         learn.predict("A room")
     with pytest.raises(ValueError, match="dialog 'a' has a label for the slot 'taxi-shared'"):

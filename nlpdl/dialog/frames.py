@@ -4,19 +4,21 @@
 
 # %% auto #0
 __all__ = ['SURELY_SAID', 'MOST_SLOTS', 'History', 'Entry', 'Question', 'Frame', 'frames_of', 'Answer', 'answer_to',
-           'labelled_frames']
+           'labelled_frames', 'check_labels']
 
 # %% ../../nbs/dialog/18_frames.ipynb #c3d0c565
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rapidfuzz import fuzz, process, utils
 
 from .records import Dialog, Turn
-from .schema import Schema, Slot, slots_of
+from .schema import Schema, Slot, service_slot, slots_of
 from .states import DONTCARE, NONE, Act, State, TrackedState, as_state
 
 # %% ../../nbs/dialog/18_frames.ipynb #787d942d
@@ -96,29 +98,35 @@ def _slot_entry(service: str, name: str, description: str) -> Entry:
 # %% ../../nbs/dialog/18_frames.ipynb #73ea6764
 _LONG_LIST, _MOST_SIMILAR = 20, 6
 SURELY_SAID = "said 9"  # The role of a value that is in all hypotheses
+# Thai and Lao, Burmese, Khmer, kana, Han and Hangul
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
 
 
 @lru_cache(4096)
 def _plain(text: str) -> str:
     "The words of `text` in lower case, with a space before and after each."
-    return f" {' '.join(utils.default_process(text).split())} "
+    words = _UNSPACED.sub(r" \g<0> ", utils.default_process(text)).split()
+    return f" {' '.join(words)} "
 
 
 def _values_in(text: str, values: list[str]) -> set[str]:
     "The values that `text` names. In 'modern european', 'european' doesn't count."
     rest, found = _plain(text), set()
     for value in sorted((x for x in values if _plain(x) in rest), key=len, reverse=True):
-        if _plain(value) in rest:
+        if _plain(value).strip() and _plain(value) in rest:
             rest = rest.replace(_plain(value), " , ")
             found.add(value)
     return found
 
 
 def _shares_heard(values: list[str], turn: Turn) -> dict[str, float]:
-    shares, total = dict.fromkeys(values, 0.0), sum(map(abs, turn.scores)) or 1.0
-    for text, score in zip(turn.hypotheses, turn.scores, strict=True):
+    weights = turn.scores
+    if not any(weights) or min(weights) < 0:
+        weights = [math.exp(score - max(turn.scores)) for score in turn.scores]
+    shares, total = dict.fromkeys(values, 0.0), sum(weights)
+    for text, weight in zip(turn.hypotheses, weights, strict=True):
         for value in _values_in(text, values):
-            shares[value] += abs(score) / total
+            shares[value] += weight / total
     return shares
 
 
@@ -143,7 +151,7 @@ def _listed_values(slot: Slot, turn: Turn, frame: Frame) -> Iterator[tuple[str, 
 
 # %% ../../nbs/dialog/18_frames.ipynb #d76d575e
 def _may_take(slot: Slot, value: str) -> bool:
-    return slot.is_open or value in slot.values
+    return slot.takes_any_text or value in slot.values
 
 
 def _own_entries(
@@ -204,11 +212,27 @@ def _frame(
             numbers.append(clear)
         else:
             numbers += [number for number, value in carried.items() if _may_take(slot, value)]
-        frame.questions.append(Question(name, before.get(name, NONE), numbers, slot.is_open))
+        frame.questions.append(Question(name, before.get(name, NONE), numbers, slot.takes_any_text))
     return frame
 
 # %% ../../nbs/dialog/18_frames.ipynb #202f8868
 MOST_SLOTS = 16  # In a frame
+
+
+def _check_turn(turn: Turn, schema: Schema, service: str) -> None:
+    if service not in schema:
+        raise ValueError(
+            f"a turn concerns the service {service!r}, which is not in the schema; "
+            "give its schema as schema= to Dialogs or to conversation"
+        )
+    for act in turn.acts:
+        meant = service_slot(service, act.slot)
+        if (
+            meant != act.slot
+            and meant in schema[service].slots
+            and act.slot not in slots_of(schema)
+        ):
+            raise ValueError(f"an act has the slot {act.slot!r}, which the schema calls {meant!r}")
 
 
 def frames_of(
@@ -220,11 +244,7 @@ def frames_of(
     "The frames of a turn. They depend on none of its labels."
     frames = []
     for service in turn.services or schema:
-        if service not in schema:
-            raise ValueError(
-                f"a turn concerns the service {service!r}, which is not in the schema; "
-                "give its schema as schema= to Dialogs or to conversation"
-            )
+        _check_turn(turn, schema, service)
         names = [name for name, slot in schema[service].slots.items() if slot.is_tracked]
         sources = {name: schema[name] for name in schema if carries_within or name != service}
         carried = list(_carried_values(sources, history))
@@ -243,10 +263,14 @@ class Answer(NamedTuple):
 
 
 def _find(spellings: list[str], text: str) -> tuple[int, int] | None:
-    "The last place where `text` has one of the `spellings` as whole words."
+    "The last place where `text` has one of the `spellings`, as whole words if it can."
     pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    matches = re.finditer(rf"(?<![a-z0-9])(?:{pattern})(?![a-z0-9])", text, re.IGNORECASE)
-    return max((match.span() for match in matches), default=None)
+    # Other scripts may join words, so only a Latin letter or a digit rules a place out.
+    for letter in r"[^\W_]", "[a-z0-9]":
+        matches = re.finditer(rf"(?<!{letter})(?:{pattern})(?!{letter})", text, re.IGNORECASE)
+        if spans := [match.span() for match in matches]:
+            return spans[-1]
+    return None
 
 
 def answer_to(question: Question, frame: Frame, turn: Turn) -> Answer:
@@ -270,17 +294,31 @@ def labelled_frames(
     dialog: Dialog, schema: Schema, carries_within: bool = False
 ) -> Iterator[tuple[Frame, list[Answer]]]:
     "The frames of each turn that has labels, with the answers to their questions."
-    tracked = {name for name, slot in slots_of(schema).items() if slot.is_tracked}
     history = History()
     for turn in dialog.turns:
         if turn.state is None:
             history.add(turn, history.state)
             continue
-        if unknown := turn.state.keys() - tracked:
-            raise ValueError(
-                f"dialog {dialog.id!r} has a label for the slot {min(unknown)!r}, which is not in "
-                "the schema, or is in none of its service's intents"
-            )
         for frame in frames_of(turn, history, schema, carries_within):
             yield frame, [answer_to(question, frame, turn) for question in frame.questions]
         history.add(turn, turn.state)
+
+# %% ../../nbs/dialog/18_frames.ipynb #b019ec9b
+def check_labels(dialog: Dialog, schema: Schema) -> None:
+    "Check that the frames of `dialog` ask about every slot that its labels change."
+    tracked = {name for name, slot in slots_of(schema).items() if slot.is_tracked}
+    if unknown := {slot for turn in dialog.turns for slot in turn.state or {}} - tracked:
+        raise ValueError(
+            f"dialog {dialog.id!r} has a label for the slot {min(unknown)!r}, which is not in "
+            f"the schema, or is in none of its service's intents; expected {sorted(tracked)!r:.200}"
+        )
+    for number, (before, turn) in enumerate(pairwise(dialog.turns), 1):
+        if not turn.services or before.state is None or turn.state is None:
+            continue
+        changed = {slot for slot, _ in before.state.items() ^ turn.state.items()}
+        asked = slots_of({name: schema[name] for name in turn.services if name in schema})
+        if missed := changed - asked.keys():
+            raise ValueError(
+                f"turn {number} of dialog {dialog.id!r} changes {min(missed)!r}, but its services "
+                f"are {list(turn.services)}; a state keeps the slots of the other services"
+            )

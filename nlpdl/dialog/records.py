@@ -76,6 +76,7 @@ class Turn:
             raise TypeError(f"system must be a str, not {self.system!r:.60}")
         self.acts = as_acts(self.acts)
         self.services = (self.services,) if isinstance(self.services, str) else tuple(self.services)
+        self.scored_services = self.scored_services or self.services
 
     def accepted(self, slot: str) -> list[str]:
         "Every spelling of the gold value of `slot`, starting with the state's own."
@@ -118,6 +119,15 @@ class Dialog(_ShownAsTable):
         return Table(rows, ["turn", "system", "user", "state"], f"Dialog {self.id}")
 
 # %% ../../nbs/dialog/04_records.ipynb #7e716b9f
+def _checked_dialogs(items: Iterable[Dialog]) -> list[Dialog]:
+    dialogs = list(items)
+    for index, dialog in enumerate(dialogs):
+        if not isinstance(dialog, Dialog):
+            problem = f"item {index} is a {type(dialog).__name__}, not a Dialog"
+            raise TypeError(f"{problem}; read a table with Dialogs.from_df")
+    return dialogs
+
+
 def _fill_open_slots(
     ontology: Mapping[str, Sequence[str]], open_slots: frozenset[str], dialogs: list[Dialog]
 ) -> Ontology:
@@ -196,15 +206,12 @@ class Dialogs(_CountedDialogs, Sequence[Dialog]):
         open_slots: Iterable[str] = (),  # Slots of `ontology` that take the values in the labels
         schema: SchemaSource | None = None,  # Describes the slots, and gives the ontology
     ) -> None:
-        self._dialogs = list(dialogs)
-        for index, dialog in enumerate(self._dialogs):
-            if not isinstance(dialog, Dialog):
-                raise TypeError(f"item {index} is a {type(dialog).__name__}, not a Dialog")
+        self._dialogs = _checked_dialogs(dialogs)
         self.open_slots = frozenset(open_slots)
         if schema is not None:
             self.schema = read_schema(schema).schema
         elif ontology is not None:
-            listed = {slot: list(values) for slot, values in ontology.items()}
+            listed = {slot: x if isinstance(x, str) else list(x) for slot, x in ontology.items()}
             self.schema = schema_of(listed, self.open_slots)
         if ontology is None:
             ontology, self.open_slots = _default_ontology(self.schema, self._dialogs)
@@ -226,6 +233,9 @@ class Dialogs(_CountedDialogs, Sequence[Dialog]):
         by_id = table_turns(data, columns, slot_cols)
         found = [Dialog(id, [Turn(**turn) for turn in turns]) for id, turns in by_id.items()]
         dialogs = cls(found, ontology, schema=schema)
+        for turn in (turn for dialog in found for turn in dialog.turns):
+            # Only a schema tells which slots are a service's, as the scores of frames need.
+            turn.scored_services = tuple(x for x in turn.services if x in dialogs.schema)
         warn_of_unknown_values(dialogs, "the table")
         return dialogs
 

@@ -24,6 +24,11 @@ class Slot:
     is_open: bool  # Whether it also takes any other text
     is_tracked: bool = True  # False if only the system gives its value, as for a phone number
 
+    @property
+    def takes_any_text(self) -> bool:
+        "Whether it is open, or lists no values to choose from."
+        return self.is_open or not self.values
+
 
 @dataclass
 class Service:
@@ -48,21 +53,38 @@ def service_slot(service: str, slot: str) -> str:
     return slot if has_prefix else f"{service}-{slot}"
 
 # %% ../../nbs/dialog/03_schema.ipynb #4600373a
+_SLOT_KEYS = ["name", "description", "possible_values", "is_categorical"]
+
+
+def _value_texts(values: Any, what: str) -> list[str]:
+    listed = expect(list(values) if isinstance(values, tuple) else values, list, what)
+    return list(map(value_text, listed))
+
+
 def _parse_slot(name: str, record: Any, is_tracked: bool) -> Slot:
-    record = {"description": record} if isinstance(record, str) else record
+    if not isinstance(record, dict):
+        record = {"description" if isinstance(record, str) else "possible_values": record}
     with located(f"slot {name!r}"):
-        values = list(map(value_text, take(record, "possible_values", list, [])))
+        values = _value_texts(take(record, "possible_values", default=[]), "'possible_values'")
         description = take(record, "description", str, "") or name
-        if "values" in record:
-            raise ValueError("its values belong under 'possible_values'")
-    is_closed = take(record, "is_categorical", default=bool(values))
+        is_closed = take(record, "is_categorical", default=bool(values))
+        if is_closed not in (True, False):
+            raise ValueError(f"'is_categorical' should be true or false, not {is_closed!r:.60}")
+        is_complete = "is_categorical" in record and (values or not is_closed)
+        if not is_complete and (unknown := [key for key in record if key not in _SLOT_KEYS]):
+            raise ValueError(f"its key {unknown[0]!r} is not one of {_SLOT_KEYS}")
     return Slot(description, values if is_closed else [], not is_closed, is_tracked)
 
-
+# %% ../../nbs/dialog/03_schema.ipynb #1735f45f
 def _parse_service(name: str, record: Any) -> Service:
     records = take(record, "slots")
     if not isinstance(records, dict):
-        records = {take(slot, "name", str): slot for slot in take(record, "slots", list)}
+        listed = take(record, "slots", list)
+        records = {
+            slot if isinstance(slot, str) else take(slot, "name", str): slot for slot in listed
+        }
+        if len(records) < len(listed):
+            raise ValueError("each slot of a service needs a name of its own")
     taken = {
         slot
         for intent in take(record, "intents", list, [])
@@ -100,9 +122,14 @@ def schema_of(
     "The schema that says no more than `ontology`."
     slots = {}
     for name, values in ontology.items():
-        what = f"the values of {name!r}"
-        listed = expect(list(values) if isinstance(values, tuple) else values, list, what)
-        slots[name] = Slot(name, list(map(value_text, listed)), name in open_slots)
+        if isinstance(values, str | Mapping):
+            raise ValueError(
+                f"the values of {name!r} should be a list, not {values!r:.60}; to describe slots, "
+                "give a schema like {'slots': {'size': 'Size of the pizza'}} as schema="
+            )
+        slots[name] = Slot(
+            name, _value_texts(values, f"the values of {name!r}"), name in open_slots
+        )
     return {"": Service("", slots)}
 
 # %% ../../nbs/dialog/03_schema.ipynb #6e831a61
@@ -124,12 +151,17 @@ def _is_service(content: Mapping[str, Any]) -> bool:
     "Whether `content` is one service, and not an ontology with a slot that is called `slots`."
     slots = content.get("slots")
     is_described = isinstance(slots, list) and any(isinstance(slot, dict) for slot in slots)
-    return isinstance(slots, dict) or is_described
+    has_no_others = "slots" in content and content.keys() <= {
+        "service_name",
+        "description",
+        "slots",
+    }
+    return isinstance(slots, dict) or is_described or has_no_others
 
 
 def read_schema(source: SchemaSource, encoding: str = "utf-8-sig") -> SchemaFile:
     "Read a schema or an ontology of any of the four forms."
-    content, place = source, "the ontology"
+    content, place = source, "the schema or ontology"
     if isinstance(source, str | PathLike):
         content, place = read_json(fspath(source), encoding), fspath(source)
     with located(place):
@@ -140,6 +172,8 @@ def read_schema(source: SchemaSource, encoding: str = "utf-8-sig") -> SchemaFile
             return SchemaFile(content)
         if _is_service(content):
             return SchemaFile(_parse_services([content]))
+        if all(isinstance(x, dict) and _is_service(x) for x in content.values()):
+            return SchemaFile({name: _parse_service(name, x) for name, x in content.items()})
         if isinstance(content.get("domains"), dict):
             return SchemaFile(_parse_domains(content))
         if "informable" not in content:

@@ -66,6 +66,18 @@ def _heard(user: Any, scores: Any) -> tuple[list[str], list[float]]:
     return scored_hypotheses(zip(map(_text, user or []), scores or [], strict=True))
 
 
+def _acts(cell: Any) -> list[list[str]]:
+    "The system's acts, with their slots and values written as in a state."
+    acts = as_acts(_nested(cell, list, "the system's acts") or [])
+    return [list(map(_label, act)) for act in acts]
+
+
+def _services(cell: Any) -> list[str]:
+    is_name = isinstance(cell, str) and not cell.lstrip().startswith("[")
+    names = [cell] if is_name else _nested(cell, list, "the services") or []
+    return list(filter(None, map(_label, names)))
+
+
 def _turn_fields(row: dict[str, Any], before: State) -> dict[str, Any]:
     "The arguments of a `Turn`."
     hypotheses, scores = _heard(
@@ -75,10 +87,7 @@ def _turn_fields(row: dict[str, Any], before: State) -> dict[str, Any]:
     turn: dict[str, Any] = {"hypotheses": hypotheses, "scores": scores}
     turn |= {"system": _text(row.get("system")), "requested": list(map(_label, requested))}
     turn["method"] = _label(row.get("method")) or None
-    turn["acts"] = as_acts(_nested(row.get("system_acts"), list, "the system's acts") or [])
-    turn["services"] = list(
-        map(_label, _nested(row.get("turn_services"), list, "the services") or [])
-    )
+    turn |= {"acts": _acts(row.get("system_acts")), "services": _services(row.get("turn_services"))}
     if (values := _nested(row.get("state"), dict, "the state")) is not None:
         turn["spellings"] = {
             str(slot): list(map(_label, value if isinstance(value, list) else [value]))

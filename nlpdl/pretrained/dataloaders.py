@@ -70,6 +70,7 @@ _OUR_NAMES = {
     "label_delim": "for_labels",
     **dict.fromkeys(["df", "csv_fname", "train"], "data"),
     "shuffle_train": "shuffle=",
+    "schema": "Dialogs(dialogs, schema=...) as the data",
 }
 
 

@@ -6,6 +6,7 @@
 __all__ = ['StateChoices']
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #bfa04956
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -19,9 +20,9 @@ from fastai.learner import Learner, Metric
 from fastai.torch_core import get_model
 
 from ...dialog.conversation import Advance, Memory
-from ...dialog.frames import Answer, History, frames_of, labelled_frames
+from ...dialog.frames import Answer, History, check_labels, frames_of, labelled_frames
 from ...dialog.records import Dialogs, Turn
-from ...dialog.schema import Schema, Service, Slot, schema_of
+from ...dialog.schema import Schema, Service, Slot, schema_of, slots_of
 from ...dialog.scores import score_dialogs
 from ...dialog.sources import dialogs_in
 from ...dialog.states import TrackedState
@@ -68,6 +69,15 @@ def _frame_batch(examples: Examples, windows: RowWindows) -> FrameBatch:
     return FrameBatch(examples.column("frame", windows.rows), examples.pairs, windows)
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #5cc35820
+def _check_dialogs(dialogs: Dialogs, schema: Schema) -> None:
+    if dialogs.schema:
+        for dialog in dialogs:
+            check_labels(dialog, schema)
+    elif unknown := dialogs.ontology.keys() - slots_of(schema).keys():
+        message = f"training had no slots {sorted(unknown)}, so their labels count as wrong"
+        warnings.warn(message, stacklevel=4)
+
+
 class _FrameReader(Task):
     "The methods of `StateChoices` that turn dialogs into rows."
 
@@ -75,16 +85,19 @@ class _FrameReader(Task):
 
     def __init__(self, train: Dialogs) -> None:
         self.schema: Schema = dict(train.schema or schema_of(train.ontology, train.ontology))
+        if not slots_of(self.schema):
+            raise ValueError("the training dialogs have no slots to track: every state is empty")
         self.needs_services = all(turn.services for dialog in train for turn in dialog.turns)
 
     @property
     def carries_within(self) -> bool:
         "Whether a value may come from a slot of the same service, as it must if there is no other."
-        return list(self.schema) == [""]
+        return len(self.schema) == 1
 
     def table(self, dialogs: Dialogs, sample_seed: int | None = None) -> pd.DataFrame:
         "A row for each labelled frame. A `sample_seed` marks some to be left out of training."
         schema = dialogs.schema or self.schema
+        _check_dialogs(dialogs, schema)
         rows = [
             (frame, answers, dialog, schema)
             for dialog in dialogs
@@ -132,6 +145,7 @@ class _FrameData(_FrameReader):
         answers = [answer for own in examples.column("answers") for answer in own]
         n_cut = examples.lengths - self.windows(examples, training=False).lengths
         return {
+            "tokens in the longest row": int(max(examples.lengths + _n_entries(examples))),
             "rows cut": int(np.count_nonzero(n_cut)),
             "tokens cut": int(n_cut.sum()),
             "changes of a slot": sum(answer.is_change for answer in answers),
@@ -243,13 +257,7 @@ class StateChoices(_FrameTracker):
         return [choice_accuracy]
 
     def recipe(self, learn: Learner) -> Recipe:
-
-        recipe = usual_recipe(
-            learn,
-            epochs=(1, 10),
-            rate_factor=2.5,
-            metric=choice_accuracy,
-        )
+        recipe = usual_recipe(learn, epochs=(1, 10), rate_factor=2.5, metric=choice_accuracy)
         recipe.may_keep_start = False  # A new head knows nothing.
         return recipe
 
