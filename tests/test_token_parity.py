@@ -230,7 +230,9 @@ def test_few_words_of_reviews_reach_the_rules_and_spacy(imdb_sample, monkeypatch
     assert 0 < sum(seen) < len({*" ".join(imdb_sample.text).split()}) / 5
 
 
-@pytest.mark.parametrize("special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"], ["qz-qz"]])
+@pytest.mark.parametrize(
+    "special", [[], ["xxbos no"], ["xxmaj no", "xxbos"], ["new york", "a-b"], ["qz-qz"]]
+)
 def test_special_tokens_of_ones_own(special):
     texts = ["no a-b a - b", "No new york", "NO new  york", "well-made qz-qz"]
     theirs = fastai_text.SpacyTokenizer(special_toks=special)

@@ -98,8 +98,8 @@ def _part_bytes(size: int | None, tok: Tokenize, executor: Executor | None, n_wo
         return 2 * PART_BYTES
     if tok.splitter.via not in (None, "the engine"):
         return PART_BYTES // 3
-    n_parts = n_workers * round((size or 0) / (PART_BYTES * max(n_workers, 1)))
-    return int(1.01 * size / n_parts) if size and 0 < n_parts <= 2 * n_workers else PART_BYTES
+    n_parts = n_workers * round((size or 0) / (0.6 * PART_BYTES * max(n_workers, 1)))
+    return int(1.01 * size / n_parts) if size and 0 < n_parts <= 4 * n_workers else PART_BYTES
 
 
 def map_batches(
