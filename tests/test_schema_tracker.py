@@ -201,6 +201,8 @@ def test_a_turns_services_are_scored_as_frames():
 
 def test_a_tables_acts_are_written_as_its_states_are():
     row = {"dialog": "a", "user": "Yes", "system_acts": '[["offer", "stars ", 4.0]]'}
+    blank = Dialogs.from_df(pd.DataFrame([row | {"system_acts": " ", "turn_services": " "}]))
+    assert (blank[0].turns[0].acts, blank[0].turns[0].services) == ((), ())
     assert Dialogs.from_df(pd.DataFrame([row]))[0].turns[0].acts == (Act("offer", "stars", "4"),)
 
 

@@ -128,6 +128,13 @@ def _checked_dialogs(items: Iterable[Dialog]) -> list[Dialog]:
     return dialogs
 
 
+def _score_known_services(dialogs: list[Dialog], schema: Schema) -> None:
+    "Score the frames of the schema's services only, since nothing tells the slots of others."
+    for dialog in dialogs:
+        for turn in dialog.turns:
+            turn.scored_services = tuple(name for name in turn.services if name in schema)
+
+
 def _fill_open_slots(
     ontology: Mapping[str, Sequence[str]], open_slots: frozenset[str], dialogs: list[Dialog]
 ) -> Ontology:
@@ -155,9 +162,17 @@ def _default_ontology(schema: Schema, dialogs: list[Dialog]) -> tuple[Ontology, 
 class _CountedDialogs(_ShownAsTable):
     _dialogs: list[Dialog]
     ontology: Ontology
+    # These defaults serve an export that doesn't have the attributes.
+    open_slots: frozenset[str] = frozenset()
+    schema: Schema = MappingProxyType({})  # Empty if neither it nor an ontology was given
 
     def __len__(self) -> int:
         return len(self._dialogs)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _CountedDialogs):
+            return False
+        return self._dialogs == other._dialogs and self.ontology == other.ontology
 
     @property
     def n_turns(self) -> int:
@@ -194,10 +209,6 @@ class _CountedDialogs(_ShownAsTable):
 class Dialogs(_CountedDialogs, Sequence[Dialog]):
     "Dialogs and their ontology. A slice, a list of indices or a mask gives `Dialogs` again."
 
-    # These defaults serve an export that doesn't have the attributes.
-    open_slots: frozenset[str] = frozenset()
-    schema: Schema = MappingProxyType({})  # Empty if neither it nor an ontology was given
-
     def __init__(
         self,
         dialogs: Iterable[Dialog],
@@ -233,9 +244,7 @@ class Dialogs(_CountedDialogs, Sequence[Dialog]):
         by_id = table_turns(data, columns, slot_cols)
         found = [Dialog(id, [Turn(**turn) for turn in turns]) for id, turns in by_id.items()]
         dialogs = cls(found, ontology, schema=schema)
-        for turn in (turn for dialog in found for turn in dialog.turns):
-            # Only a schema tells which slots are a service's, as the scores of frames need.
-            turn.scored_services = tuple(x for x in turn.services if x in dialogs.schema)
+        _score_known_services(found, dialogs.schema)
         warn_of_unknown_values(dialogs, "the table")
         return dialogs
 
@@ -249,11 +258,6 @@ class Dialogs(_CountedDialogs, Sequence[Dialog]):
         chosen = np.arange(len(self))[index if isinstance(index, slice) else list(index)]
         dialogs = [self._dialogs[position] for position in chosen]
         return Dialogs(dialogs, self.ontology, open_slots=self.open_slots, schema=dict(self.schema))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Dialogs):
-            return False
-        return self._dialogs == other._dialogs and self.ontology == other.ontology
 
     def new_empty(self) -> "Dialogs":
         "No dialogs, but the same ontology. fastai calls this when it exports a learner."

@@ -37,7 +37,7 @@ def _plain(cell: Any) -> Any:
 
 def _nested(cell: Any, kind: type, what: str) -> Any:
     "A list or a dict, which may be written as text. None if the cell is empty."
-    if cell in (None, ""):
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
         return None
     for parse in (json.loads, literal_eval) if isinstance(cell, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
