@@ -73,8 +73,11 @@ def failure_in_jupyter(sources, folder):
 
 
 @pytest.mark.parametrize("name", TUTORIALS)
-def test_tutorial_runs_in_jupyter(name, tmp_path):
-    failure = failure_in_jupyter(code_of(name), tmp_path)
+def test_tutorial_runs_in_jupyter(name, tmp_path, request):
+    sources = code_of(name)
+    if any("NLPDL_DATA" in source for source in sources):
+        request.getfixturevalue("data")  # It skips the test where the corpora are missing.
+    failure = failure_in_jupyter(sources, tmp_path)
     assert failure is None, failure
 
 
