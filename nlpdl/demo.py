@@ -47,6 +47,7 @@ def _python_prose() -> list[str]:
 
 
 def _passages(texts: Iterable[str]) -> list[str]:
+    "The start of `texts`, cut into passages of a few hundred characters."
     passages, left = [], _SAMPLE
     for text in texts:
         passages += _PASSAGE.findall(text, 0, left)
@@ -73,6 +74,7 @@ def _quietly(learn: Learner) -> Learner:
 
 
 def _tokenize_all(texts: Iterable[str]) -> None:
+    "Tokenize all of `texts`, and print the speed and a summary of the corpus."
     source, tok = as_source(texts), Tokenize()
     tok("This loads spaCy before the clock starts. " * 100)
     start = time.perf_counter()
@@ -84,7 +86,7 @@ def _tokenize_all(texts: Iterable[str]) -> None:
     )
     corpus.summary().show()
 
-
+# %% ../nbs/80_demo.ipynb #655c93d3
 def language_model_demo(
     texts: Iterable[str] | None = None,  # Read twice; by default, Python's language reference
     n_epochs: int = 6,

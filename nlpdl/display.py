@@ -23,7 +23,7 @@ def shorten(
     "Return `text` if it is short enough, and otherwise its start and an ellipsis."
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
-# %% ../nbs/05_display.ipynb #793ee9d6
+# %% ../nbs/05_display.ipynb #af97c0f7
 @dataclass(repr=False)
 class Marked:
     "A cell of a table whose text has labelled stretches, such as entities."
@@ -54,7 +54,7 @@ def printable(cell: object) -> str:
     "Write line breaks and control characters as escapes, so they can't disturb a terminal."
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(cell))
 
-
+# %% ../nbs/05_display.ipynb #793ee9d6
 @dataclass(repr=False)
 class Table:
     "A table whose values are shown as plain text, even if they hold HTML or control characters."

@@ -50,6 +50,7 @@ _LARGEST_CHUNK = 4096  # Items, unless the caller asks for more
 def _chunk_size(
     n_items: int | None, width: int, n_chunks: int | None, chunk_size: int | None
 ) -> int | None:  # None for chunks that grow
+    "The items in a chunk, from the caller's arguments or from the number of workers."
     if n_chunks is not None and chunk_size is not None:
         raise ValueError("pass n_chunks or chunk_size, not both")
     if chunk_size is not None:
@@ -76,6 +77,7 @@ def _chunks(items: Iterable, size: int | None, width: int) -> Iterator[tuple[ran
 # %% ../nbs/08_parallel.ipynb #a071acf4
 @contextmanager
 def _process_pool(width: int) -> Iterator[Executor]:
+    "A pool of `width` new processes, which all end with the block."
     from loky import ProcessPoolExecutor
 
     # loky would take a worker's growing cache for a leak, and restart the worker.
@@ -126,6 +128,7 @@ def _submit_in_order(
     most_held: float,  # Chunks submitted but not yet handed on
     cleanup: ExitStack | None,  # Cancels the chunks that are left, where the executor lives on
 ) -> Iterator[tuple[range, Iterable]]:
+    "Run the chunks on `executor`, and yield their results in input order."
     held: deque[tuple[range, Future]] = deque()
     running: set[Future] = set()
     if cleanup is not None:
@@ -153,6 +156,7 @@ def _submit_in_order(
 
 
 def _run_here(job: Job, chunks: Iterator[tuple[range, list]]) -> Iterator[tuple[range, Iterable]]:
+    "Run the chunks in this thread, and yield their results."
     for span, chunk in chunks:
         with _noting_items(span):
             results = job(chunk)

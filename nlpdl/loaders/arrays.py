@@ -44,6 +44,7 @@ Column = TokenCorpus | TokenLabels | torch.Tensor
 
 
 def _is_ids(entry: Any) -> bool:
+    "Whether `entry` is a sequence of token ids, and not a label."
     if isinstance(entry, TensorText):
         return True
     if isinstance(entry, TensorCategory | TensorMultiCategory) or np.ndim(entry) != 1:
@@ -52,6 +53,7 @@ def _is_ids(entry: Any) -> bool:
 
 
 def _vocab_of(lists: TfmdLists) -> Vocab | None:
+    "The vocab of the pipeline's `Numericalize`, if it has one."
     numericalize = getattr(lists, "numericalize", None)
     if isinstance(numericalize, Numericalize):
         return numericalize.o2i.vocab
@@ -59,7 +61,7 @@ def _vocab_of(lists: TfmdLists) -> Vocab | None:
 
 # %% ../../nbs/loaders/04_arrays.ipynb #262e038e
 def _pack(column: Any, lists: TfmdLists, earlier: list[Column]) -> Column:
-    "Turn a Python object for each item into flat arrays."
+    "Turn a column of Python objects into a corpus, token labels or a tensor."
     if isinstance(column, TokenCorpus | TokenLabels):
         return column
     if torch.is_tensor(column) and (earlier or not _is_ids(column[0])):
@@ -82,7 +84,7 @@ def _pack(column: Any, lists: TfmdLists, earlier: list[Column]) -> Column:
 
 
 def _with_columns(earlier: list[Column], lists: TfmdLists) -> list[Column]:
-    "`earlier`, and then the columns of `lists`."
+    "Run the pipeline of `lists`, and return `earlier` with the resulting columns added."
     if not len(lists):  # Not remembered, so that it stays out of an exported learner
         return [*earlier, TokenCorpus.from_ids([])]
     column = column_of(lists)
@@ -122,6 +124,8 @@ def as_targets(dataset: Datasets | TfmdLists) -> Column | None:
 
 # %% ../../nbs/loaders/04_arrays.ipynb #18a0da8f
 class _Prompts(Sequence):
+    "A corpus's documents as tensors, without the token `end` at their end."
+
     def __init__(self, corpus: TokenCorpus, end: int | None) -> None:
         self.corpus, self.end = corpus, end
 

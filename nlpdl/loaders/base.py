@@ -38,43 +38,10 @@ def as_tensor(array: np.ndarray, kind: type[torch.Tensor] = torch.Tensor) -> tor
     return torch.Tensor._make_subclass(kind, torch.from_numpy(array))
 
 # %% ../../nbs/loaders/09_base.ipynb #41b8620d
-class Loader(PlannedLoader):
-    "Batches from a plan that depends only on the data, the settings, the seed and the epoch."
+class _PaddedLoader(PlannedLoader):
+    "The methods of `Loader` that tell padding from data."
 
-    settings: tuple[str, ...] = ("bs",)
-    shares = "batches"
     latest: tuple[Any, int, Any] | None = None  # The plan, index and batch handed out last
-
-    def __init__(
-        self,
-        dataset: Any,
-        bs: int | None = 64,  # Rows in a batch, on each rank
-        shuffle: bool = False,  # A new order in each epoch
-        *,
-        seed: int | None = None,  # If None, drawn once, so that fastai's `set_seed` governs it
-        rank: int | None = None,  # This process; by default from the process group
-        world_size: int | None = None,  # All processes; by default from the process group
-        training: bool | None = None,  # Even out ranks' steps; by default `shuffle or drop_last`
-        drop_last: bool = False,
-        batch_size: int | None = None,  # PyTorch's name for `bs`
-        **kwargs: Any,  # fastai's own, such as `num_workers`, `device` and `after_batch`
-    ) -> None:
-        self._cursor = Cursor(seed, rank, world_size, split=self.shares == "batches")
-        self.training = training
-        super().__init__(dataset, bs if batch_size is None else batch_size, shuffle, **kwargs)
-        self.drop_last = drop_last
-
-    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Any:
-        "The epoch's batches; in `order`, if the user's `get_idxs` gave one."
-        raise NotImplementedError
-
-    def gather(self, plan: Any, index: int, rng: np.random.Generator) -> tuple:
-        "One batch of `plan`, on the CPU."
-        raise NotImplementedError
-
-    def fingerprint(self) -> str:
-        "A string that is the same for the same data in any process, and differs for other data."
-        raise NotImplementedError
 
     @property
     def fields(self) -> Sequence[Field]:
@@ -82,18 +49,8 @@ class Loader(PlannedLoader):
         return Field("text"), Field("target")
 
     def row_lengths(self, plan: Any, index: int, position: int) -> np.ndarray | None:
-        "The unpadded length of each row of the element at `position`. None goes by the pad value."
+        "Each row's length in the element at `position`. If None, the pad value tells it."
         return None
-
-    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
-        "`batch` after a user's `after_item` and `before_batch`, which map items to items."
-        items = transform(rows_of(batch))
-        return retain_types(fa_collate(items), items[0])
-
-    @property
-    def n_items(self) -> int:
-        "The number of items that a plan orders. `get_idxs` gives their indices."
-        return len(self.dataset)
 
     @property
     def padding_share(self) -> float:
@@ -127,13 +84,24 @@ class Loader(PlannedLoader):
         mask = torch.from_numpy(field.mask(lengths, tensor.shape)).to(tensor.device)
         return real & mask.view(*mask.shape, *[1] * (tensor.ndim - 2))
 
+# %% ../../nbs/loaders/09_base.ipynb #2073a4d3
+class _IterableLoader(_PaddedLoader):
+    "The methods of `Loader` that iterate over an epoch."
+
+    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+        "`batch` after a user's `after_item` and `before_batch`, which map items to items."
+        items = transform(rows_of(batch))
+        return retain_types(fa_collate(items), items[0])
+
     def _load(self, plan: Any, seeds: Sequence[int], indices: Sequence[int]) -> Iterator[tuple]:
+        "Gather the batches at `indices`, and apply the user's transforms of items."
         transform, generator = item_transform(self), batch_generators(seeds)
         for index in indices:
             batch = self.gather(plan, index, generator(index))
             yield self._transform_items(transform, batch, plan, index) if transform else batch
 
     def _deliver(self, plan: Any, indices: Sequence[int], *, workers: bool) -> Iterator[tuple]:
+        "Load the batches at `indices`, move them to the device, and apply `after_batch`."
         load = partial(self._load, plan, self._cursor.batch_seeds(training=self.training))
         batches = in_workers(self, load, indices) if workers else load(indices)
         batches = to_loader_device(batches, self.device, self.pin_memory)
@@ -166,3 +134,46 @@ class Loader(PlannedLoader):
         self.before_iter()
         indices = self._cursor.share(len(plan), even=True, start=self._cursor.start)
         return next(self._deliver(plan, indices[:1] or [0], workers=False))
+
+# %% ../../nbs/loaders/09_base.ipynb #b84f1e3c
+class Loader(_IterableLoader):
+    "Batches from a plan that depends only on the data, the settings, the seed and the epoch."
+
+    settings: tuple[str, ...] = ("bs",)
+    shares = "batches"
+
+    def __init__(
+        self,
+        dataset: Any,
+        bs: int | None = 64,  # Rows in a batch, on each rank
+        shuffle: bool = False,  # A new order in each epoch
+        *,
+        seed: int | None = None,  # If None, drawn once, so that fastai's `set_seed` governs it
+        rank: int | None = None,  # This process; by default from the process group
+        world_size: int | None = None,  # All processes; by default from the process group
+        training: bool | None = None,  # Even out ranks' steps; by default `shuffle or drop_last`
+        drop_last: bool = False,
+        batch_size: int | None = None,  # PyTorch's name for `bs`
+        **kwargs: Any,  # fastai's own, such as `num_workers`, `device` and `after_batch`
+    ) -> None:
+        self._cursor = Cursor(seed, rank, world_size, split=self.shares == "batches")
+        self.training = training
+        super().__init__(dataset, bs if batch_size is None else batch_size, shuffle, **kwargs)
+        self.drop_last = drop_last
+
+    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Any:
+        "The epoch's batches; in `order`, if the user's `get_idxs` gave one."
+        raise NotImplementedError
+
+    def gather(self, plan: Any, index: int, rng: np.random.Generator) -> tuple:
+        "One batch of `plan`, on the CPU."
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        "A string that is the same for the same data in any process, and differs for other data."
+        raise NotImplementedError
+
+    @property
+    def n_items(self) -> int:
+        "The number of items that a plan orders. `get_idxs` gives their indices."
+        return len(self.dataset)

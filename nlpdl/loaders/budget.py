@@ -46,11 +46,12 @@ class BudgetLoader(Loader):
 
     @property
     def _segment(self) -> int | None:
-        "For fastai's classifier, the number of which each width is a multiple."
+        "For fastai's classifier, the `seq_len` that each width must be a multiple of."
         return None
 
     @cached_property
     def _kept(self) -> tuple[Any, Any]:
+        "The settings of the latest planner, and that planner. Both are None at first."
         return None, None
 
     def _planner(self) -> BudgetPlanner:

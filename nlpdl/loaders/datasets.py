@@ -62,12 +62,14 @@ class LostTokenizer(Splitter):
 
 # %% ../../nbs/loaders/05_datasets.ipynb #b24b862b
 def _known_lists(items: Any, transforms: list[Transform], types: list, column: Any) -> BulkLists:
+    "A `TfmdLists` whose transformed items are known already, and are in `column`."
     lists = BulkLists(items, Pipeline(transforms), types=types)
     remember(lists, transforms, column)
     return lists
 
 
 def _text_lists(data: Any, tok: Any = None) -> BulkLists:
+    "The `TfmdLists` of a corpus or of lists of ids, with transforms for new texts."
     corpus = data if isinstance(data, TokenCorpus) else TokenCorpus.from_ids(data)
     if corpus.vocab is None:
         return _known_lists(corpus, [BareIds()], [object, TensorText], corpus)
@@ -94,12 +96,14 @@ class OptionalCategorize(Categorize):
 
 
 def _check_present(labels: Any) -> None:
+    "Raise a `ValueError` that names the first item without a target."
     missing = np.nonzero(pd.isna(labels))[0]
     if len(missing):
         raise ValueError(f"the target of item {missing[0]} is missing")
 
 
 def _single_labels(values: np.ndarray, classes: Any) -> tuple[list[Transform], Any]:
+    "The transforms and the tensor for one class or one number for each text."
     if classes is None and values.dtype.kind == "f":
         return [RegressionSetup(c=1)], torch.tensor(values, dtype=torch.float32)
     known = values[values != IGNORED] if values.dtype.kind == "i" else values
@@ -120,6 +124,7 @@ def _single_labels(values: np.ndarray, classes: Any) -> tuple[list[Transform], A
 
 
 def _label_rows(values: np.ndarray) -> tuple[list[Transform], Any]:
+    "The transforms and the tensor for rows of 0 and 1, or of numbers to predict."
     column, width = torch.tensor(values, dtype=torch.float32), values.shape[1]
     if np.isin(values, (0, 1)).all():
         return [EncodedMultiCategorize(range(width))], TensorMultiCategory(column)
@@ -127,6 +132,7 @@ def _label_rows(values: np.ndarray) -> tuple[list[Transform], Any]:
 
 # %% ../../nbs/loaders/05_datasets.ipynb #1ae9fc76
 def _label_lists(targets: Any) -> TfmdLists:
+    "The `TfmdLists` of the targets, whose kind is inferred as in the table above."
     classes = getattr(getattr(targets, "dtype", None), "categories", None)
     if isinstance(targets, list | tuple | L | pd.Series) and len(targets):
         rows = list(targets)
@@ -151,6 +157,7 @@ def _label_lists(targets: Any) -> TfmdLists:
 
 # %% ../../nbs/loaders/05_datasets.ipynb #2803ae5f
 def _token_lists(corpora: list[TokenCorpus], targets: list) -> list[TfmdLists]:
+    "For each split, the `TfmdLists` of its labels for each token."
     parts: list = [[np.asarray(row) for row in rows] for rows in targets]
     names = {tag for rows in parts for row in rows if row.dtype.kind in "UO" for tag in row}
     transform = MultiCategorize(sorted(map(str, names))) if names else BareIds()
@@ -162,11 +169,13 @@ def _token_lists(corpora: list[TokenCorpus], targets: list) -> list[TfmdLists]:
 
 
 def _field_lists(texts: TokenCorpus, transform: Transform) -> TfmdLists:
+    "The `TfmdLists` that reads its labels from the corpus's field `labels`."
     column = TokenLabels(texts, "labels")
     return _known_lists(np.arange(len(texts)), [transform], [object, torch.Tensor], column)
 
 # %% ../../nbs/loaders/05_datasets.ipynb #ad3b64ad
 def _joined(first: Any, second: Any) -> Any:
+    "The targets of two splits, one after the other."
     if all(isinstance(part, pd.Series | pd.Categorical) for part in (first, second)):
         return pd.concat([pd.Series(first), pd.Series(second)])
     if isinstance(first, np.ndarray | torch.Tensor | pd.DataFrame):
@@ -175,7 +184,7 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 def _target_lists(corpora: list[TokenCorpus], targets: list) -> list[TfmdLists]:
-    "A list for each split."
+    "The `TfmdLists` of each split's targets, with the same classes in all splits."
     targets = [part.to_pandas() if hasattr(part, "to_pandas") else part for part in targets]
     for texts, part in zip(corpora, targets, strict=True):
         if len(part) != len(texts):

@@ -75,6 +75,8 @@ def rows_of(batch: Any) -> list[Any]:
 # %% ../../nbs/loaders/07_delivery.ipynb #a78a24db
 @dataclass
 class _WorkerBatches(Dataset):
+    "A dataset of whole batches by their index, for torch's worker processes."
+
     load: Callable[[Sequence[int]], Iterator[Any]]
     entropy: tuple[int, ...]
     on_start: Callable[[], object]
@@ -91,6 +93,7 @@ class _WorkerBatches(Dataset):
 
 
 def _revived(pickled: bytes) -> _WorkerBatches:
+    "Unpickle a `_WorkerBatches` in a worker."
     return _WorkerBatches(**cloudpickle.loads(pickled))
 
 

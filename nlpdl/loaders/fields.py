@@ -13,11 +13,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..corpus.core import TokenCorpus
+from ..ragged import divide_up
 
 # %% ../../nbs/loaders/01_fields.ipynb #9ec6e60e
 @lru_cache(4096)
 def _prefixes(width: int) -> np.ndarray:
-    "Row `n` is true in its first `n` cells. All rows are views of one short array."
+    "A table of masks, in which row `n` starts with `n` true values. Rows share memory."
     return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 # %% ../../nbs/loaders/01_fields.ipynb #2b045ab1
@@ -32,7 +33,7 @@ class Field:
 
     def widths(self, longest: np.ndarray) -> np.ndarray:
         "The width of batches whose longest rows have these lengths."
-        return np.maximum(-(-longest // self.segment), 1) * self.segment
+        return np.maximum(divide_up(longest, self.segment), 1) * self.segment
 
     def firsts(self, lengths: np.ndarray, width: int) -> np.ndarray:
         "The column in which each row's values begin."
@@ -42,7 +43,7 @@ class Field:
         return spare - spare % self.segment
 
     def mask(self, lengths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        "Which cells of an array of this shape hold values. Rows past the `lengths` hold none."
+        "A mask that is true for values, and false for padding and for rows past `lengths`."
         rows, width = shape[:2]
         if rows > len(lengths):
             lengths = np.pad(lengths, (0, rows - len(lengths)))
@@ -59,7 +60,8 @@ class Field:
     ) -> np.ndarray:  # int64, or float32 for floats
         "The rows in one padded array."
         longest = max(lengths.tolist())
-        rows, width = shape or (len(lengths), max(-(-longest // self.segment), 1) * self.segment)
+        n_segments = max(divide_up(longest, self.segment), 1)
+        rows, width = shape or (len(lengths), n_segments * self.segment)
         if len(lengths) > rows or longest > width:
             raise ValueError(
                 f"{len(lengths)} texts of up to {longest} tokens don't fit the shape {shape}"

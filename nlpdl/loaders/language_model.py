@@ -42,6 +42,8 @@ _BLOCK_TOKENS = 2**18
 
 
 class _Block(NamedTuple):
+    "The ids of some neighbouring windows of a plan."
+
     plan: WindowPlan | None
     windows: range
     edges: list[int]  # Of those windows, among the `ids`
@@ -51,6 +53,7 @@ class _Block(NamedTuple):
 def _read_block(
     corpus: TokenCorpus, plan: WindowPlan, first: int, kind: LanguageModelType
 ) -> _Block:
+    "Gather the window `first`, and as many of the next as fit in a block."
     count = max(_BLOCK_TOKENS * len(plan) // (len(plan.rows) * int(plan.edges[-1])), 1)
     stop = min(first + count, len(plan))
 
@@ -70,6 +73,7 @@ _DEFAULT_BPTT = 70
 
 
 def _check_settings(loader: "LanguageModelLoader") -> None:
+    "Raise an error that names any setting of the wrong type or range."
     whole_number("bs", loader.bs)
     whole_number("bptt", loader.bptt)
     whole_number("max_len", loader.max_len, least=0)
@@ -84,7 +88,7 @@ def _check_settings(loader: "LanguageModelLoader") -> None:
 
 
 def _row_length(corpus: TokenCorpus, bs: int, world_size: int) -> int:
-    "Targets in each row."
+    "The number of targets in each row of the stream. Too few tokens are an error."
     n_rows = int(bs) * world_size
     if corpus.n_tokens <= n_rows:
         ranks = f" on each of {world_size} ranks" if world_size > 1 else ""
@@ -96,11 +100,152 @@ def _row_length(corpus: TokenCorpus, bs: int, world_size: int) -> int:
 
 # %% ../../nbs/loaders/10_language_model.ipynb #b37b15ed
 def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    "Each tensor of a batch as `[rows, length]`, whatever its direction and `flatten_y`."
     parts = [part.view(batch[0].shape) if part.ndim < batch[0].ndim else part for part in batch]
     return tuple(part.transpose(1, 2).flatten(0, 1) if part.ndim == 3 else part for part in parts)
 
+# %% ../../nbs/loaders/10_language_model.ipynb #31e39d38
+class _StreamTable(Loader):
+    "The methods of `LanguageModelLoader` that turn a batch into a table of texts."
+
+    @property
+    def _texts(self) -> Any:
+        "The dataset's list of texts, whose transforms decode ids."
+        return self.dataset.tls[0] if isinstance(self.dataset, Datasets) else self.dataset
+
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
+        "The input and the target of the first rows, as text."
+        samples = L(batch_to_samples(_plain_rows(batch), max_n))
+        samples = samples.map(self.before_batch.decode).map(self.after_item.decode)
+        return L(tuple(self._texts.decode(ids, full=full) for ids in sample) for sample in samples)
+
+    def table(
+        self,
+        batch: Any,
+        predicted: Any,
+        max_n: int,
+        trunc_at: int | None = 150,
+        reading_order: bool = True,
+    ) -> Table:
+        "The first rows of a batch, with the direction of each unless all go forward."
+        columns = self.decode(batch)
+        if predicted is not None:
+            columns = (*columns, self.decode((batch[0], predicted))[1])
+        names = [transform.name for transform in self._texts.tfms.fs]
+        reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
+        directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[self.lm_type.name]
+        rows, header = [], ["input", "target", "predicted"][: len(columns)]
+        for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
+            backward = directions[number % len(directions)] != reversed_documents
+            parts = [ids[:trunc_at] for ids in sample]
+            parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
+            decoded = [self._texts.decode(ids, full=False) for ids in parts]
+            rows.append(["backward" if backward else "forward", *decoded])
+        if all(row[0] == "forward" for row in rows):
+            return Table([row[1:] for row in rows], header)
+        caption = "Backward rows are shown in reading order" if reading_order else ""
+        return Table(rows, ["direction", *header], caption)
+
+# %% ../../nbs/loaders/10_language_model.ipynb #4a8099bf
+class _ShownStreamLoader(_StreamTable):
+    "The methods of `LanguageModelLoader` that show its batches."
+
+    def show_batch(  # type: ignore[override]
+        self,
+        b: Any = None,
+        max_n: int = 9,
+        ctxs: Any = None,
+        show: bool = True,  # If False, return the decoded batch, as fastai does
+        unique: bool = False,  # Show one row `max_n` times, to see what random transforms do
+        *,
+        trunc_at: int | None = 150,  # Most tokens to show of a row
+        reading_order: bool = True,  # Turn backward rows round
+    ) -> Any:
+        "Show some rows of `b`, or of the next batch, with their targets."
+        return super().show_batch(
+            b, max_n, ctxs, show, unique, trunc_at, reading_order=reading_order
+        )
+
+    def show_results(  # type: ignore[override]
+        self,
+        b: Any,
+        out: torch.Tensor,  # The predicted ids
+        max_n: int = 9,
+        ctxs: Any = None,
+        show: bool = True,  # If False, return the decoded results, as fastai does
+        *,
+        trunc_at: int | None = 150,
+        reading_order: bool = True,
+    ) -> Any:
+        "Like `show_batch`, with the predictions beside the targets."
+        return super().show_results(
+            b, out, max_n, show, trunc_at, ctxs, reading_order=reading_order
+        )
+
 # %% ../../nbs/loaders/10_language_model.ipynb #60d71b75
-class LanguageModelLoader(Loader):
+class _StreamLoader(_ShownStreamLoader):
+    "The methods of `LanguageModelLoader` that plan and gather its windows."
+
+    @cached_property
+    def _corpus(self) -> TokenCorpus:
+        return as_corpus(self.dataset)
+
+    @cached_property
+    def _block(self) -> _Block:
+        "The block of windows that was gathered last. It starts empty."
+        return _Block(None, range(0), [], np.empty(0))
+
+    @property
+    def n_items(self) -> int:
+        "The rows of a batch."
+        return int(self.bs)
+
+    def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
+        "The length of each window of this epoch."
+        if not len(self._corpus):
+            return np.empty(0, np.int64)
+        row_length = _row_length(self._corpus, self.bs, self.world_size)
+        if self.seq_len is not None:
+            return fixed_window_lengths(row_length, int(self.seq_len), training=self.training)
+        return window_lengths(
+            row_length,
+            int(self.bptt),
+            max_len=int(self.max_len),
+            p_bptt=self.p_bptt,
+            longest_first=self.epoch == 0,  # A lack of memory then shows at the first step.
+            rng=rng,
+        )
+
+    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> WindowPlan:
+        "This rank's rows of the epoch's stream, and their windows."
+        _check_settings(self)
+        edges = offsets_of(self._window_lengths(rng))
+        stream = Stream(self._corpus.lengths, rng if self.shuffle else None)
+        rows = np.arange(self.n_items) if order is None else order
+        return WindowPlan(stream, rows + self.rank * self.n_items, edges)
+
+    def gather(self, plan: WindowPlan, index: int, rng: np.random.Generator) -> tuple:
+        "One window, and the same moved on by a token."
+        if self._block.plan is not plan or index not in self._block.windows:
+            self._block = _read_block(self._corpus, plan, index, self.lm_type)
+        _, windows, edges, ids = self._block
+        begin, end = edges[index - windows.start], edges[index - windows.start + 1]
+        x, y = ids[:, begin:end].astype(np.int64), ids[:, begin + 1 : end + 1].astype(np.int64)
+        y = y.reshape(-1, *y.shape[2:]) if self.flatten_y else y
+        return as_tensor(x, LMTensorText), as_tensor(y, TensorText)
+
+    def fingerprint(self) -> str:
+        "The fingerprint of the corpus."
+        return self._corpus.fingerprint()
+
+    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+        "Apply a user's transforms. They get the targets in rows, even with `flatten_y`."
+        x, y = batch
+        x, y, *rest = super()._transform_items(transform, (x, y.view(x.shape)), plan, index)
+        return x, y.flatten(0, 1) if self.flatten_y else y, *rest
+
+# %% ../../nbs/loaders/10_language_model.ipynb #f2988031
+class LanguageModelLoader(_StreamLoader):
     "Batches `(x, y)` of `[bs, length]` ids, in which each row goes on in the next batch."
 
     settings = ("bs", "bptt", "lm_type", "max_len", "p_bptt", "seq_len", "flatten_y")
@@ -135,72 +280,6 @@ class LanguageModelLoader(Loader):
                 advice = "pass seq_len=None for windows of varying length"
                 raise ValueError(f"seq_len={seq_len} contradicts bptt={bptt}; {advice}")
 
-    @cached_property
-    def _corpus(self) -> TokenCorpus:
-        return as_corpus(self.dataset)
-
-    @cached_property
-    def _block(self) -> _Block:
-        return _Block(None, range(0), [], np.empty(0))
-
-    @property
-    def n_items(self) -> int:
-        "The rows of a batch."
-        return int(self.bs)
-
-    def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
-        if not len(self._corpus):
-            return np.empty(0, np.int64)
-        row_length = _row_length(self._corpus, self.bs, self.world_size)
-        if self.seq_len is not None:
-            return fixed_window_lengths(row_length, int(self.seq_len), training=self.training)
-        return window_lengths(
-            row_length,
-            int(self.bptt),
-            max_len=int(self.max_len),
-            p_bptt=self.p_bptt,
-            longest_first=self.epoch == 0,  # A lack of memory then shows at the first step.
-            rng=rng,
-        )
-
-    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> WindowPlan:
-        "This rank's rows of the epoch's stream, and their windows."
-        _check_settings(self)
-        edges = offsets_of(self._window_lengths(rng))
-        stream = Stream(self._corpus.lengths, rng if self.shuffle else None)
-        rows = np.arange(self.n_items) if order is None else order
-        return WindowPlan(stream, rows + self.rank * self.n_items, edges)
-
-    def gather(self, plan: WindowPlan, index: int, rng: np.random.Generator) -> tuple:
-        "One window, and the same moved on by a token."
-        if self._block.plan is not plan or index not in self._block.windows:
-            self._block = _read_block(self._corpus, plan, index, self.lm_type)
-        _, windows, edges, ids = self._block
-        begin, end = edges[index - windows.start], edges[index - windows.start + 1]
-        x, y = ids[:, begin:end].astype(np.int64), ids[:, begin + 1 : end + 1].astype(np.int64)
-        y = y.reshape(-1, *y.shape[2:]) if self.flatten_y else y
-        return as_tensor(x, LMTensorText), as_tensor(y, TensorText)
-
-    def fingerprint(self) -> str:
-        "That of the corpus."
-        return self._corpus.fingerprint()
-
-    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
-        "A user's transforms see the targets in rows, even with `flatten_y`."
-        x, y = batch
-        x, y, *rest = super()._transform_items(transform, (x, y.view(x.shape)), plan, index)
-        return x, y.flatten(0, 1) if self.flatten_y else y, *rest
-
-    @property
-    def _texts(self) -> Any:
-        return self.dataset.tls[0] if isinstance(self.dataset, Datasets) else self.dataset
-
-    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        "The input and the target of the first rows, as text."
-        samples = L(batch_to_samples(_plain_rows(batch), max_n))
-        samples = samples.map(self.before_batch.decode).map(self.after_item.decode)
-        return L(tuple(self._texts.decode(ids, full=full) for ids in sample) for sample in samples)
-
     @property
     def items(self) -> Sequence[TensorText]:
         "The ids of each document, as `LMLearner.predict` reads its prompt."
@@ -220,66 +299,6 @@ class LanguageModelLoader(Loader):
             if kwargs["bs"] == self.bs and not loader.training:
                 n_targets = (loader._corpus.n_tokens - 1) // loader.world_size
                 loader.bs = max(min(self.bs, n_targets), 1)
-            _row_length(
-                loader._corpus, loader.bs, loader.world_size
-            )  # Fail before the first epoch.
+            # Too few tokens should fail now, and not after the first epoch.
+            _row_length(loader._corpus, loader.bs, loader.world_size)
         return loader
-
-    def table(
-        self,
-        batch: Any,
-        predicted: Any,
-        max_n: int,
-        trunc_at: int | None = 150,
-        reading_order: bool = True,
-    ) -> Table:
-        "The first rows of a batch, with the direction of each unless all go forward."
-        columns = self.decode(batch)
-        if predicted is not None:
-            columns = (*columns, self.decode((batch[0], predicted))[1])
-        names = [transform.name for transform in self._texts.tfms.fs]
-        reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
-        directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[self.lm_type.name]
-        rows, header = [], ["input", "target", "predicted"][: len(columns)]
-        for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
-            backward = directions[number % len(directions)] != reversed_documents
-            parts = [ids[:trunc_at] for ids in sample]
-            parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
-            decoded = [self._texts.decode(ids, full=False) for ids in parts]
-            rows.append(["backward" if backward else "forward", *decoded])
-        if all(row[0] == "forward" for row in rows):
-            return Table([row[1:] for row in rows], header)
-        caption = "Backward rows are shown in reading order" if reading_order else ""
-        return Table(rows, ["direction", *header], caption)
-
-    def show_batch(  # type: ignore[override]
-        self,
-        b: Any = None,
-        max_n: int = 9,
-        ctxs: Any = None,
-        show: bool = True,  # If False, return the decoded batch, as fastai does
-        unique: bool = False,  # Show one row `max_n` times, to see what random transforms do
-        *,
-        trunc_at: int | None = 150,  # Most tokens to show of a row
-        reading_order: bool = True,  # Turn backward rows round
-    ) -> Any:
-        "Show some rows of `b`, or of the next batch, with their targets."
-        return super().show_batch(
-            b, max_n, ctxs, show, unique, trunc_at, reading_order=reading_order
-        )
-
-    def show_results(  # type: ignore[override]
-        self,
-        b: Any,
-        out: torch.Tensor,  # The predicted ids
-        max_n: int = 9,
-        ctxs: Any = None,
-        show: bool = True,  # If False, return the decoded results, as fastai does
-        *,
-        trunc_at: int | None = 150,
-        reading_order: bool = True,
-    ) -> Any:
-        "Like `show_batch`, with the predictions beside the targets."
-        return super().show_results(
-            b, out, max_n, show, trunc_at, ctxs, reading_order=reading_order
-        )

@@ -37,7 +37,7 @@ from ..text.vocab import FAKE, Vocab, check_limits, fastai_vocab
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #7315e83f
 class Texts(NamedTuple):
-    "The texts of a list's items, and perhaps others that count towards the vocab."
+    "The texts to tokenize, with the indices of the dataset's items and of those to count."
 
     source: Any  # As `TokenCorpus.from_texts` takes it
     items: np.ndarray  # Which of the texts each item is
@@ -46,17 +46,19 @@ class Texts(NamedTuple):
 
 
 def _every_word(source: Any, tokenize: Tokenize, **options: Any) -> TokenCorpus:
+    "Tokenize `source` into a corpus whose vocab has every token that occurs."
     if isinstance(source, list):  # The strings of a list might be taken for the names of files.
         source = np.array(source, object)
     return TokenCorpus.from_texts(source, tokenize, min_freq=0, max_vocab=None, **options)
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #47f74cf5
 def _count_corpus(corpus: TokenCorpus) -> tuple[np.ndarray, np.ndarray]:
-    "The ids that the documents hold, by first appearance, and how often each comes."
+    "The distinct ids of a corpus in order of first appearance, and the count of each."
     return tally(corpus.gather(np.arange(len(corpus))), len(corpus.vocab or ()))
 
 
 def _count_lists(texts: Iterable[Iterable[str]]) -> Counter[str]:
+    "Count the tokens in lists of tokens, and refuse plain strings."
     counter = Counter[str]()
     for tokens in texts:
         if isinstance(tokens, str):
@@ -83,7 +85,7 @@ class _TokenIds(dict[str, int]):
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #4d7ecb78
 def vocab_with_roles(tokens: Sequence[str]) -> Vocab:
-    "`tokens` as a `Vocab`, with fastai's conventions for a plain list."
+    "`tokens` as a `Vocab` that knows its unknown and its padding token."
     if isinstance(tokens, Vocab):
         return tokens
     if not (vocab := Vocab(tokens)):
@@ -99,26 +101,10 @@ def missing_end(tokenize: Tokenize) -> str | None:
     return None if end is None or tokenize("") else tokenize.vocab[end]
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #2d902a77
-class Numericalize(Transform):
-    "Turn a list of tokens into a `TensorText` of int64 ids, and back."
+class _VocabTransform(Transform):
+    "The methods of `Numericalize` that hold the vocab and look tokens up."
 
-    input_types = (list, L)
     end_token: str | None = None  # Follows each text that doesn't end with it
-    # A `TextBlock` sets these for `setup`.
-    _marks_ends = False
-    _n_workers: int | None = None
-    _folder_texts: Callable[[TfmdLists, np.ndarray | None], Texts] | None = None
-
-    def __init__(
-        self,
-        vocab: Sequence[str] | None = None,  # By default built from the data, in `setup`
-        min_freq: int = 3,  # Rarer tokens are unknown
-        max_vocab: int = 60000,  # Most tokens, before the padding to a multiple of 8
-        special_toks: Sequence[str] | None = None,  # Come first; fastai's nine by default
-    ) -> None:
-        check_limits(min_freq, max_vocab)
-        self.min_freq, self.max_vocab, self.special_toks = min_freq, max_vocab, special_toks
-        self.vocab = vocab
 
     @property
     def vocab(self) -> Any:
@@ -137,6 +123,93 @@ class Numericalize(Transform):
             raise AttributeError("Numericalize has no vocab yet: pass vocab=, or call setup")
         return self._table
 
+    def _build(self, tokens: Sequence[str], seen: Iterable[int], counts: Any) -> None:
+        "Set the vocab to the one that fastai would build from these counts."
+        special = defaults.text_spec_tok if self.special_toks is None else self.special_toks
+        words = [tokens[index] for index in seen]
+        self.vocab = list(fastai_vocab(words, counts, self.min_freq, self.max_vocab, special))
+        # To fastai this word is unknown in a vocab that it built, though not in one it was given.
+        self.o2i[FAKE] = self.o2i.vocab.unk_idx or 0
+
+    def _ids(self, tokens: Iterable[str]) -> np.ndarray:
+        "The id of each token, followed by the end token if one is needed."
+        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
+            raise TypeError(f"Numericalize takes a list of tokens, but got {tokens!r:.60}")
+        if self.end_token and (tokens := list(tokens))[-1:] != [self.end_token]:
+            tokens = [*tokens, self.end_token]
+        return np.fromiter(map(self.o2i.__getitem__, tokens), np.int64)
+
+    def __getstate__(self) -> dict:
+        "The settings and the tokens as plain data. Exported learners hold this."
+        state = dict(vars(self))
+        tokens, table = state.pop("_tokens"), state.pop("_table")
+        if table is None:
+            return state
+        state.pop("_folder_texts", None)
+        roles = {"unk": table.vocab.unk_idx, "pad": table.vocab.pad_idx}
+        named = {role: tokens[index] for role, index in roles.items() if index is not None}
+        return state | {"vocab": {"tokens": tokens, **named}, "fake_id": table.get(FAKE)}
+
+    def __setstate__(self, state: dict) -> None:
+        vocab, fake_id = state.pop("vocab", None), state.pop("fake_id", None)
+        self.__dict__ = state
+        self.vocab = None if vocab is None else Vocab(**vocab)
+        if fake_id is not None:
+            self.o2i[FAKE] = fake_id
+
+# %% ../../nbs/loaders/03_numericalize.ipynb #ac2d563f
+class _BulkNumericalize(_VocabTransform):
+    "The methods of `Numericalize` that encode many texts at once."
+
+    # A `TextBlock` sets these for `setup`.
+    _n_workers: int | None = None
+    _folder_texts: Callable[[TfmdLists, np.ndarray | None], Texts] | None = None
+
+    def _encode_items(self, lists: TfmdLists, train_only: bool) -> TokenCorpus:
+        "Tokenize all items of `lists` at once, build any missing vocab, and return their ids."
+        items = np.arange(len(lists))
+        counted = items[lists.splits[0]] if train_only else items
+        if self._folder_texts:
+            texts = self._folder_texts(lists, None if self.vocab else counted)
+        else:
+            column, remaining = recall(lists)
+            texts = Texts(texts_of(apply_to_all(remaining[:-1], column)), items, counted)
+        options = {"eos": bool(self.end_token), "n_workers": self._n_workers, **texts.store}
+        corpus = _every_word(texts.source, lists.tfms.fs[-1], **options)
+        if self.vocab is None:
+            self._build(corpus.vocab or [], *_count_corpus(corpus[texts.counted]))
+        return self._renumbered(corpus)[texts.items]
+
+    def _renumbered(self, corpus: TokenCorpus) -> TokenCorpus:
+        "`corpus` with its ids translated into those of this transform's vocab."
+        vocab, words = self.o2i.vocab, list(corpus.vocab or ())
+        if words == vocab and FAKE not in vocab:
+            return corpus
+        counts = np.zeros(len(words), np.int64)
+        np.add.at(counts, corpus.ids, 1)
+        if FAKE in self.o2i:
+            words = [vocab[self.o2i[FAKE]] if word == FAKE else word for word in words]
+        batch = TokenBatch(corpus.ids, np.append(corpus.starts, corpus.n_tokens), words, counts)
+        return TokenCorpus.from_batch(batch, vocab, corpus.tokenizer)
+
+# %% ../../nbs/loaders/03_numericalize.ipynb #3ef91f4a
+class Numericalize(_BulkNumericalize):
+    "Turn a list of tokens into a `TensorText` of int64 ids, and back."
+
+    input_types = (list, L)
+    _marks_ends = False  # A `TextBlock` sets this for `setup`.
+
+    def __init__(
+        self,
+        vocab: Sequence[str] | None = None,  # By default built from the data, in `setup`
+        min_freq: int = 3,  # Rarer tokens are unknown
+        max_vocab: int = 60000,  # Most tokens, before the padding to a multiple of 8
+        special_toks: Sequence[str] | None = None,  # Come first; fastai's nine by default
+    ) -> None:
+        check_limits(min_freq, max_vocab)
+        self.min_freq, self.max_vocab, self.special_toks = min_freq, max_vocab, special_toks
+        self.vocab = vocab
+
     def encodes(self, tokens: Any) -> Any:
         return torch.from_numpy(self._ids(tokens)).as_subclass(TensorText)
 
@@ -144,6 +217,7 @@ class Numericalize(Transform):
         return L(self.vocab[index] for index in (ids.tolist() if torch.is_tensor(ids) else ids))
 
     def setups(self, texts: Any) -> None:
+        "Build the vocab from tokens that are given, unless there is one already."
         if texts is None or self.vocab is not None:
             return
         if isinstance(texts, TokenBatch):
@@ -179,67 +253,10 @@ class Numericalize(Transform):
         if tokenize.vocab is not None:
             items.tfms.vocab = self.vocab  # fastai would list the tokenizer's beside it.
 
-    def _encode_items(self, lists: TfmdLists, train_only: bool) -> TokenCorpus:
-        items = np.arange(len(lists))
-        counted = items[lists.splits[0]] if train_only else items
-        if self._folder_texts:
-            texts = self._folder_texts(lists, None if self.vocab else counted)
-        else:
-            column, remaining = recall(lists)
-            texts = Texts(texts_of(apply_to_all(remaining[:-1], column)), items, counted)
-        options = {"eos": bool(self.end_token), "n_workers": self._n_workers, **texts.store}
-        corpus = _every_word(texts.source, lists.tfms.fs[-1], **options)
-        if self.vocab is None:
-            self._build(corpus.vocab or [], *_count_corpus(corpus[texts.counted]))
-        return self._renumbered(corpus)[texts.items]
-
-    def _build(self, tokens: Sequence[str], seen: Iterable[int], counts: Any) -> None:
-        special = defaults.text_spec_tok if self.special_toks is None else self.special_toks
-        words = [tokens[index] for index in seen]
-        self.vocab = list(fastai_vocab(words, counts, self.min_freq, self.max_vocab, special))
-        # To fastai this word is unknown in a vocab that it built, though not in one it was given.
-        self.o2i[FAKE] = self.o2i.vocab.unk_idx or 0
-
-    def _renumbered(self, corpus: TokenCorpus) -> TokenCorpus:
-        "A newly built corpus, with the ids of this vocab."
-        vocab, words = self.o2i.vocab, list(corpus.vocab or ())
-        if words == vocab and FAKE not in vocab:
-            return corpus
-        counts = np.zeros(len(words), np.int64)
-        np.add.at(counts, corpus.ids, 1)
-        if FAKE in self.o2i:
-            words = [vocab[self.o2i[FAKE]] if word == FAKE else word for word in words]
-        batch = TokenBatch(corpus.ids, np.append(corpus.starts, corpus.n_tokens), words, counts)
-        return TokenCorpus.from_batch(batch, vocab, corpus.tokenizer)
-
-    def _ids(self, tokens: Iterable[str]) -> np.ndarray:
-        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
-            raise TypeError(f"Numericalize takes a list of tokens, but got {tokens!r:.60}")
-        if self.end_token and (tokens := list(tokens))[-1:] != [self.end_token]:
-            tokens = [*tokens, self.end_token]
-        return np.fromiter(map(self.o2i.__getitem__, tokens), np.int64)
-
     def _encode_all(self, column: Any) -> TokenCorpus:
+        "Encode a whole column of texts or of lists of tokens at once."
         # The builder can end a text only with the tokenizer's own token.
         if isinstance(column, PendingTokens) and (column.tokenize.vocab or not self.end_token):
             corpus = _every_word(column.texts, column.tokenize, eos=bool(self.end_token))
             return self._renumbered(corpus)
         return TokenCorpus.from_ids([self._ids(text) for text in entries(column)], self.o2i.vocab)
-
-    def __getstate__(self) -> dict:
-        "The settings and the tokens as plain data. Exported learners hold this."
-        state = dict(vars(self))
-        tokens, table = state.pop("_tokens"), state.pop("_table")
-        if table is None:
-            return state
-        state.pop("_folder_texts", None)
-        roles = {"unk": table.vocab.unk_idx, "pad": table.vocab.pad_idx}
-        named = {role: tokens[index] for role, index in roles.items() if index is not None}
-        return state | {"vocab": {"tokens": tokens, **named}, "fake_id": table.get(FAKE)}
-
-    def __setstate__(self, state: dict) -> None:
-        vocab, fake_id = state.pop("vocab", None), state.pop("fake_id", None)
-        self.__dict__ = state
-        self.vocab = None if vocab is None else Vocab(**vocab)
-        if fake_id is not None:
-            self.o2i[FAKE] = fake_id

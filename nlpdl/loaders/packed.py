@@ -49,7 +49,78 @@ def _token_targets(dataset: Any) -> tuple[TokenCorpus, str | None] | None:
     )
 
 # %% ../../nbs/loaders/13_packed.ipynb #e8a8cee9
-class PackedLoader(Loader):
+class _ShownPackedLoader(Loader):
+    "The methods of `PackedLoader` that show its batches."
+
+    def _documents(self, batch: Any, max_n: int) -> list[tuple]:
+        "The row, the text and the targets of the first documents of a batch."
+        ids, positions, targets = (part.cpu().numpy() for part in batch)
+        spare = (ids == self.pad_idx) & (positions == 0)
+        real = ~np.logical_and.accumulate(spare[:, ::-1], axis=1)[:, ::-1]
+        pieces, lists = np.cumsum(positions == 0, axis=1), getattr(self.dataset, "tls", None)
+        decoders = (lists[0], lists[-1]) if lists else (self.dataset, self.dataset)
+        lines = []
+        for row, first in np.argwhere(real & (positions == 0))[:max_n].tolist():
+            values = [part[row, pieces[row] == pieces[row, first]] for part in (ids, targets)]
+            values = [as_tensor(part[part != IGNORED], TensorText) for part in values]
+            lines.append((row, *(d.decode(x) for d, x in zip(decoders, values, strict=True))))
+        return lines
+
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
+        "An `(input, target)` for each document, not for each row."
+        return L(line[1:] for line in self._documents(batch, max_n))
+
+    def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:
+        "The first documents of a batch and their rows; with predictions, also their targets."
+        lines, headings = self._documents(batch, max_n), ["row", "text"]
+        if predicted is not None:
+            results = self._documents((*batch[:2], predicted), max_n)
+            lines = [(*line, result[2]) for line, result in zip(lines, results, strict=True)]
+            headings = ["row", "input", "target", "predicted"]
+        rows = [[as_cell(cell, trunc_at) for cell in line[: len(headings)]] for line in lines]
+        return Table(rows, headings)
+
+# %% ../../nbs/loaders/13_packed.ipynb #eedc396f
+class _PackingLoader(_ShownPackedLoader):
+    "The methods of `PackedLoader` that plan and gather its batches."
+
+    @property
+    def n_items(self) -> int:
+        "The packed rows of an epoch."
+        return len(pack_sequences(self.corpus.lengths, self.seq_len))
+
+    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> PackedBatches:
+        "The packed rows, `bs` at a time."
+        rows = pack_sequences(self.corpus.lengths, self.seq_len, rng=rng if self.shuffle else None)
+        order, bs = np.arange(len(rows)) if order is None else order, whole_number("bs", self.bs)
+        plan = PackedBatches.of_size(order, bs, self.seq_len, drop_last=self.drop_last)
+        plan.packed = rows
+        return plan
+
+    def row_lengths(self, plan: PackedBatches, index: int, position: int) -> np.ndarray:
+        "The tokens in each row of a batch."
+        return plan.packed.lengths[plan[index]]
+
+    def gather(self, plan: PackedBatches, index: int, rng: np.random.Generator) -> tuple:
+        "The ids, their positions and their targets."
+        docs, starts, lengths = plan.packed[plan[index]].pieces().T
+        if self._targets:
+            corpus, field = self._targets
+            following = corpus.gather(docs, starts, lengths, field)
+        else:
+            is_last = starts + lengths == self.corpus.lengths[docs]
+            following = self.corpus.gather(docs, starts + 1, lengths - is_last).astype(np.int64)
+            following = np.insert(following, offsets_of(lengths - is_last)[1:][is_last], IGNORED)
+        ids, steps = self.corpus.gather(docs, starts, lengths), join_ranges(0 * lengths, lengths)
+        filled, shape = plan.packed.lengths[plan[index]], plan.shapes[index]
+        return (
+            as_tensor(Field("", self.pad_idx).lay_out(ids, filled, shape), LMTensorText),
+            as_tensor(Field("", 0).lay_out(steps, filled, shape)),
+            as_tensor(Field("", IGNORED).lay_out(following, filled, shape), TensorText),
+        )
+
+# %% ../../nbs/loaders/13_packed.ipynb #215de382
+class PackedLoader(_PackingLoader):
     "Documents packed into rows by best fit. Without `drop_last`, every token comes once."
 
     settings = ("bs", "seq_len", "pad_idx")
@@ -89,73 +160,10 @@ class PackedLoader(Loader):
         "The ids, their positions and their targets."
         return Field("text", self.pad_idx), Field("position", 0), Field("target", IGNORED)
 
-    @property
-    def n_items(self) -> int:
-        "The packed rows of an epoch."
-        return len(pack_sequences(self.corpus.lengths, self.seq_len))
-
-    def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> PackedBatches:
-        "The packed rows, `bs` at a time."
-        rows = pack_sequences(self.corpus.lengths, self.seq_len, rng=rng if self.shuffle else None)
-        order, bs = np.arange(len(rows)) if order is None else order, whole_number("bs", self.bs)
-        plan = PackedBatches.of_size(order, bs, self.seq_len, drop_last=self.drop_last)
-        plan.packed = rows
-        return plan
-
-    def row_lengths(self, plan: PackedBatches, index: int, position: int) -> np.ndarray:
-        "The tokens in each row of a batch."
-        return plan.packed.lengths[plan[index]]
-
-    def gather(self, plan: PackedBatches, index: int, rng: np.random.Generator) -> tuple:
-        "The ids, their positions and their targets."
-        docs, starts, lengths = plan.packed[plan[index]].pieces().T
-        if self._targets:
-            corpus, field = self._targets
-            following = corpus.gather(docs, starts, lengths, field)
-        else:
-            is_last = starts + lengths == self.corpus.lengths[docs]
-            following = self.corpus.gather(docs, starts + 1, lengths - is_last).astype(np.int64)
-            following = np.insert(following, offsets_of(lengths - is_last)[1:][is_last], IGNORED)
-        ids, steps = self.corpus.gather(docs, starts, lengths), join_ranges(0 * lengths, lengths)
-        filled, shape = plan.packed.lengths[plan[index]], plan.shapes[index]
-        return (
-            as_tensor(Field("", self.pad_idx).lay_out(ids, filled, shape), LMTensorText),
-            as_tensor(Field("", 0).lay_out(steps, filled, shape)),
-            as_tensor(Field("", IGNORED).lay_out(following, filled, shape), TensorText),
-        )
-
     def fingerprint(self) -> str:
-        "That of the texts, and of their labels if they have any."
-        corpora = [self.corpus, *(self._targets or ())[:1]]
+        "The fingerprint of the texts, and of their labels if they have any."
+        corpora = [self.corpus, self._targets[0]] if self._targets else [self.corpus]
         return "+".join(corpus.fingerprint() for corpus in corpora)
-
-    def _documents(self, batch: Any, max_n: int) -> list[tuple]:
-        "The row, the text and the targets of the first documents of a batch."
-        ids, positions, targets = (part.cpu().numpy() for part in batch)
-        spare = (ids == self.pad_idx) & (positions == 0)
-        real = ~np.logical_and.accumulate(spare[:, ::-1], axis=1)[:, ::-1]
-        pieces, lists = np.cumsum(positions == 0, axis=1), getattr(self.dataset, "tls", None)
-        decoders = (lists[0], lists[-1]) if lists else (self.dataset, self.dataset)
-        lines = []
-        for row, first in np.argwhere(real & (positions == 0))[:max_n].tolist():
-            values = [part[row, pieces[row] == pieces[row, first]] for part in (ids, targets)]
-            values = [as_tensor(part[part != IGNORED], TensorText) for part in values]
-            lines.append((row, *(d.decode(x) for d, x in zip(decoders, values, strict=True))))
-        return lines
-
-    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        "An `(input, target)` for each document, not for each row."
-        return L(line[1:] for line in self._documents(batch, max_n))
-
-    def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:
-        "The first documents of a batch and their rows; with predictions, also their targets."
-        lines, headings = self._documents(batch, max_n), ["row", "text"]
-        if predicted is not None:
-            results = self._documents((*batch[:2], predicted), max_n)
-            lines = [(*line, result[2]) for line, result in zip(lines, results, strict=True)]
-            headings = ["row", "input", "target", "predicted"]
-        rows = [[as_cell(cell, trunc_at) for cell in line[: len(headings)]] for line in lines]
-        return Table(rows, headings)
 
 # %% ../../nbs/loaders/13_packed.ipynb #ef48d06a
 def packed_attention_mask(

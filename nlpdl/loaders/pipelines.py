@@ -33,6 +33,7 @@ from ..io.files import read_text
 from ..io.frames import as_frame
 from .fields import TokenLabels
 from ..progress import Progress
+from ..ragged import divide_up
 from ..text.tokenize import Tokenize
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #b8b72738
@@ -51,6 +52,7 @@ class PendingTokens:
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #3585ecbe
 def _entry(column: Any, index: int) -> Any:
+    "One item's value in a column."
     if isinstance(column, TokenCorpus):
         return torch.tensor(column[index]).as_subclass(TensorText)
     if isinstance(column, TokenLabels):
@@ -71,6 +73,7 @@ def texts_of(column: Any, encoding: str = "utf-8-sig") -> list:
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #cdfe66e5
 def _read_columns(reader: ColReader, frame: pd.DataFrame) -> list:
+    "What `ColReader` gives for each row of `frame`."
     keys = list(reader.cols)
     cells = [(frame.iloc[:, key] if isinstance(key, int) else frame[key]).tolist() for key in keys]
     if len(keys) == 1 and not (reader.pref or reader.suff) and reader.label_delim is None:
@@ -86,23 +89,27 @@ def class_ids(categorize: Categorize, labels: Iterable) -> TensorCategory:
 
 
 def _folder_names(paths: Iterable[str | Path]) -> list[str]:
+    "What `parent_label` gives for each path."
     folders = list(map(os.path.dirname, paths))
     names = {folder: Path(folder).name for folder in set(folders)}
     return [names[folder] for folder in folders]
 
 
 def _reverse_documents(corpus: TokenCorpus) -> TokenCorpus:
+    "What `reverse_text` gives for each document."
     ids = corpus.gather(np.arange(len(corpus))[::-1])[::-1]
     return TokenCorpus.from_flat(ids, corpus.lengths, corpus.vocab, tok=corpus.tokenizer)
 
 
 def _tokenize(tokenize: Tokenize, column: Any) -> Any:
+    "The column's texts as `PendingTokens`, unless they are lists of tokens already."
     texts = texts_of(column)
     # New data may come as `tokenize_df` left it.
     return texts if isinstance(texts[0], list | L) else PendingTokens(texts, tokenize)
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #3829280a
 def _one_by_one(transform: Transform, inputs: Iterable, count: int, split_idx: int | None) -> list:
+    "Call `transform` on each of `inputs`, with a progress bar."
     results: list = []
     with Progress(count) as bar:
         for entry in inputs:
@@ -127,11 +134,13 @@ def _printed(value: object) -> str:
 
 
 def _generator_states() -> str:
+    "The state of the global generators of Python, numpy and torch, as a string."
     return _printed([random.getstate(), np.random.get_state(), torch.get_rng_state()])
 
 
 def _unless_random(transform: Transform, column: Any, split_idx: int | None) -> list:
-    step, sample = -(-len(column) // _N_REPEATED), dict[int, object]()
+    "Transform each entry of `column`, and raise a `ValueError` if the transform is random."
+    step, sample = divide_up(len(column), _N_REPEATED), dict[int, object]()
 
     def inputs() -> Iterator[object]:
         for row, entry in enumerate(entries(column)):
@@ -162,6 +171,7 @@ def has_bulk_version(transform: Transform) -> bool:
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #55c00b4f
 def _apply(transform: Transform, column: Any, split_idx: int | None) -> Any:
+    "Apply one transform to a column, by its bulk version if it has one."
     kind = type(transform)
     if not len(column) or transform.split_idx not in (None, split_idx) or _wraps(transform, noop):
         return column
@@ -189,7 +199,7 @@ def apply_to_all(
     column: Any,  # The items, or what earlier transforms made of them
     split_idx: int | None = None,  # 0 for training data and 1 for validation data, as in fastai
 ) -> Any:  # A column
-    "What `transforms` make of each entry of `column`."
+    "Apply `transforms` in turn to each entry of `column`."
     for transform in transforms:
         column = _apply(transform, column, split_idx)
     return column
@@ -214,13 +224,13 @@ def recall(lists: TfmdLists) -> tuple[Any, list[Transform]]:
 
 
 def column_of(lists: TfmdLists) -> Any:
-    "What the whole pipeline of `lists` makes of its items."
+    "The result of the whole pipeline of `lists` for all its items."
     column, remaining = recall(lists)
     return apply_to_all(remaining, column, lists.tfms.split_idx)
 
 
 def serves_all_splits(lists: object) -> bool:
-    "Whether `lists` has items, and no subclass or `split_idx` that could treat its splits apart."
+    "Whether one run of the pipeline gives the right result for every split of `lists`."
     if not isinstance(lists, TfmdLists) or type(lists) not in (TfmdLists, BulkLists):
         return False
     return len(lists) > 0 and all(transform.split_idx is None for transform in lists.tfms.fs)
@@ -276,6 +286,7 @@ class BulkLists(TfmdLists):
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #c52a689e
 def _take(column: Any, rows: np.ndarray) -> Any:
+    "The entries of `column` at `rows`."
     if isinstance(column, TokenLabels):
         return TokenLabels(column.corpus[rows], column.field)
     if isinstance(column, TokenCorpus | torch.Tensor | np.ndarray) or hasattr(column, "iloc"):
@@ -288,7 +299,7 @@ def select(
     rows: np.ndarray,  # Positions in `lists`
     split_idx: int | None = None,  # By default, that of `lists`
 ) -> TfmdLists:
-    "The items at `rows`, with the same transforms and what is remembered of their work."
+    "A `TfmdLists` of the items at `rows`, with the same transforms and their cached results."
     kind = BulkLists if type(lists) is TfmdLists else type(lists)
     split_idx = lists.split_idx if split_idx is None else split_idx
     options = {"splits": lists.splits, "types": lists.types, "split_idx": split_idx}
@@ -301,10 +312,11 @@ def select(
 
 
 def _subset(lists: TfmdLists, i: int) -> TfmdLists:
+    "The split `i` of `lists`, with its cached results."
     return select(lists, np.arange(len(lists))[lists.splits[i]], split_idx=i)
 
 # %% ../../nbs/loaders/02_pipelines.ipynb #39b9e86c
 def share_with_splits(lists: TfmdLists) -> None:
-    "Have the splits of `lists` start from what it remembers."
+    "Make the splits of `lists` reuse its cached results."
     if not isinstance(lists, BulkLists):
         lists.subset = partial(_subset, lists)

@@ -20,13 +20,12 @@ from .showing import ShownLoader
 from ..plans.cursor import Cursor, digest
 
 # %% ../../nbs/loaders/08_planned.ipynb #36c9616b
-class PlannedLoader(ShownLoader):
-    "The methods of `Loader` that keep its position in an epoch."
+class _CachedPlan(ShownLoader):
+    "The methods of `Loader` that plan an epoch, and cache the plan."
 
     _planned: tuple[Any, Any, str | None] = (None, None, None)  # Key, plan, digest of the order
     _training: bool | None = None
     _cursor: Cursor
-
     epoch = property(lambda self: self._cursor.epoch, doc="The epoch of the next pass.")
     seed = property(lambda self: self._cursor.seed, doc="The seed, which all ranks share.")
     rank = property(lambda self: self._cursor.rank, doc="This process's number.")
@@ -45,17 +44,8 @@ class PlannedLoader(ShownLoader):
         "The value of each setting."
         return {name: getattr(self, name) for name in ("shuffle", "drop_last", *self.settings)}
 
-    def _state_settings(self) -> dict[str, Any]:
-        "All that must be the same for a state to load."
-        values = {
-            "loader": type(self).__name__,
-            "data": self.fingerprint(),
-        } | self._setting_values()
-        if self.shares == "rows":
-            values["bs * world_size"] = int(values.pop("bs")) * self.world_size
-        return values
-
     def _plan_key(self) -> tuple:
+        "The values on which the cached plan depends, apart from the settings."
         ranks = self.world_size if self.shares == "rows" else None
         return self.seed, self.epoch, ranks, self._users_hook("get_idxs") or self.training
 
@@ -69,7 +59,37 @@ class PlannedLoader(ShownLoader):
             self._planned = key, plan, None if order is None else digest(order)
         return self._planned[1]
 
+    def get_idxs(self) -> list[int]:
+        "The item in each row that this rank gets in this epoch, in order."
+        if self.shares == "rows":
+            return list(range(self.n_items))
+        plan = self._current_plan()
+        return plan[np.array(self._cursor.share(len(plan), even=self.training), int)].order.tolist()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "dataset" and vars(self).get(name, value) is not value:
+            raise AttributeError("a loader keeps its dataset; for other data call .new(dataset)")
+        if name in ("shuffle", "drop_last", *self.settings) and "_cursor" in vars(self):
+            self.__dict__.pop("_planned", None)
+            self._cursor.rewind()
+        super().__setattr__(name, value)
+
+# %% ../../nbs/loaders/08_planned.ipynb #1d420de8
+class _ResumableLoader(_CachedPlan):
+    "The methods of `Loader` that save and restore its position."
+
+    def _state_settings(self) -> dict[str, Any]:
+        "All that must be the same for a state to load."
+        values = {
+            "loader": type(self).__name__,
+            "data": self.fingerprint(),
+        } | self._setting_values()
+        if self.shares == "rows":
+            values["bs * world_size"] = int(values.pop("bs")) * self.world_size
+        return values
+
     def _order_digest(self) -> str | None:
+        "A hash of the order that the user's `get_idxs` gives, or None if there is none."
         if not self._users_hook("get_idxs"):
             return None
         self._current_plan()
@@ -96,6 +116,7 @@ class PlannedLoader(ShownLoader):
         self._cursor, self._planned = resumed._cursor, resumed._planned
 
     def _with_own_cursor(self) -> Self:
+        "A shallow copy that can move without moving this loader."
         loader = object.__new__(type(self))
         loader.__dict__.update(vars(self), _cursor=copy(self._cursor))
         return loader
@@ -108,6 +129,10 @@ class PlannedLoader(ShownLoader):
         loader.training = False
         loader._cursor.rewind()
         return loader
+
+# %% ../../nbs/loaders/08_planned.ipynb #417fa75f
+class PlannedLoader(_ResumableLoader):
+    "The methods of `Loader` that copy and pickle it."
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader with the same settings and seed, apart from `kwargs`, at the start of an epoch."
@@ -127,13 +152,6 @@ class PlannedLoader(ShownLoader):
             loader._planned = loader._plan_key(), self._current_plan(), None
         return loader
 
-    def get_idxs(self) -> list[int]:
-        "The item in each row that this rank gets in this epoch, in order."
-        if self.shares == "rows":
-            return list(range(self.n_items))
-        plan = self._current_plan()
-        return plan[np.array(self._cursor.share(len(plan), even=self.training), int)].order.tolist()
-
     def __repr__(self) -> str:
         values = {
             name: value for name, value in self._setting_values().items() if value is not None
@@ -142,16 +160,8 @@ class PlannedLoader(ShownLoader):
         kind = type(self).__name__
         return f"<{kind} of {len(self.dataset):,} items, in epoch {self.epoch}: {settings}>"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "dataset" and vars(self).get(name, value) is not value:
-            raise AttributeError("a loader keeps its dataset; for other data call .new(dataset)")
-        if name in ("shuffle", "drop_last", *self.settings) and "_cursor" in vars(self):
-            self.__dict__.pop("_planned", None)
-            self._cursor.rewind()
-        super().__setattr__(name, value)
-
     def __getstate__(self) -> dict[str, Any]:
-        "The attributes, without anything that can be computed again. It names no class of ours."
+        "The attributes as plain data, without anything that can be computed again."
         computed = {"_planned", "latest", *_cached_names(type(self))}
         state = {name: value for name, value in vars(self).items() if name not in computed}
         return state | {"_cursor": dict(vars(self._cursor))}
@@ -162,6 +172,7 @@ class PlannedLoader(ShownLoader):
 
 # %% ../../nbs/loaders/08_planned.ipynb #78fdedba
 def _repeats_order(new: PlannedLoader, old: PlannedLoader) -> bool:
+    "Whether `new` has the settings and the rank of `old`, and its items in the same order."
     if type(new) is not type(old) or new._setting_values() != old._setting_values():
         return False
     if (new.rank, new.world_size) != (old.rank, old.world_size):
@@ -171,4 +182,5 @@ def _repeats_order(new: PlannedLoader, old: PlannedLoader) -> bool:
 
 
 def _cached_names(kind: type) -> list[str]:
+    "The names of a class's cached properties."
     return [name for name, _ in getmembers(kind, lambda x: isinstance(x, cached_property))]

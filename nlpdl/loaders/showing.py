@@ -30,8 +30,8 @@ def as_cell(entry: Any, trunc_at: int | None) -> Any:
     return entry.truncate(trunc_at) if trunc_at and isinstance(entry, TitledStr) else entry
 
 # %% ../../nbs/loaders/06_showing.ipynb #44f413a0
-class ShownLoader(AdaptedLoader):
-    "The methods of `Loader` that show its batches."
+class _DecodedLoader(AdaptedLoader):
+    "The methods of `Loader` that turn a batch into a table."
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "The first items of a batch on the CPU, decoded without their padding and filler rows."
@@ -58,6 +58,10 @@ class ShownLoader(AdaptedLoader):
                 row += result[self.n_inp :]
             headings += ["predicted"] * (len(results) - self.n_inp)
         return Table([[as_cell(entry, trunc_at) for entry in row] for row in rows], headings)
+
+# %% ../../nbs/loaders/06_showing.ipynb #90b4301d
+class ShownLoader(_DecodedLoader):
+    "The methods of `Loader` that show its batches."
 
     def show_batch(
         self,

@@ -57,10 +57,12 @@ _CHECKED_TOKENS = 2**20
 
 
 def _own_pads(columns: list[Column]) -> list[int | None]:
+    "The padding id of each column of texts."
     return [pad_idx_of(column) for column in columns if isinstance(column, TokenCorpus)]
 
 
 def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
+    "The vocab's padding id for the inputs or the targets, or -100 for targets without one."
     pads = _own_pads(columns)
     pad_idx = pads[0 if is_input else -1] if pads else None
     if pad_idx is not None or all(map(torch.is_tensor, columns)):
@@ -73,6 +75,7 @@ def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
 
 
 def _check_unused(corpus: TokenCorpus, pad: int | None, keyword: str) -> None:
+    "Raise a `ValueError` if the texts use the padding id as an ordinary token."
     special = corpus.special_ids
     if pad in (None, IGNORED):
         return
@@ -87,22 +90,26 @@ def _check_unused(corpus: TokenCorpus, pad: int | None, keyword: str) -> None:
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #2c7f8247
 def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
+    "`labels`, followed by rows of -100 until there are `n_rows`."
     labels = labels if labels.is_floating_point() else labels.long()  # A bool can't hold -100.
     filler = labels.new_full((n_rows - len(labels), *labels.shape[1:]), IGNORED)
     return torch.cat([labels, filler])
 
 
 def _corpus_of(column: Any) -> TokenCorpus:
+    "The corpus that holds a column of texts or of token labels."
     return column.corpus if isinstance(column, TokenLabels) else column
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #896983c8
 def _without_padding(part: Any, field: Field, lengths: np.ndarray) -> list[Any]:
+    "The rows of one element of a batch, each cut to its own length."
     firsts = field.firsts(lengths, item_find(part).shape[1]).tolist()
     rows = zip(rows_of(part), firsts, lengths.tolist(), strict=False)
     return [apply(lambda x, a=a, n=n: x[a : a + n], row) for row, a, n in rows]
 
 
 def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None) -> Any:
+    "Pad and stack one element of the transformed items into a batch again."
     first = entries[0]
     if isinstance(first, dict):
         fields = [field, *[replace(field, pad=0)] * (len(first) - 1)]
@@ -116,7 +123,112 @@ def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None
     return _with_filler(labels, shape[0]) if shape else labels
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #b9218fdb
-class TokenBudgetLoader(BudgetLoader):
+class _ColumnLoader(BudgetLoader):
+    "The methods of `TokenBudgetLoader` that describe its columns."
+
+    @cached_property
+    def _columns(self) -> list[Column]:
+        "The data of each element of an item."
+        return as_columns(self.dataset)
+
+    @cached_property
+    def _labels(self) -> dict[int, np.ndarray]:
+        "The columns of labels as arrays. Any method of fastai's tensors takes as long as a gather."
+        return {at: part.numpy() for at, part in enumerate(self._columns) if torch.is_tensor(part)}
+
+    @property
+    def _segment(self) -> int | None:
+        "`seq_len`, in the layout of fastai's classifier."
+        if self.padding not in ("right", "left", "chunks"):
+            raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
+        seq_len = whole_number("seq_len", self.seq_len)
+        return seq_len if self.padding == "chunks" else None
+
+    def _item_lengths(self) -> np.ndarray:
+        "The length of each item's longest text."
+        return _longest_texts(self._columns, shapes=bool(self.shapes), segments=bool(self._segment))
+
+    def _field(self, position: int) -> Field:
+        "The name, the padding id and the layout of one element of a batch."
+        n_inputs = getattr(self.dataset, "n_inp", 1)
+        is_input, column = position < n_inputs, self._columns[position]
+        pad = self.pad_idx if is_input else self.target_pad_idx
+        side = self._columns[:n_inputs] if is_input else self._columns[n_inputs:]
+        if position in self._labels:
+            pad = None
+        elif len(side) > 1 and isinstance(column, TokenCorpus) and pad in _own_pads(side):
+            pad = pad if column.special_ids.pad is None else column.special_ids.pad
+        segment = self.seq_len if self.padding == "chunks" else 1
+        return Field("text" if is_input else "target", pad, self.padding, segment)
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        "A field for each column."
+        return [self._field(position) for position in range(len(self._columns))]
+
+    def fingerprint(self) -> str:
+        "The fingerprints of all columns, joined."
+        return "+".join(
+            digest(self._labels[at]) if at in self._labels else _corpus_of(column).fingerprint()
+            for at, column in enumerate(self._columns)
+        )
+
+# %% ../../nbs/loaders/12_token_budget.ipynb #f5bd7683
+class _PaddingLoader(_ColumnLoader):
+    "The methods of `TokenBudgetLoader` that gather and pad a batch."
+
+    def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
+        "The tokens of each text in a batch, after truncation."
+        if position >= len(self._columns) or position in self._labels:
+            return None
+        return np.minimum(
+            _corpus_of(self._columns[position]).lengths[plan[index]], plan.widths[index]
+        )
+
+    def _padded(self, plan: Batches, index: int, position: int) -> np.ndarray:
+        "The ids or token labels of one element of a batch, as a padded array."
+        column, field = self._columns[position], self._field(position)
+        corpus, name = _corpus_of(column), getattr(column, "field", None)
+        items = plan[index]
+        lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
+        values = corpus.gather(items, 0, lengths, name)
+        batch = field.lay_out(values, lengths, plan.shapes[index] if self.shapes else None)
+        if self.shapes and field.name == "target":
+            batch[len(items) :] = IGNORED
+        return batch
+
+    def gather(self, plan: Batches, index: int, rng: np.random.Generator) -> tuple:
+        "A tensor for each column."
+        batch = []
+        for position, column in enumerate(self._columns):
+            if isinstance(column, torch.Tensor):
+                labels = as_tensor(self._labels[position].take(plan[index], axis=0), type(column))
+                batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
+            else:
+                batch.append(as_tensor(self._padded(plan, index, position), TensorText))
+        return tuple(batch)
+
+    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
+        "Apply a user's transforms to the items without padding, and pad the results again."
+        columns, fields = [], list(self.fields)
+        for position, part in enumerate(batch):
+            if (lengths := self.row_lengths(plan, index, position)) is None:
+                columns.append(rows_of(part)[: len(plan[index])])
+            else:
+                columns.append(_without_padding(part, fields[position], lengths))
+        items = transform(list(zip(*columns, strict=True)))
+        shape, stacked = plan.shapes[index] if self.shapes else None, []
+        for position, entries in enumerate(zip(*items, strict=True)):
+            field = fields[position] if position < len(fields) else Field("target")
+            if field.pad is None and isinstance(entries[0], TensorText):  # The transform's own
+                field = replace(fields[0], name=field.name)
+            stacked.append(_stacked(entries, field, shape))
+            if shape and position >= self.n_inp:
+                stacked[-1][len(items) :] = IGNORED
+        return tuple(stacked)
+
+# %% ../../nbs/loaders/12_token_budget.ipynb #fab3f5fc
+class TokenBudgetLoader(_PaddingLoader):
     "Padded batches of texts of similar length. Without `drop_last`, every item comes once."
 
     settings = (*BudgetLoader.settings, "padding", "seq_len", "pad_idx", "target_pad_idx")
@@ -172,104 +284,9 @@ class TokenBudgetLoader(BudgetLoader):
             if isinstance(column, TokenCorpus) and chooses_pad and (is_input or chooses_target_pad):
                 _check_unused(column, field.pad, "pad_idx" if is_input else "target_pad_idx")
 
-    @cached_property
-    def _columns(self) -> list[Column]:
-        "The data of each element of an item."
-        return as_columns(self.dataset)
-
-    @cached_property
-    def _labels(self) -> dict[int, np.ndarray]:
-        "The columns of labels as arrays. Any method of fastai's tensors takes as long as a gather."
-        return {at: part.numpy() for at, part in enumerate(self._columns) if torch.is_tensor(part)}
-
-    @property
-    def _segment(self) -> int | None:
-        "`seq_len`, in the layout of fastai's classifier."
-        if self.padding not in ("right", "left", "chunks"):
-            raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
-        seq_len = whole_number("seq_len", self.seq_len)
-        return seq_len if self.padding == "chunks" else None
-
-    def _item_lengths(self) -> np.ndarray:
-        "The length of each item's longest text."
-        return _longest_texts(self._columns, shapes=bool(self.shapes), segments=bool(self._segment))
-
-    def _field(self, position: int) -> Field:
-        n_inputs = getattr(self.dataset, "n_inp", 1)
-        is_input, column = position < n_inputs, self._columns[position]
-        pad = self.pad_idx if is_input else self.target_pad_idx
-        side = self._columns[:n_inputs] if is_input else self._columns[n_inputs:]
-        if position in self._labels:
-            pad = None
-        elif len(side) > 1 and isinstance(column, TokenCorpus) and pad in _own_pads(side):
-            pad = pad if column.special_ids.pad is None else column.special_ids.pad
-        segment = self.seq_len if self.padding == "chunks" else 1
-        return Field("text" if is_input else "target", pad, self.padding, segment)
-
-    @property
-    def fields(self) -> Sequence[Field]:
-        "A field for each column."
-        return [self._field(position) for position in range(len(self._columns))]
-
-    def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
-        "The tokens of each text in a batch, after truncation."
-        if position >= len(self._columns) or position in self._labels:
-            return None
-        return np.minimum(
-            _corpus_of(self._columns[position]).lengths[plan[index]], plan.widths[index]
-        )
-
-    def _padded(self, plan: Batches, index: int, position: int) -> np.ndarray:
-        column, field = self._columns[position], self._field(position)
-        corpus, name = _corpus_of(column), getattr(column, "field", None)
-        items = plan[index]
-        lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
-        values = corpus.gather(items, 0, lengths, name)
-        batch = field.lay_out(values, lengths, plan.shapes[index] if self.shapes else None)
-        if self.shapes and field.name == "target":
-            batch[len(items) :] = IGNORED
-        return batch
-
-    def gather(self, plan: Batches, index: int, rng: np.random.Generator) -> tuple:
-        "A tensor for each column."
-        batch = []
-        for position, column in enumerate(self._columns):
-            if isinstance(column, torch.Tensor):
-                labels = as_tensor(self._labels[position].take(plan[index], axis=0), type(column))
-                batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
-            else:
-                batch.append(as_tensor(self._padded(plan, index, position), TensorText))
-        return tuple(batch)
-
-    def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
-        "A user's transforms see the items without padding and filler rows."
-        columns, fields = [], list(self.fields)
-        for position, part in enumerate(batch):
-            if (lengths := self.row_lengths(plan, index, position)) is None:
-                columns.append(rows_of(part)[: len(plan[index])])
-            else:
-                columns.append(_without_padding(part, fields[position], lengths))
-        items = transform(list(zip(*columns, strict=True)))
-        shape, stacked = plan.shapes[index] if self.shapes else None, []
-        for position, entries in enumerate(zip(*items, strict=True)):
-            field = fields[position] if position < len(fields) else Field("target")
-            if field.pad is None and isinstance(entries[0], TensorText):  # The transform's own
-                field = replace(fields[0], name=field.name)
-            stacked.append(_stacked(entries, field, shape))
-            if shape and position >= self.n_inp:
-                stacked[-1][len(items) :] = IGNORED
-        return tuple(stacked)
-
-    def fingerprint(self) -> str:
-        "Those of all columns."
-        return "+".join(
-            digest(self._labels[at]) if at in self._labels else _corpus_of(column).fingerprint()
-            for at, column in enumerate(self._columns)
-        )
-
     @property
     def padding_share(self) -> float:
-        "The share of the cells of this epoch's texts that hold padding, from 0 to 1."
+        "The share of this epoch's tokens that are padding, from 0 to 1."
         plan, n_tokens, n_cells = self._current_plan(), 0, 0
         for column in self._columns:
             if isinstance(column, TokenCorpus) and len(plan):

@@ -25,6 +25,7 @@ def _cut_by_budget(
     offsets: np.ndarray,  # Filled in, from the second entry
     widths: np.ndarray,  # Filled in
 ) -> int:  # The number of batches. Cutting stops at the first item that no batch can hold.
+    "Fill each batch with the next items of `order` until a limit is reached."
     start = n_batches = 0
     while start < len(order):
         # `room` is the most rows that fit at the batch's width so far.

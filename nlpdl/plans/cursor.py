@@ -31,6 +31,7 @@ def process_group() -> ModuleType | None:
 
 
 def _shared_seed(distributed: ModuleType, drawn: int) -> int:
+    "The seed that rank 0 drew first, from the process group's store."
     store = distributed.distributed_c10d._get_default_store()
     if distributed.get_rank() == 0:
         store.compare_set("nlpdl/seed", "", str(drawn))
@@ -53,6 +54,7 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_state(state: Any, settings: Mapping[str, Any]) -> None:
+    "Raise a `ValueError` unless `state` is whole, and was saved with these `settings`."
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a loader's state: pass what state_dict() returned")
     if whole_number("the state's version", state["version"]) > _STATE_VERSION:

@@ -18,7 +18,7 @@ from ..checks import as_limit, whole_number
 from .batches import Batches, longest_first
 from .budget import batch_by_size
 from .shapes import Shape, as_shapes, batch_fixed_shapes, fit_shapes
-from ..ragged import Integers, as_lengths
+from ..ragged import Integers, as_lengths, divide_up
 
 # %% ../../nbs/plans/06_epochs.ipynb #6c14eb31
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Budget:
             allowed = np.array(self.shapes)[:, 1]
             return allowed[np.searchsorted(allowed, lengths)]
         segment = self.segment or 1
-        n_segments = (lengths + segment - 1) // segment
+        n_segments = divide_up(lengths, segment)
         return np.maximum(n_segments, 1) * segment
 
     def cut(self, widths: np.ndarray) -> np.ndarray:
@@ -98,6 +98,7 @@ def make_budget(
 
 # %% ../../nbs/plans/06_epochs.ipynb #0f9dfb42
 def _count_too_long(lengths: np.ndarray, budget: Budget, too_long: str) -> int:
+    "Count the items that no batch can hold, and raise or warn as `too_long` says."
     if too_long not in ("error", "truncate", "skip"):
         raise ValueError(f'too_long must be "error", "truncate" or "skip", not {too_long!r}')
     if budget.longest is None or lengths.max(initial=0) <= budget.longest:
@@ -134,7 +135,7 @@ def _pool_firsts(
     widths: np.ndarray,  # The width of each run
     budget: Budget,
 ) -> np.ndarray:
-    "The numbers of the runs with which a new pool begins."
+    "Group the runs into pools, and return the index of each pool's first run."
     firsts, full_at, narrowest, previous = [], 0.0, 0.0, 0
     for run, (start, width) in enumerate(zip(starts.tolist(), widths.tolist(), strict=True)):
         if width != previous and (budget.shapes or start >= full_at or width < narrowest):
@@ -147,6 +148,7 @@ def _pool_firsts(
 
 # %% ../../nbs/plans/06_epochs.ipynb #a831317b
 def _cut_without_single_rows(widths: np.ndarray, budget: Budget) -> np.ndarray:
+    "Like `budget.cut`, but every batch has at least two rows."
     if budget.max_tokens:
         widths = np.minimum(widths, max(budget.max_tokens // 2, 1))
     if budget.bs == 1:
@@ -190,16 +192,18 @@ def _costliest_first(batches: Batches, rng: np.random.Generator) -> Batches:
 
 # %% ../../nbs/plans/06_epochs.ipynb #63b3b3d2
 def _cut_before_wider_rows(offsets: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    "`offsets`, with a further cut before each row that is wider than the one before."
     return np.union1d(offsets, np.flatnonzero(np.diff(widths) > 0) + 1)
 
 
 def _widest_first_in_batches(offsets: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    "The permutation that sorts each batch's rows from widest to narrowest."
     batch_of_row = np.repeat(offsets[:-1], np.diff(offsets))
     return np.lexsort((-widths, batch_of_row))
 
 # %% ../../nbs/plans/06_epochs.ipynb #7cc8664d
-class BudgetPlanner:
-    "Plans epochs that all have the same number of batches. Holds a few integers for each item."
+class _SortedItems:
+    "The part of `BudgetPlanner` that is the same in every epoch."
 
     def __init__(
         self,
@@ -220,6 +224,7 @@ class BudgetPlanner:
         self._step = budget.full_batch if drop_last else 1  # Divides the items of an epoch
 
     def _cut(self, widths: np.ndarray) -> np.ndarray:
+        "The offsets of the batches, without the items that `drop_last` drops."
         widths = widths[: len(widths) - len(widths) % self._step]
         if self._single_rows:
             return self.budget.cut(widths)
@@ -238,6 +243,10 @@ class BudgetPlanner:
 
     def __len__(self) -> int:
         return len(self._layout[2]) - 1
+
+# %% ../../nbs/plans/06_epochs.ipynb #6ee58993
+class BudgetPlanner(_SortedItems):
+    "Plans epochs that all have the same number of batches. Holds a few integers for each item."
 
     def plan(self, rng: np.random.Generator) -> Batches:
         "One epoch, each batch with its longest item first."

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..checks import whole_number
 from .batches import Batches, longest_first
-from ..ragged import Integers, as_lengths, offsets_of
+from ..ragged import Integers, as_lengths, divide_up, offsets_of
 
 # %% ../../nbs/plans/07_packing.ipynb #937c2035
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Pieces:
 
 def _split(lengths: np.ndarray, seq_len: int) -> _Pieces:
     "Cut each document into pieces of `seq_len`, the last of which may be shorter."
-    counts = (lengths + (seq_len - 1)) // seq_len
+    counts = divide_up(lengths, seq_len)
     firsts, pieces = offsets_of(counts), lengths.repeat(counts)
     long = np.flatnonzero(counts > 1)
     last_pieces = firsts[long + 1] - 1

@@ -43,7 +43,7 @@ class RowWindows:
         return bool((np.diff(self.rows) == 0).any())
 
     def real(self) -> np.ndarray:
-        "Which positions of a batch `[windows, width]` hold tokens. The others are padding."
+        "A mask `[windows, width]` that is true for tokens, and false for padding."
         return np.arange(self.lengths.max(initial=1)) < self.lengths[:, None]
 
     def positions(self) -> np.ndarray:

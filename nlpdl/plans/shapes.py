@@ -46,6 +46,7 @@ def _cut_by_capacity(
     capacities: np.ndarray,  # Positive
     starts: np.ndarray,  # Filled in
 ) -> int:  # The number of batches
+    "Write the position of each batch's first item into `starts`."
     n_batches = rows = room = 0
     for position in range(len(capacities)):
         room = min(room, capacities[position])
@@ -86,6 +87,7 @@ def _add_width(
     values: np.ndarray,  # The distinct lengths, ascending
     below: np.ndarray,  # Items with one of the first 0, 1, 2... distinct lengths
 ) -> tuple[np.ndarray, np.ndarray]:  # The new `costs`, and where each widest group starts
+    "One step of the dynamic program: the least padded sizes with one more width."
     best, starts = np.zeros_like(costs), np.zeros(len(costs), np.int64)
     pending = [(1, len(values), 0, len(values) - 1)]
     while pending:

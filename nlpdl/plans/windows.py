@@ -18,7 +18,7 @@ _SHORTEST = 5  # The least length that is drawn
 
 
 def _avoid_single_token(lengths: np.ndarray, longest: int) -> np.ndarray:
-    "`lengths` without a last window of one token, unless all windows are that short."
+    "Merge a last window of one token into the one before, or borrow a token from it."
     if len(lengths) < 2 or lengths[-1] > 1 or lengths[-2] == 1:
         return lengths
     if lengths[-2] < longest or lengths[-2] == 2:
@@ -27,7 +27,7 @@ def _avoid_single_token(lengths: np.ndarray, longest: int) -> np.ndarray:
 
 
 def _cut_at(lengths: np.ndarray, row_length: int) -> np.ndarray:
-    "The first of `lengths`, with the last one changed so that they sum to `row_length`."
+    "Keep as many windows as fit in `row_length`, and end with one for the remainder."
     ends = lengths.cumsum()
     return np.diff(ends[ends < row_length], prepend=0, append=row_length)
 
@@ -110,7 +110,7 @@ class WindowPlan:
         return [(len(self.rows), width) for width in np.diff(self.edges).tolist()]
 
     def pieces(self, first: int, stop: int, *, backward: bool = False) -> Pieces:
-        "The pieces with the inputs and targets of windows `first` to `stop`, in reading order."
+        "The pieces of documents that windows `first` to `stop` need, in reading order."
         begin, end, row_length = self.edges[first], self.edges[stop], self.edges[-1]
         firsts = self.rows * row_length + (row_length - end if backward else begin)
         return self.stream.pieces(firsts, end - begin + 1)

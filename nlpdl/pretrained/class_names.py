@@ -47,13 +47,13 @@ def _keep_outputs(model: Model, kept: Sequence[int], n_outputs: int) -> None:
 
 # %% ../../nbs/pretrained/05_class_names.ipynb #edf94a1f
 def classes_in(config: "PretrainedConfig") -> list[ClassName]:
-    "The class of each output. It is the output's number where transformers only made up a name."
+    'The class of each output: its name, or its index if the name is only "LABEL_0".'
     names = [str(name) for _, name in sorted((config.id2label or {}).items())]
     return [id if name in (f"LABEL_{id}", str(id)) else name for id, name in enumerate(names)]
 
 
 def _known_outputs(own: list[ClassName], classes: Sequence[ClassName]) -> dict[str, int]:
-    "For each of the `classes` that the model knows by name, its place among the `own` ones."
+    "Map each of `classes` that the model knows by name to the index of its output."
     names = [str(name) for name in classes]
     found = {str(name): id for id, name in enumerate(own) if str(name) in names}
     others = {str(name).casefold(): id for id, name in enumerate(own) if str(name) not in names}
@@ -64,7 +64,7 @@ def _known_outputs(own: list[ClassName], classes: Sequence[ClassName]) -> dict[s
 
 
 def match_classes(model: Model, classes: Sequence[ClassName]) -> None:
-    "Fit the head of `model` to `classes`, in place."
+    "Resize the head for `classes` and name its outputs. Known classes keep their weights."
     own, numbers = classes_in(model.config), list(range(len(classes)))
     if list(classes) == numbers and len(own) == len(classes) and not _known_outputs(own, classes):
         return

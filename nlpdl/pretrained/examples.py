@@ -20,7 +20,7 @@ from .texts import Pairs, Texts
 
 # %% ../../nbs/pretrained/03_examples.ipynb #a874f35f
 class _Positions(tuple):
-    "pandas copies a table's `attrs` at every step, which is slow for a long plain tuple."
+    "Row numbers that pandas needn't copy. It deep-copies a table's `attrs` at every step."
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
@@ -36,11 +36,12 @@ def only_rows(table: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
 
 # %% ../../nbs/pretrained/03_examples.ipynb #18a2e0ab
 def _fingerprint(part: np.ndarray | Texts) -> str:
+    "A hash of an array, or of the ids of some texts."
     if isinstance(part, Texts):
         return part.corpus.fingerprint()
     return hashlib.sha256(part.tobytes()).hexdigest()
 
-
+# %% ../../nbs/pretrained/03_examples.ipynb #639e28d2
 @dataclass(eq=False, repr=False)
 class Examples:
     "The rows of a table as ids. An array of row numbers gives those rows, and copies no ids."
@@ -65,6 +66,7 @@ class Examples:
 
     @property
     def _parts(self) -> list[np.ndarray | Texts]:
+        "The texts, the targets if there are any, and the other entries."
         return [part for part in (self.texts, self.targets, *self.others) if part is not None]
 
     def column(self, name: str, rows: np.ndarray | slice = slice(None)) -> list:
@@ -89,7 +91,7 @@ class Examples:
         return sum(int(part.lengths.sum()) for part in self._parts if isinstance(part, Texts))
 
     def fingerprint(self) -> str:
-        "A digest that tells this data from other data."
+        "A hash of the ids and the targets, which differs for other data."
         return "+".join(map(_fingerprint, self._parts))
 
     @classmethod

@@ -34,6 +34,7 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _write(learn: Learner, folder: Path, merge: bool) -> None:
+    "Write the model, the tokenizer and nlpdl.json into an empty folder."
     task, tok = learn.task, copy(learn.task.tokenizer.own)
     save_model(model := get_model(learn.model).transformer, folder, merge)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank one would replace the user's.
@@ -49,6 +50,7 @@ def _write(learn: Learner, folder: Path, merge: bool) -> None:
 
 # %% ../../nbs/pretrained/18_folders.ipynb #9b7484b3
 def _check_same_kind(new: Path, folder: Path) -> None:
+    "Refuse to put a whole model into a folder of adapters, or the reverse."
     for name in ("config.json", "adapter_config.json"):
         if (folder / name).exists() and not (new / name).exists():
             raise FileExistsError(
@@ -83,7 +85,7 @@ def save_folder(learn: Learner, folder: str | os.PathLike, merge: bool) -> None:
 
 # %% ../../nbs/pretrained/18_folders.ipynb #c1d4cbd1
 def _task_classes(base: type[Task] = Task) -> Iterator[type[Task]]:
-    "All tasks that are defined, each before the task that it specializes."
+    "All subclasses of `base`, each before its own base class."
     for kind in base.__subclasses__():
         yield from _task_classes(kind)
         yield kind
@@ -97,6 +99,7 @@ def _task_class(name: str) -> type[Task]:
 
 
 def _saved_task(name: str, file: str) -> Task:
+    "The task that an nlpdl.json describes."
     damaged = ValueError(f"{file} is damaged; save the model again")
     try:
         content = json.loads(Path(file).read_bytes())
@@ -115,8 +118,9 @@ def _saved_task(name: str, file: str) -> Task:
     task.tokenizer = ModelTokenizer(name, max_len)
     return task
 
-
+# %% ../../nbs/pretrained/18_folders.ipynb #c1679e9d
 def _task_of_head(name: str, kinds: Iterable[type[Task]]) -> Task:
+    "The first of the tasks `kinds` that suits the model's head."
     config, tokenizer = open_config(name), ModelTokenizer(name)
     if read_pooling(name).has_files:  # It has no head, though it may name the one it once had.
         config.architectures = None

@@ -31,7 +31,7 @@ def left_padded(inputs: Inputs) -> dict[str, torch.Tensor]:
 def write_ids(
     model: Model, inputs: Inputs, pad_id: int, options: Mapping[str, Any]
 ) -> torch.Tensor:
-    "What transformers' `generate` gives for a batch."
+    "Call the model's `generate` on a batch, and return the ids."
     return model.generate(**inputs, **{"pad_token_id": pad_id, **options})  # type: ignore[operator]
 
 
@@ -70,7 +70,7 @@ def continue_prompts(
     may_pad: bool,  # Whether the model is known to number its positions from the attention mask
     **options: Any,
 ) -> Iterator[tuple[int, list[int], list[int]]]:
-    "For each sequence that the model writes: its row, the ids that it read, and the new ids."
+    "Generate for each prompt. Yields its row, the ids that the model read, and the new ids."
     settings, limit = settings_of(model, options), position_limit(model) or 2**31
     may_pad = may_pad and settings.keys() <= _BLIND_TO_PADDING
     n_new = _n_new_tokens(prompts(max_len).lengths, limit, settings)

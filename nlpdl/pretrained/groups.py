@@ -35,7 +35,7 @@ class _FirstUses(TorchFunctionMode):
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    "The members of the outermost lists of modules."
+    "The model's repeated layers, which are the members of its outermost `ModuleList`s."
     if isinstance(module, nn.ModuleList):
         yield from module
     else:

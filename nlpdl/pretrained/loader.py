@@ -56,6 +56,7 @@ def _padded(array: np.ndarray, n_rows: int, width: int | None, fill: int) -> np.
 
 
 def _in_shape(inputs: Arrays, n_rows: int, width: int, pad_id: int) -> Arrays:
+    "`inputs`, padded to `n_rows` by `width`."
     rows = np.arange(n_rows)
     rows[len(inputs["input_ids"]) :] = 0
     fills = {"input_ids": pad_id, "labels": IGNORED}
@@ -110,8 +111,8 @@ class _ShownTaskLoader(BudgetLoader):
         return self.task.show_table(rows, columns, n_characters)
 
 # %% ../../nbs/pretrained/09_loader.ipynb #9ca1a142
-class _WindowLoader(_ShownTaskLoader):
-    "The methods of `TaskLoader` that plan and gather batches of windows."
+class _WindowPlanner(_ShownTaskLoader):
+    "The methods of `TaskLoader` that plan batches of windows."
 
     dataset: Examples
 
@@ -133,6 +134,7 @@ class _WindowLoader(_ShownTaskLoader):
             self.__dict__.pop(name, None)
 
     def _costs(self, limit: int | None) -> np.ndarray:
+        "The tokens that each window takes of a batch's budget."
         windows = self.windows(self.training)
         return self.task.costs(self.dataset, windows) if len(windows) else windows.lengths
 
@@ -153,8 +155,12 @@ class _WindowLoader(_ShownTaskLoader):
             numbers = np.random.default_rng(0).permutation(len(windows))
         return WindowBatches(super().plan(rng, numbers), windows, self.task.weights(windows))
 
+# %% ../../nbs/pretrained/09_loader.ipynb #00ddc3a6
+class _WindowLoader(_WindowPlanner):
+    "The methods of `TaskLoader` that gather a batch of windows."
+
     def _layout(self, plan: Any, index: int) -> RowWindows:
-        "The tokens that each row of a batch holds."
+        "The window that each row of a batch holds."
         return plan.windows(index)
 
     def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
@@ -172,7 +178,7 @@ class _WindowLoader(_ShownTaskLoader):
             targets = [_padded(y, n_rows, target_width, IGNORED) for y in targets]
         return {name: as_tensor(x) for name, x in inputs.items()}, *map(as_tensor, targets)
 
-# %% ../../nbs/pretrained/09_loader.ipynb #00ddc3a6
+# %% ../../nbs/pretrained/09_loader.ipynb #7195502e
 class TaskLoader(_WindowLoader):
     "Batches of `(inputs, targets)` from `Examples`, or of `(inputs,)` if they have no labels."
 
@@ -196,24 +202,24 @@ class TaskLoader(_WindowLoader):
         super().load_state_dict(state)
 
     def by_rows(self) -> "TaskLoader":
-        "A loader whose batches have all of each of their rows: this one, unless rows are split."
+        "A loader whose batches hold whole rows. It is this one if no row is split."
         if not self.windows(False).is_split:
             return self
         widest = max((rows * width for rows, width in self.shapes or ()), default=self.max_tokens)
         return self.new(cls=RowLoader, shapes=None, max_tokens=widest, training=self.training)
 
     def windows_of_rows(self, rows: np.ndarray) -> RowWindows | None:
-        "How the model must read a batch of `rows`, or None if it can read the batch at once."
+        "The windows of `rows`, or None if the model can read each row at once."
         return None
 
     def row_batch(self, plan: Batches, index: int, inputs: Mapping[str, torch.Tensor]) -> RowBatch:
-        "A batch of a loader from `by_rows`, with its rows."
+        "A `RowBatch` for the batch `index` of a loader from `by_rows`."
         rows = plan[index]
         layout = replace(self._layout(plan, index), rows=np.arange(len(rows)))
         return RowBatch(self.dataset[rows], inputs, layout, self.windows_of_rows(rows))
 
     def row_batches(self, device: torch.device) -> Iterator[tuple[np.ndarray, RowBatch]]:
-        "The numbers of some rows and their batch, until all rows have come."
+        "Yield each batch of whole rows as its row numbers and its `RowBatch`."
         loader = self.by_rows()
         for inputs, *_ in loader:
             plan, index, _ = loader.latest  # type: ignore[misc]

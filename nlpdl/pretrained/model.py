@@ -39,7 +39,7 @@ class Step:
     needs_logits: bool = True  # If False, such a task may leave them out
     dtype: torch.dtype | None = None  # Of the matrix products, unless it is the model's own
 
-
+# %% ../../nbs/pretrained/15_model.ipynb #7ec58936
 class TaskModel(nn.Module):
     "A model of transformers, as `transformer`, that takes a batch's inputs and gives logits."
 
@@ -72,6 +72,7 @@ class TaskModel(nn.Module):
             return self._outputs(inputs, step)
 
     def _outputs(self, inputs: Inputs, step: Step) -> Outputs:
+        "Ask the task for the logits, the loss or both, as `step` needs them."
         if step.targets is None:
             return Outputs(self.task.row_logits(self.transformer, inputs, step.windows))
         arguments = self.transformer, inputs, step.targets
@@ -83,6 +84,7 @@ class TaskModel(nn.Module):
 
 # %% ../../nbs/pretrained/15_model.ipynb #10bdcb9b
 def _fit_windows(dls: DataLoaders, model: Model) -> None:
+    "Lower the task's `max_len` to the model's limit, and plan the batches again."
     task, tokenizer = dls.train.task, dls.train.task.tokenizer
     if (limit := position_limit(model)) is None or tokenizer.max_len <= limit:
         return

@@ -25,7 +25,7 @@ class FusedAdamW(OptimWrapper):
 
     @property
     def hypers(self) -> list[dict[str, Any]]:
-        "The numbers of each group. torch's other settings would break callbacks that log these."
+        "Each group's numeric settings. torch's other ones would break callbacks that log these."
         return [{k: v for k, v in own.items() if isinstance(v, Real)} for own in super().hypers]
 
     def _decays(self, weight: nn.Parameter) -> bool:

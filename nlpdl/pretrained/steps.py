@@ -38,6 +38,7 @@ _EVENTS_WITH_PRED = (
 
 
 def _may_read_logits(callback: Callback) -> bool:
+    "Whether `callback` has a user's code for an event at which `learn.pred` exists."
     is_known = type(callback).__module__.startswith(("fastai.", "nlpdl."))
     # `Callback(after_pred=function)` keeps a user's function in the instance.
     names = vars(callback) if is_known else [*vars(callback), *dir(type(callback))]
@@ -90,6 +91,7 @@ class _BatchLearner(Learner):
         return latest and self.dl.row_batch(*latest, self.xb[0])
 
     def _describe_step(self) -> Step:
+        "Tell the model what to compute for the current batch, and in which precision."
         plan, index = self._latest() or (None, 0)
         windows = None if plan is None else self.dl.windows_of_rows(plan[index])
         dtype = self.precision.training_dtype() if self.training and self._has(Precision) else None
@@ -106,6 +108,7 @@ class _BatchLearner(Learner):
         return Step(None if is_unusual else self.y, windows, computes_loss, with_logits, dtype)
 
     def _weigh_windows(self) -> None:
+        "Scale each window's gradient by its share of its row."
         plan, index = self._latest() or (None, 0)
         if isinstance(plan, WindowBatches) and (weights := plan.weights(index)) is not None:
             if not self._has(GradientAccumulation):
@@ -113,12 +116,12 @@ class _BatchLearner(Learner):
                 weights = weights * len(weights) / mean_batch_size
             weigh_rows(self.pred, torch.tensor(weights))
 
-# %% ../../nbs/pretrained/17_steps.ipynb #e05e4938
-class SteppingLearner(_BatchLearner):
-    "The methods of the learner that run a batch."
+# %% ../../nbs/pretrained/17_steps.ipynb #f87a56ae
+class _OneStepLearner(_BatchLearner):
+    "The methods of the learner that run one batch."
 
     def _loss(self, outputs: Outputs, n_writes: int) -> torch.Tensor:
-        "The loss of the batch. `n_writes` is that of the logits as they came from the model."
+        "The task's own loss, unless a callback has changed the logits or the targets."
         is_unchanged = self.pred is outputs.logits and _n_writes(self.pred) == n_writes
         if outputs.loss is not None and is_unchanged and self.y is outputs.targets:
             return outputs.loss
@@ -126,6 +129,7 @@ class SteppingLearner(_BatchLearner):
         return loss if outputs.extra_loss is None else loss + outputs.extra_loss
 
     def _do_one_batch(self) -> None:
+        "fastai's step, with the `Outputs` of a task in place of plain logits."
         outputs = self.model(*self.xb, self._describe_step())
         self.pred, in_rows = outputs.logits, self.yb
         if self.pred.requires_grad:
@@ -150,6 +154,10 @@ class SteppingLearner(_BatchLearner):
     def _end_cleanup(self) -> None:
         super()._end_cleanup()
         self.row_targets = None
+
+# %% ../../nbs/pretrained/17_steps.ipynb #e05e4938
+class SteppingLearner(_OneStepLearner):
+    "The methods of the learner that validate, and set up its precision and optimizer."
 
     def _do_epoch_validate(self, ds_idx: int = 1, dl: Any = None) -> None:
         dl = self.dls[ds_idx] if dl is None else dl

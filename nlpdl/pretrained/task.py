@@ -53,7 +53,7 @@ class Outputs:
 
 @dataclass
 class RowBatch:
-    "A batch that has all of each of its rows."
+    "A batch of whole rows, for prediction. Long rows are not yet cut into windows."
 
     examples: Examples
     inputs: Inputs
@@ -69,23 +69,12 @@ class Prediction:
     score: float | None = None  # Its probability, if the task has one
     details: tuple | dict | None = None  # If given, `learn.predict` returns it instead of `value`
 
-# %% ../../nbs/pretrained/08_task.ipynb #471bf4d1
-def window_inputs(inputs: Inputs, windows: RowWindows) -> Iterator[tuple[RowWindows, Inputs]]:
-    "A few windows at a time, each time with their part of the inputs of whole rows."
-    step, device = max(USUAL_TOKENS // windows.lengths.max(), 1), inputs["input_ids"].device
-    for start in range(0, len(windows), step):
-        some = windows[start : start + step]
-        rows, positions = (torch.tensor(x, device=device) for x in (some.rows, some.positions()))
-        parts = {name: x[rows[:, None], positions.clamp(min=0)] for name, x in inputs.items()}
-        yield some, parts | {"attention_mask": (positions >= 0).long()}
-
-# %% ../../nbs/pretrained/08_task.ipynb #b6b9ae1e
-class TaskNetwork(TaskData):
-    "The methods of `Task` that load and call its model."
+# %% ../../nbs/pretrained/08_task.ipynb #c065f61b
+class _TaskLoading(TaskData):
+    "The methods of `Task` that load and check its model."
 
     head: ClassVar[str]  # The model is an `AutoModelFor{head}`
     adapter_type: ClassVar[str | None] = None  # PEFT's name for the task, such as "SEQ_CLS"
-    scores_rows: ClassVar[bool] = True  # Whether metrics need whole rows, and not only windows
 
     @property
     def n_outputs(self) -> int | None:
@@ -109,6 +98,22 @@ class TaskNetwork(TaskData):
         settle_pooling(model)
         if self.classes:
             match_classes(model, self.classes)
+
+# %% ../../nbs/pretrained/08_task.ipynb #471bf4d1
+def window_inputs(inputs: Inputs, windows: RowWindows) -> Iterator[tuple[RowWindows, Inputs]]:
+    "Cut the `inputs` of whole rows into `windows`, and yield those in small batches."
+    step, device = max(USUAL_TOKENS // windows.lengths.max(), 1), inputs["input_ids"].device
+    for start in range(0, len(windows), step):
+        some = windows[start : start + step]
+        rows, positions = (torch.tensor(x, device=device) for x in (some.rows, some.positions()))
+        parts = {name: x[rows[:, None], positions.clamp(min=0)] for name, x in inputs.items()}
+        yield some, parts | {"attention_mask": (positions >= 0).long()}
+
+# %% ../../nbs/pretrained/08_task.ipynb #3a418ca8
+class TaskNetwork(_TaskLoading):
+    "The methods of `Task` that call its model."
+
+    scores_rows: ClassVar[bool] = True  # Whether metrics need whole rows, and not only windows
 
     def forward(self, model: Model, inputs: Inputs) -> torch.Tensor:
         "The logits for a batch of windows, in float32."
@@ -137,13 +142,13 @@ class TaskNetwork(TaskData):
     def score(
         self, model: Model, inputs: Inputs, targets: torch.Tensor, windows: RowWindows | None
     ) -> Outputs:
-        "What the loss and the metrics need of a batch."
+        "Run the model on a batch, and return the logits for the loss and the metrics."
         return Outputs(self.row_logits(model, inputs, windows))
 
     def score_with_loss(
         self, model: Model, inputs: Inputs, targets: torch.Tensor, with_logits: bool
     ) -> Outputs | None:
-        "Like `score`, but with the mean cross-entropy, if the task has a cheaper way to it."
+        "Like `score`, but with the loss too. None if the task has no faster way to compute it."
         return None
 
     def loss_func(self) -> Callable:
@@ -171,8 +176,8 @@ class TaskFitting(TaskNetwork):
         return []
 
 # %% ../../nbs/pretrained/08_task.ipynb #56f040e4
-class Task(TaskFitting):
-    "How rows become a model's inputs and targets, and how its outputs become answers."
+class _TaskAnswers(TaskFitting):
+    "The methods of `Task` that turn a model's outputs into answers."
 
     @property
     def has_score(self) -> bool:
@@ -180,16 +185,20 @@ class Task(TaskFitting):
         return True
 
     def decode(self, learn: Learner, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        "Probabilities and choices, by the learner's loss or, if it can't decode, by the default."
+        "Turn logits into probabilities and predicted targets, by the loss's own `decodes`."
         loss = learn.loss_func if hasattr(learn.loss_func, "decodes") else self.loss_func()
         # A loss keeps its thresholds on the CPU.
         probabilities = getcallable(loss, "activation")(logits).cpu()
         return probabilities, getcallable(loss, "decodes")(probabilities)
 
     def choices(self, learn: Learner, batch: RowBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        "The probabilities for each row, and the targets that the model would choose."
+        "Run the model, and return each row's probabilities and predicted targets."
         logits = self.row_logits(get_model(learn.model).transformer, batch.inputs, batch.windows)
         return self.decode(learn, logits[: len(batch.examples)])
+
+    def show_targets(self, targets: np.ndarray) -> object:
+        "One row's targets, or the model's choices for them, as the user would write them."
+        return targets.tolist() if self.classes is None else self.classes[int(targets)]
 
     def predict(self, learn: Learner, batch: RowBatch) -> list[Prediction]:
         "The answer for each row."
@@ -210,23 +219,23 @@ class Task(TaskFitting):
         return replace(own, max_len=own.max_len or position_limit(model) or usual)
 
     def tracker(self, learn: Learner, schema: Schema) -> Advance:
-        "The function that tracks a turn of some dialogs. `schema` is theirs, and may be empty."
+        "A function that updates the states of some dialogs by one turn. `schema` may be empty."
         raise TypeError("to track dialogs, train on TransformerDataLoaders.for_dialogs")
 
     def report(self, learn: Learner, dl: Iterable) -> pd.DataFrame:
         "The scores on the rows of the loader `dl`. By default they are the loss and the metrics."
         return learn.scores(dl, self.metrics())
 
+# %% ../../nbs/pretrained/08_task.ipynb #a4cbbe73
+class Task(_TaskAnswers):
+    "How rows become a model's inputs and targets, and how its outputs become answers."
+
     def show_text(self, ids: np.ndarray, targets: np.ndarray | None = None) -> str:
         "One row's input as text."
         return "\n".join(self.tokenizer.own.decode(np.atleast_2d(ids).tolist()))
 
-    def show_targets(self, targets: np.ndarray) -> object:
-        "One row's targets, or the model's choices for them, as the user would write them."
-        return targets.tolist() if self.classes is None else self.classes[int(targets)]
-
     def show_row_targets(self, ids: np.ndarray, targets: np.ndarray) -> object:
-        "The same, for a task whose targets mean nothing without the row's `ids`."
+        "Like `show_targets`, for a task whose targets need the row's `ids` to be shown."
         return self.show_targets(targets)
 
     def show_table(self, rows: Iterable[Iterable[object]], columns: list[str], limit: int) -> Table:
@@ -246,5 +255,5 @@ class Task(TaskFitting):
 
     @classmethod
     def for_model(cls, config: "PretrainedConfig", tokenizer: ModelTokenizer) -> Self | None:
-        "The task of a model that was saved without settings, or None if it isn't of this kind."
+        "Infer the task of a model that nlpdl didn't save. None if its head doesn't match."
         return None

@@ -73,6 +73,7 @@ def _table_of_items(data: Iterable, columns: Sequence[Hashable]) -> pd.DataFrame
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #be2852f2
 def _has_header(file: TextFile, column: Hashable) -> bool:
+    "Whether the first line of a file names `column`."
     if file.options.unit == "file" or file.options.header is None:
         return False
     with naming_faults(file.path):
@@ -90,14 +91,11 @@ def _plain_texts(data: Data, column: Hashable, **options: Any) -> TextSource | N
     return FileSource(files) if files and is_plain else None
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #78e70ffa
-class TaskReader:
-    "The methods of `Task` that read and tokenize a table."
+class _TableReader:
+    "The methods of `Task` that read a table."
 
     input_cols: Sequence[Hashable]  # What the model reads
     target_cols: Sequence[Hashable] = ()  # What it should predict
-    classes: list[ClassName] | None = None
-    tokenizer: ModelTokenizer  # The factory sets it, before `setup`
-    tokenizer_options: ClassVar[Mapping[str, object]] = {}  # For one that is loaded by name
 
     def read(self, data: Data, labelled: bool, **options: Any) -> pd.DataFrame:
         "The user's data as a table. `options` are some of the `FILE_OPTIONS`."
@@ -121,13 +119,21 @@ class TaskReader:
         return read_pieces(path, self.input_cols, **options)
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
-        "For each column that is needed, the rows that have a value in it."
+        "For each column that the task needs, a mask of the rows that have a value in it."
         columns = [*self.input_cols, *(self.target_cols if labelled else ())]
         return {column: column_of(table, column).notna().to_numpy() for column in columns}
 
     def why_missing(self, column: Hashable) -> str:
-        "What is wrong with a row that `present` leaves out under this key."
+        "The error message for a row that has no value in `column`."
         return f"{column!r} is missing"
+
+# %% ../../nbs/pretrained/07_task_data.ipynb #be28689a
+class TaskReader(_TableReader):
+    "The methods of `Task` that tokenize a table."
+
+    classes: list[ClassName] | None = None
+    tokenizer: ModelTokenizer  # The factory sets it, before `setup`
+    tokenizer_options: ClassVar[Mapping[str, object]] = {}  # For one that is loaded by name
 
     def setup(self, tables: Sequence[pd.DataFrame]) -> None:
         "Learn from the training and validation tables what `encode` needs, such as the classes."
@@ -140,7 +146,7 @@ class TaskReader:
         "Remember what predictions need to know of the rows for training."
 
     def copies(self, examples: Examples) -> np.ndarray:
-        "A number for each row. A random split keeps rows with the same number on one side."
+        "A number for each row, equal for duplicates, which a random split keeps together."
         return document_hashes(examples.texts.corpus, seed=0)
 
     def row_classes(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -154,17 +160,15 @@ class TaskReader:
         return rows, ids
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #dee3a7dd
-class TaskData(TaskReader):
-    "The methods of `Task` that make batches of examples."
+class _LongRows(TaskReader):
+    "The methods of `Task` that cut, split or refuse long rows."
 
     can_split: ClassVar[bool] = False  # Whether `split` and `join` suit this task
-    compares_rows: ClassVar[bool] = False  # Whether a row's loss depends on the rest of its batch
     max_len_cuts: ClassVar[bool] = False  # Whether giving `max_len` means `too_long="truncate"`
-    target_pad: ClassVar[int | None] = None  # The padding of targets, if each token has one
     too_long = "error"
 
     def choose_rule(self, too_long: str | None) -> None:
-        "Settle what happens to rows that are too long, from the factory's argument."
+        "Set `self.too_long` from the factory's argument and from what this task can do."
         rules = [None, "split", "truncate", "skip", "error"]
         if not self.can_split:
             rules.remove("split")
@@ -177,7 +181,7 @@ class TaskData(TaskReader):
             self.too_long = "split" if self.can_split else "error"
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
-        "The rows to leave out, by reason. It raises an error unless the user chose to skip them."
+        "A mask of rows to leave out for each reason. It raises unless the user chose to skip."
         if (too_long or self.too_long) in ("split", "truncate"):
             return {}
         return self.check_lengths(examples, examples.lengths, skip=too_long == "skip")
@@ -202,6 +206,13 @@ class TaskData(TaskReader):
     def split(self, examples: Examples, training: bool) -> RowWindows:
         "Windows that cover all of each row."
         return examples.texts.split(self.tokenizer.max_len)
+
+# %% ../../nbs/pretrained/07_task_data.ipynb #129b3ae4
+class TaskData(_LongRows):
+    "The methods of `Task` that make batches of examples."
+
+    compares_rows: ClassVar[bool] = False  # Whether a row's loss depends on the rest of its batch
+    target_pad: ClassVar[int | None] = None  # The padding of targets, if each token has one
 
     def costs(self, examples: Examples, windows: RowWindows) -> np.ndarray:
         "How many tokens each window takes of a batch's budget."
@@ -231,5 +242,5 @@ class TaskData(TaskReader):
         return examples.targets[windows.rows]
 
     def __str__(self) -> str:
-        "What shapes the batches, apart from the data. A saved state must agree with it."
+        "The settings that affect the batches. A loader refuses a state saved with others."
         return f"{type(self).__name__} of up to {self.tokenizer.max_len} tokens"

@@ -48,7 +48,7 @@ class Texts:
         return cut_rows(self.lengths, max_len, self.n_first, self.n_last, self.keep_end)
 
     def split(self, max_len: int, before: int = 0, after: int = 0) -> RowWindows:
-        "As many windows as each text needs, with this much context before and after what counts."
+        "Cut each text into windows of `max_len`, with `before` and `after` tokens of context."
         ends = self.n_first, self.n_last
         return split_rows(self.lengths, max_len, *ends, before=before, after=after)
 
@@ -89,6 +89,7 @@ class Pairs(Texts):
         return self.n_first + self.first_lengths + self.n_between
 
     def _windows(self, max_len: int | np.ndarray, split: bool) -> RowWindows:
+        "Cut or split each pair, so that a window holds parts of both texts."
         added = self.n_first, self.n_between, self.n_last
         second_lengths = self.lengths - sum(added) - self.first_lengths
         lengths = np.column_stack([self.first_lengths, second_lengths])

@@ -57,7 +57,7 @@ def _load(
 
 
 def is_of_encoder_decoder(tok: TokenizerSource) -> bool:
-    "Whether `tok` belongs to an encoder-decoder. If it names no model, an end token says so."
+    "Whether `tok` belongs to an encoder-decoder. Without a config, an end token means yes."
     name = tok if isinstance(tok, str | os.PathLike) else getattr(tok, "name_or_path", "")
     with suppress(OSError, ValueError):
         if name and import_transformers():
@@ -66,11 +66,12 @@ def is_of_encoder_decoder(tok: TokenizerSource) -> bool:
 
 
 def _n_leading(flags: Sequence[int]) -> int:
+    "The number of ones at the start of `flags`."
     return sum(takewhile(bool, flags))
 
 # %% ../../nbs/pretrained/02_tokenizer.ipynb #f4f01869
-class ModelTokenizer:
-    "A tokenizer of transformers, as `own`, with the most tokens in a window, as `max_len`."
+class _LoadedTokenizer:
+    "The methods of `ModelTokenizer` that load the tokenizer and learn its settings."
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class ModelTokenizer:
 
     @cached_property
     def tokenize(self) -> Tokenize:
-        "What makes a `TokenCorpus` of single texts."
+        "The `Tokenize` that gives this tokenizer's ids for single texts."
         return Tokenize(self.own)
 
     def check_offsets(self) -> None:
@@ -99,6 +100,10 @@ class ModelTokenizer:
                 "doesn't; choose a model that has a tokenizer.json"
             )
 
+# %% ../../nbs/pretrained/02_tokenizer.ipynb #cacab08a
+class ModelTokenizer(_LoadedTokenizer):
+    "A tokenizer of transformers, as `own`, with the most tokens in a window, as `max_len`."
+
     def encodings(self, columns: Mapping[str, Sequence[str]], **options: bool) -> Iterator[Arrays]:
         "The tokenizer's result for each row, as arrays. `columns` are its arguments by name."
         for start in range(0, max(map(len, columns.values())), 1000):
@@ -108,7 +113,7 @@ class ModelTokenizer:
                 yield {name: np.array(x, np.int32) for name, x in zip(batch, row, strict=True)}
 
     def texts_of(self, corpus: TokenCorpus) -> Texts:
-        "`corpus`, whose documents have the special tokens that this tokenizer adds to a text."
+        "Wrap `corpus` as `Texts`. Its documents must have this tokenizer's special tokens."
         added, keep_end = self._sample["special_tokens_mask"], self.own.truncation_side == "left"
         return Texts(corpus, self.pad_id, _n_leading(added), _n_leading(added[::-1]), keep_end)
 
@@ -139,8 +144,9 @@ class ModelTokenizer:
             corpus, self.pad_id, n_first, n_last, keep_end, n_between, first_lengths=lengths
         )
 
-# %% ../../nbs/pretrained/02_tokenizer.ipynb #cacab08a
+# %% ../../nbs/pretrained/02_tokenizer.ipynb #6e4a8061
 def _corpus_of(rows: list[Arrays]) -> TokenCorpus:
+    "A corpus of the tokenizer's results, with token types and offsets as its fields."
     fields = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
     if offsets := fields.pop("offset_mapping", None):
         fields |= {"starts": [x[:, 0] for x in offsets], "ends": [x[:, 1] for x in offsets]}

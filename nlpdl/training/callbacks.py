@@ -61,6 +61,8 @@ def _count_padding(ids: Any, loader: Any, pad_idx: int | None) -> Any:
 
 
 class _Departures(Callback):
+    "Records the time at which the latest step ended."
+
     order, latest = 1000, 0.0
 
     def after_batch(self) -> None:
@@ -70,6 +72,8 @@ class _Departures(Callback):
 
 
 class _Arrivals(Callback):
+    "Adds up the time spent waiting for batches, and their tokens and padding."
+
     order = -1000
 
     def __init__(self, departures: _Departures, pad_idx: int | None) -> None:
@@ -86,6 +90,7 @@ class _Arrivals(Callback):
             self._n_padding += _count_padding(ids, self.dl, self._pad_idx)
 
     def figures(self) -> list[float]:
+        "Tokens per second, the share of padding, and the share of time spent waiting."
         n_padding, seconds = int(self._n_padding), perf_counter() - self._began
         rate = round((self._n_cells - n_padding) / seconds)
         return [rate, n_padding / max(self._n_cells, 1), self._waited / seconds]

@@ -40,6 +40,7 @@ _KEYS = ("run", "follows", *_COMPARED, "epoch", "loader", "shared", "processes")
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
+    "Save `content` to `path` atomically. If that fails, name the system's reason."
     try:
         with atomic_write(path, sole_writer=True) as file:
             torch.save({"format": _FORMAT, "version": _VERSION, **content}, file)
@@ -54,7 +55,7 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 
 
 def _check_archive(file: BinaryIO) -> None:
-    "torch writes checksums but doesn't check them, and leaves out what is marked as a folder."
+    "Verify the zip's checksums and file flags, which `torch.load` doesn't check."
     with zipfile.ZipFile(file) as archive:
         if archive.testzip() or any(part.external_attr & 0x10 for part in archive.infolist()):
             raise zipfile.BadZipFile("the archive doesn't hold what was written")
@@ -87,6 +88,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 # %% ../../nbs/training/04_checkpoint.ipynb #19e570ac
 def _differences(saved: dict[str, Any], own: dict[str, Any]) -> Iterator[str]:
+    "Describe each setting that differs between a checkpoint and the present fit."
     for part in _COMPARED:
         if (then := saved[part]) is None:
             continue
@@ -102,6 +104,7 @@ def _differences(saved: dict[str, Any], own: dict[str, Any]) -> Iterator[str]:
 
 
 def _check_same_fit(path: Path, saved: dict[str, Any], own: dict[str, Any], train: Loader) -> None:
+    "Raise a `ValueError` unless the checkpoint has this fit's settings and data."
     advice = "delete it or choose another path"
     for difference in _differences(saved, own):
         raise ValueError(f"{path} is from another fit: {difference}; {advice}")
@@ -122,7 +125,7 @@ def _latest(path: Path, follows: str | None) -> dict[str, Any] | None:
 
 
 def _run(path: Path, saved: dict[str, Any] | None, train: Loader) -> str:
-    "The name of this fit, on which all ranks agree."
+    "The id of this fit: the checkpoint's, or a new one. All ranks must see the same file."
     own = saved["run"] if saved else uuid.uuid4().hex, saved and saved["loader"]
     ranks = from_all_ranks(own) if is_shared(train) else [own]
     if any(place != ranks[0][1] for _, place in ranks):
@@ -130,35 +133,19 @@ def _run(path: Path, saved: dict[str, Any] | None, train: Loader) -> str:
     return ranks[0][0]
 
 # %% ../../nbs/training/04_checkpoint.ipynb #dfcb8c1b
-class Checkpoint(Callback):
-    "Save training every so many batches, and continue from the latest save if there is one."
+class _CheckpointFinder(Callback):
+    "The methods of `Checkpoint` that find and check a fit's file."
 
-    order = 90  # After the callbacks whose work it saves or replaces
     _target: Path | None = None  # This fit's file, once it trains
     _saved: dict[str, Any] | None = None  # A checkpoint whose epoch is still to come
-    _result: dict[str, Any] | None = None  # Of a fit that had finished already
-    _muted: tuple[Callback, ...] = ()
-
-    def __init__(
-        self,
-        path: str | os.PathLike,  # A file, or a folder that exists or ends in "/"
-        every: int = 500,  # Training batches between saves
-    ) -> None:
-        super().__init__()
-        is_folder = Path(path).is_dir() or str(path).endswith(("/", os.sep))
-        self.file = Path(path, "checkpoint.pth") if is_folder else Path(path)
-        self.every = whole_number("every", every)
 
     def _earlier_fits(self) -> list[str]:
-        "How each of the learner's fits with this path ended."
+        "The id and the number of steps of each earlier fit of this learner with this path."
         fits = self.learn.__dict__.setdefault("_checkpointed_fits", {})
         return fits.setdefault(str(self.file), [])
 
-    def _changing_names(self) -> set[str]:
-        "The model's attributes that training has been seen to change. They are not settings."
-        return self.learn.__dict__.setdefault("_changing_attributes", set())
-
     def _begin(self) -> None:
+        "Choose this fit's file, and read and check any checkpoint that is in it."
         train, earlier = self.dls.train, self._earlier_fits()
         if not isinstance(train, Loader):
             raise TypeError(
@@ -188,7 +175,16 @@ class Checkpoint(Callback):
         self._header: dict[str, Any] = {"run": run, "follows": follows, **settings}
         self._target, self._saved = path, saved
 
+# %% ../../nbs/training/04_checkpoint.ipynb #09f1c151
+class _CheckpointFiles(_CheckpointFinder):
+    "The methods of `Checkpoint` that load and save the state of training."
+
+    def _changing_names(self) -> set[str]:
+        "The model's attributes that training has been seen to change. They are not settings."
+        return self.learn.__dict__.setdefault("_changing_attributes", set())
+
     def _restore(self, saved: dict[str, Any]) -> None:
+        "Load the model, the optimizer, the callbacks and the loader's position."
         train, processes = self.dls.train, saved["processes"]
         rank, n_ranks = (train.rank, train.world_size) if is_shared(train) else (0, 1)
         train.load_state_dict(saved["loader"])
@@ -213,6 +209,7 @@ class Checkpoint(Callback):
         }
 
     def _save(self, epoch: int) -> None:
+        "Collect the state of all ranks, and write the checkpoint on rank 0."
         train, process = self.dls.train, process_state(self.learn)
         shared = is_shared(train)
         processes = from_all_ranks(process) if shared else [process]
@@ -223,6 +220,24 @@ class Checkpoint(Callback):
             _write(self._target, {**header, **place, "shared": state})
         if shared:
             torch.distributed.barrier()
+
+# %% ../../nbs/training/04_checkpoint.ipynb #91e76022
+class Checkpoint(_CheckpointFiles):
+    "Save training every so many batches, and continue from the latest save if there is one."
+
+    order = 90  # After the callbacks whose work it saves or replaces
+    _result: dict[str, Any] | None = None  # Of a fit that had finished already
+    _muted: tuple[Callback, ...] = ()
+
+    def __init__(
+        self,
+        path: str | os.PathLike,  # A file, or a folder that exists or ends in "/"
+        every: int = 500,  # Training batches between saves
+    ) -> None:
+        super().__init__()
+        is_folder = Path(path).is_dir() or str(path).endswith(("/", os.sep))
+        self.file = Path(path, "checkpoint.pth") if is_folder else Path(path)
+        self.every = whole_number("every", every)
 
     def _announce(self, message: str) -> None:
         if self.dls.train.rank == 0:

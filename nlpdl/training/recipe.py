@@ -27,6 +27,7 @@ from .callbacks import WindowLR
 
 # %% ../../nbs/training/05_recipe.ipynb #25122fd2
 def _digits(values: Any) -> str:
+    "Numbers as a string, rounded so that two runs can be compared."
     return ", ".join(f"{value:.5g}" for value in np.ravel(values))
 
 
@@ -49,6 +50,7 @@ _SHAPING_CALLBACKS = (GradientAccumulation, GradientClip, RNNRegularizer, Window
 
 
 def _described(thing: Any) -> str:
+    "A loss or a callback as a string, with its name and its arguments."
     arguments = getattr(thing, "keywords", None) or {}  # Of a `partial`
     thing = getattr(thing, "func", thing)  # That, or fastai's wrapper of a loss
     if not inspect.isroutine(thing):
@@ -83,6 +85,7 @@ _Scalar = Real | str | None
 
 
 def _settings_in(name: str, value: object, seen: set[int]) -> Iterator[tuple[str, str]]:
+    "Yield the name and the value of each plain setting in `value`, at any depth."
     if isinstance(value, _Scalar):
         yield name, str(value)
     elif inspect.isroutine(value):

@@ -28,7 +28,7 @@ _SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
 def _plain(value: Any) -> Any:
-    "`value` made of built-in types and ordinary CPU tensors."
+    "Convert `value` to built-in types and ordinary CPU tensors."
     if type(value) in _SCALARS:
         return value
     if isinstance(value, torch.Tensor):
@@ -46,12 +46,14 @@ def _plain(value: Any) -> Any:
 
 # %% ../../nbs/training/03_snapshot.ipynb #7d3c712e
 def _is_state(value: Any) -> bool:
+    "Whether `value` is a tensor that is no parameter, or a list of such tensors."
     if isinstance(value, list | tuple | L):
         return len(value) > 0 and all(map(_is_state, value))
     return isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
 
 
 def _recurrent_state(model: nn.Module) -> dict[str, dict[str, Any]]:
+    "The hidden state of each module that has one, by the module's path."
     found = {}
     for path, module in model.named_modules():
         state = {name: value for name, value in vars(module).items() if _is_state(value)}
@@ -84,7 +86,7 @@ def restore_process_state(
     *,
     recurrent: bool,  # False if this process now has other rows than it had then
 ) -> None:
-    "Put back what `process_state` took."
+    "Restore the state that `process_state` returned."
     generators, device = state["generators"], _device(learn)
     random.setstate(generators["python"])
     np.random.set_state(generators["numpy"])
@@ -106,6 +108,7 @@ _COUNTERS = {
 
 
 def _named_callbacks(learn: Learner) -> Iterator[tuple[str, Any]]:
+    "Each callback, with a name that is unique and the same in the next run."
     seen: list[str] = []
     for callback in learn.cbs:
         seen.append(name := type(callback).__name__)
@@ -121,6 +124,7 @@ def _stateful(callback: Any) -> Any:
 
 
 def _callback_state(callback: Any) -> dict[str, Any]:
+    "The counters and the `state_dict` of one callback, as plain data."
     kinds = [kind for kind in _COUNTERS if isinstance(callback, kind)]
     names = [name for kind in kinds for name in _COUNTERS[kind] if name in vars(callback)]
     state = {"attributes": {name: vars(callback)[name] for name in names}}
@@ -147,6 +151,7 @@ def _restore_callback(callback: Any, state: Mapping[str, Any]) -> None:
 
 # %% ../../nbs/training/03_snapshot.ipynb #f15fd051
 def _gradient(parameter: nn.Parameter) -> torch.Tensor | None:
+    "A parameter's gradient for saving. One that is all zeros is saved as a single 0."
     if parameter.grad is None:
         return None
     return _plain(parameter.grad) if parameter.grad.any() else torch.zeros(())
@@ -175,7 +180,7 @@ def shared_state(
 
 
 def restore_shared_state(learn: Learner, state: Mapping[str, Any]) -> None:
-    "Put back what `shared_state` took."
+    "Restore the state that `shared_state` returned."
     model = get_model(learn.model)
     weights = model.state_dict()  # For those that were left out
     weights.update(state["model"])

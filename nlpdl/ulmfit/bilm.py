@@ -57,6 +57,8 @@ def _split_both(split: Callable, model: _BiLM) -> list[list[nn.Parameter]]:
 
 # %% ../../nbs/ulmfit/06_bilm.ipynb #417f5391
 class _DirectionPerplexity(TokenPerplexity):
+    "The perplexity of one direction, whose targets alternate with those of the other."
+
     def __init__(self, backwards: bool) -> None:
         super().__init__()
         self.backwards = backwards

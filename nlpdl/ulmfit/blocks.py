@@ -33,6 +33,7 @@ from .inputs import JoinFields, ReadFile
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #d4b9a392
 def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> Tokenize:
+    "A `Tokenize` from a factory's arguments, or from fastai's `Tokenizer`."
     if isinstance(tok, Tokenizer):
         tok = Tokenize(tok.tok, rules=tok.rules, sep=tok.sep)
     if not isinstance(tok, Tokenize):
@@ -45,6 +46,7 @@ def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> T
 
 
 def _is_item_transform(tok: Any) -> bool:
+    "Whether `tok` is a transform or a function that must be called for each item."
     is_function = inspect.isroutine(tok) or isinstance(tok, partial | Pipeline)
     return (
         tok is None or is_function or (isinstance(tok, Transform) and not isinstance(tok, Tokenize))
@@ -53,7 +55,7 @@ def _is_item_transform(tok: Any) -> bool:
 # %% ../../nbs/ulmfit/03_blocks.ipynb #92a82007
 @dataclass
 class _Folder:
-    "A folder whose files are a block's items, or count towards its vocab."
+    "Lists the texts to tokenize for `from_folder`, and those that the vocab counts."
 
     path: Path
     extensions: Sequence[str]

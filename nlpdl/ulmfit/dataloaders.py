@@ -40,12 +40,14 @@ from .labels import label_blocks, without_gaps
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #46d952ef
 def _take_block_keywords(kwargs: dict[str, Any], factory: Callable) -> dict[str, Any]:
+    "Remove the keywords that are meant for the `TextBlock` from `kwargs`, and return them."
     names = {*inspect.signature(factory).parameters, *inspect.signature(TextBlock).parameters}
     names -= {"vocab", "tok", "text_cols", "kwargs"}  # The factories have other names for these.
     return {name: kwargs.pop(name) for name in names & set(kwargs)}
 
 
 def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> dict[str, Any]:
+    "Merge the block's keywords for the loaders with the user's, which win."
     if "shapes" in from_user or "padding" in from_user:  # In place of fastai's chunks
         from_block = from_block | {"before_batch": None}
     return from_block | ({"bs": None} if "shapes" in from_user else {}) | from_user
@@ -54,6 +56,7 @@ def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> d
 def _from_blocks(
     blocks: list, getters: list, items: Any, splits: Sequence, kwargs: dict[str, Any]
 ) -> DataLoaders:
+    "Build the datasets and the loaders of some blocks."
     if not len(splits[0]):
         raise ValueError(f"none of the {len(items):,} texts is in the training split")
     item_tfms = [*L(kwargs.pop("item_tfms", None)), *L(kwargs.pop("after_item", None))]
@@ -76,12 +79,13 @@ def _column_keys(df: pd.DataFrame, wanted: Any) -> list[str | int]:
 
 
 def _flag_splits(column: pd.Series) -> list[list[int]]:
+    "The training and validation rows, from a column that is true for validation."
     flags = parse_flags(column)
     return [np.flatnonzero(part).tolist() for part in (~flags, flags)]
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #80075f25
 def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: bool) -> list:
-    "The rows of the files `train/label/name` and `valid/label/name`, as fastai takes them."
+    "The indices of the files in the training folders, and in the validation folders."
     parts = [name.split(os.sep) for name in files]
     folders = [part[-3] if len(part) > 2 else "" for part in parts]
     if is_lm and not set(folders) & set(train):  # It needs no folder for a label.
@@ -110,6 +114,7 @@ class _Splits(FilteredBase):
 
 
 def _opened(data: Any) -> Any:
+    "The corpus in the store at a path, or else `data` itself."
     return TokenCorpus.open(data) if isinstance(data, str | os.PathLike) else data
 
 
@@ -123,8 +128,8 @@ def _check_marked(texts: TokenCorpus) -> None:
         )
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #c2bcef66
-class TextDataLoaders(DataLoaders):
-    "Loaders of texts for training and validation, which take the place of fastai's."
+class _TableLoaders(DataLoaders):
+    "The factory of `TextDataLoaders` for a table in memory."
 
     @classmethod
     def from_df(
@@ -171,6 +176,10 @@ class TextDataLoaders(DataLoaders):
         blocks, getters = [block, *y_blocks], [ColReader(tok_text_col), *y_getters]
         return _from_blocks(blocks, getters, df, splits, kwargs | {"path": path, "seed": seed})
 
+# %% ../../nbs/ulmfit/04_dataloaders.ipynb #8b8dee03
+class _CsvLoaders(_TableLoaders):
+    "The factory of `TextDataLoaders` for a CSV file."
+
     @classmethod
     def from_csv(
         cls,
@@ -196,6 +205,10 @@ class TextDataLoaders(DataLoaders):
             encoding=encoding,
         )
         return cls.from_df(df, "." if is_url(str(path)) else Path(path).expanduser(), **kwargs)
+
+# %% ../../nbs/ulmfit/04_dataloaders.ipynb #c4a7f15b
+class _FolderLoaders(_CsvLoaders):
+    "The factory of `TextDataLoaders` for a folder of text files."
 
     @classmethod
     def from_folder(
@@ -234,6 +247,10 @@ class TextDataLoaders(DataLoaders):
         blocks = [block] if is_lm else [block, CategoryBlock(vocab)]
         getters: list = [[]] if is_lm else [[], parent_label]
         return _from_blocks(blocks, getters, items, splits, kwargs | {"path": path, "seed": seed})
+
+# %% ../../nbs/ulmfit/04_dataloaders.ipynb #89f56bdb
+class TextDataLoaders(_FolderLoaders):
+    "Loaders of texts for training and validation, which take the place of fastai's."
 
     @classmethod
     def from_corpus(

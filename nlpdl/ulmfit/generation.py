@@ -27,6 +27,7 @@ _MOST_DIGITS = 3  # In a count of repeats; a model may sample any number there
 
 
 def _undo_markers(tokens: list[str]) -> list[str]:
+    "The words with the capitals and repeats that their markers stand for."
     words: list[str] = []  # From the last to the first
     for token in reversed(tokens):
         if token in (TK_MAJ, TK_UP):
@@ -41,6 +42,7 @@ def _undo_markers(tokens: list[str]) -> list[str]:
 
 # %% ../../nbs/ulmfit/05_generation.ipynb #67e9bae2
 def _as_text(tokens: list[str], tokenizer: Any) -> str:
+    "Join generated tokens into readable text."
     inner = (
         tokenizer.splitter if isinstance(tokenizer, Tokenize) else getattr(tokenizer, "tok", None)
     )
@@ -79,6 +81,7 @@ def _sample(
     temperature: float,
     min_p: float,
 ) -> list[int]:  # The prompt and its continuation
+    "Add up to `n_words` random tokens to `prompt`, each drawn from the model's output."
     ids, n_read = list(prompt), 0
     device, recurrent = next(model.parameters()).device, hasattr(model, "reset")
     if recurrent:
@@ -99,6 +102,7 @@ def _sample(
 def _open_prompt(
     tokens: list[str], vocab: list[str], special: SpecialIds, backwards: bool
 ) -> list[str]:  # In the order in which the model reads
+    "The prompt's tokens in the model's order, without a token that would end the text."
     tokens, closing = (tokens[::-1], special.bos) if backwards else (tokens, special.eos)
     is_closed = closing is not None and len(tokens) > 1 and tokens[-1] == vocab[closing]
     return tokens[:-1] if is_closed else tokens
@@ -125,7 +129,8 @@ def generate(
     vocab = numericalize.o2i.vocab if isinstance(numericalize, Numericalize) else numericalize.vocab
     special = (tokenizer.special_ids if isinstance(tokenizer, Tokenize) else special_ids)(vocab)
     added_end = getattr(numericalize, "end_token", None)
-    if not (whole := list(tokenizer(text)) or [added_end] * bool(added_end)):
+    whole = list(tokenizer(text)) or ([added_end] if added_end else [])
+    if not whole:
         raise ValueError("the text has no tokens to start from")
     has_end = special.eos is not None and vocab[special.eos] in (added_end, whole[-1])
     stops = {special.bos, special.eos} if has_end else set()

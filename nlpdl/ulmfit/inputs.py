@@ -21,6 +21,7 @@ from ..text.rules import FLD
 
 # %% ../../nbs/ulmfit/02_inputs.ipynb #5efcb2ab
 def _join(cells: tuple, mark_fields: bool) -> Any:
+    "Join a row's texts with spaces, each after `xxfld n` if `mark_fields`."
     if len(cells) == 1 and not isinstance(cells[0], str) and np.ndim(cells[0]):
         return list(cells[0])  # Tokens, as `tokenize_df` leaves them
     if mark_fields:
@@ -56,6 +57,7 @@ class JoinFields(Transform):
         return self._encode_all(row.to_frame().T).iloc[0]
 
     def _encode_all(self, frame: Any) -> Any:
+        "A copy of `frame` with a column of each row's joined texts."
         if not isinstance(frame, pd.DataFrame):
             return [self(entry) for entry in entries(frame)]
         labels, mark_fields = self.labels or self.text_cols, self.mark_fields

@@ -39,6 +39,7 @@ Block: TypeAlias = TransformBlock | Callable[[], TransformBlock]
 
 
 def _has_transform(block: Block, *kinds: type) -> bool:
+    "Whether `block` has a transform of one of these kinds."
     transforms = (block() if callable(block) else block).type_tfms
     return any(isinstance(transform, kinds) for transform in transforms)
 
@@ -46,7 +47,7 @@ def _has_transform(block: Block, *kinds: type) -> bool:
 def _usual_block(
     df: pd.DataFrame, names: list[Hashable], delimiter: str | None, has_classes: bool
 ) -> Block:
-    "The block for the label columns. Cells that it couldn't read are replaced in `df`."
+    "Choose the block for the label columns, and rewrite their cells in `df` to suit it."
     column = df[names[0]]
     is_categorical = isinstance(column.dtype, pd.CategoricalDtype)
     if has_classes and len(names) == 1 and not delimiter:
@@ -121,7 +122,7 @@ def without_gaps(
     y_block: Block | list[Block] | None,
     missing: str,  # "error", or "skip", which warns with the count
 ) -> pd.DataFrame:  # A shallow copy; numbered anew if rows were dropped
-    "`df`, after refusing or dropping the rows that lack a value which they need."
+    "`df`, after refusing or dropping the rows that lack a text or a label."
     check_choice("missing", missing)
     texts, labels = ([find_column(df.columns, key) for key in keys] for keys in (texts, labels))
     optional = [

@@ -58,15 +58,17 @@ def _progress(epoch: int, n_epoch: int, step: int, n_steps: int) -> float:
 
 
 def _own_loaders(learn: Learner) -> list[AdaptedLoader]:
+    "The learner's loaders that are nlpdl's."
     return [dl for dl in getattr(learn.dls, "loaders", ()) if isinstance(dl, AdaptedLoader)]
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #bfd7130d
 def _vocabs(dl: AdaptedLoader) -> list[Any]:
-    "What the numbers in each element of an item stand for."
+    "The vocab or the classes of each element of an item."
     return [getattr(part, "vocab", None) for part in getattr(dl.dataset, "tls", [dl])]
 
 
 def _check_same_ids(train: AdaptedLoader, dl: AdaptedLoader) -> None:
+    "Raise a `ValueError` if `dl` numbers its tokens or classes otherwise than `train`."
     for trained, own in zip(_vocabs(train), _vocabs(dl), strict=False):
         comparable = isinstance(trained, Iterable) and isinstance(own, Iterable)
         if comparable and own is not trained and any(map(ne, trained, own)):
@@ -77,6 +79,7 @@ def _check_same_ids(train: AdaptedLoader, dl: AdaptedLoader) -> None:
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #97c9fac3
 def _agree_on_padding(model: Any, dl: AdaptedLoader) -> None:
+    "Make fastai's classifier mask the id with which `dl` pads."
     for encoder in model.modules() if isinstance(model, torch.nn.Module) else ():
         if isinstance(encoder, SentenceEncoder) and dl.fields[0].pad not in (None, encoder.pad_idx):
             for part in encoder.modules():
@@ -86,12 +89,14 @@ def _agree_on_padding(model: Any, dl: AdaptedLoader) -> None:
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #30fe13db
 def _hand_over(gatherer: GatherPredsCallback) -> list:
+    "Return the tensors that `get_preds` collected, and drop the callback's own copy."
     results = type(gatherer).all_tensors(gatherer)
     del gatherer.preds, gatherer.all_tensors
     return results
 
 
 def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> None:
+    "Pad and join the batches' predictions, and add those of the other ranks."
     plan, n_ranks = dl._current_plan(), dl.world_size if is_shared(dl) else 1
     if dl.shares == "rows":
         join_windows(gatherer, plan.shapes)
@@ -112,6 +117,7 @@ def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> Non
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #3d539739
 def _leave_unrecorded(learn: Learner) -> None:
+    "Keep the latest batch out of the recorder's losses."
     learn.yb = ()  # fastai's recorder passes over such a batch.
     for recorder in find_callbacks(learn, Recorder):
         # The recorders of the other ranks average their loss with this rank's, and wait for it.
@@ -120,62 +126,17 @@ def _leave_unrecorded(learn: Learner) -> None:
             learn.smooth_loss = torch.tensor(torch.inf)  # Callbacks read it after every batch.
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #2c0d1c87
-class NlpdlCallback(Callback):
-    "Makes a `Learner` train and validate exactly on nlpdl's loaders."
+class _StepEvents(Callback):
+    "The methods of `NlpdlCallback` that run within a step."
 
-    order = -1
-    _unit = 1.0  # Targets for each row of the latest batch: the unit of the metrics' sums
     _skipped = 0  # Steps of this epoch taken before a resume
-    _began: int | None = None  # The loader's epoch, if this epoch's training has begun
-    _validated = 0  # The epoch of the loader in validation
     _void: torch.Tensor | bool = False  # The latest batch has no targets, and so had no loss
-    _row_bytes = 0.0  # The largest outputs for one row that this pass has given
-    _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
 
     @property
     def _loader(self) -> AdaptedLoader | None:
         "The loader of this pass, if it is one of ours."
         dl = vars(self.learn).get("dl")
         return dl if isinstance(dl, AdaptedLoader) else None
-
-    def after_create(self) -> None:
-        for dl in _own_loaders(self.learn)[:1]:
-            _agree_on_padding(self.learn.model, dl)
-
-    def before_fit(self) -> None:
-        if distributed := sys.modules.get("fastai.distributed"):
-            for trainer in find_callbacks(self.learn, distributed.DistributedTrainer):
-                adapt_trainer(self.learn, trainer, has_own_loaders=bool(_own_loaders(self.learn)))
-        self._began = None
-        if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
-            for skip in find_callbacks(self.learn, SkipToEpoch):
-                train.set_epoch(skip._skip_to)
-            if find_callbacks(self.learn, LRFinder):
-                self._parked = copy(train._cursor)
-                train._cursor.rewind()
-
-    def before_train(self) -> None:
-        if isinstance(dl := self.learn.dl, AdaptedLoader):
-            dl.training = True
-            _agree_on_padding(self.learn.model, dl)
-            if is_shared(dl):
-                check_ranks_agree(dl)
-                check_mergeable(getattr(self.learn, "metrics", ()))  # Not only an epoch later
-            self._began, self._unit = dl.epoch, 1.0
-            # Rounded down, or a state from other ranks could run past the schedule's end.
-            self._skipped = dl._cursor.start // dl._cursor.stride
-            if self._skipped:
-                self.learn.pct_train = _progress(self.epoch, self.n_epoch, self._skipped, len(dl))
-
-    def before_validate(self) -> None:
-        if isinstance(self.learn.dl, AdaptedLoader):
-            if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
-                _check_same_ids(train, self.learn.dl)
-            self.learn.dl = validation_loader(self.learn.dl)
-            self._skipped, self._unit, self._validated = 0, 1.0, self.learn.dl.epoch
-            _agree_on_padding(self.learn.model, self.learn.dl)
-            share_buffers(self.learn.model)
-            self._row_bytes = 0.0
 
     def before_batch(self) -> None:
         if self._loader is not None:
@@ -203,8 +164,15 @@ class NlpdlCallback(Callback):
             for accumulation in find_callbacks(self.learn, GradientAccumulation):
                 reweigh(self.learn, accumulation, shared=is_shared(self._loader))
 
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #51023398
+class _BatchEvents(_StepEvents):
+    "The methods of `NlpdlCallback` that run after each batch."
+
+    _unit = 1.0  # Targets for each row of the latest batch: the unit of the metrics' sums
+    _row_bytes = 0.0  # The largest outputs for one row that this pass has given
+
     def _make_room(self) -> None:
-        "Prepare for what `get_preds` collects, at the first batch and at any wider one."
+        "Check that the results of `get_preds` will fit in memory, and allocate them."
         for gatherer in find_callbacks(self.learn, GatherPredsCallback):
             if gatherer.with_preds and (outputs := tensors_in(vars(self.learn).get("pred"))):
                 row_bytes = sum(output.nbytes for output in outputs) / find_bs(self.xb)
@@ -231,6 +199,43 @@ class NlpdlCallback(Callback):
         rescale_averages(metrics, self._unit / unit)
         self._unit = unit
 
+    def _averaged(self) -> list[Metric]:
+        "The metrics that the recorder accumulates over this pass of one of our loaders."
+        recorder = getattr(self.learn, "recorder", None)
+        if recorder is None or self._loader is None:
+            return []
+        return list(recorder._train_mets[1:] if self.training else recorder._valid_mets)
+
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #2922f4e7
+class _PassEvents(_BatchEvents):
+    "The methods of `NlpdlCallback` that run for each pass over a loader."
+
+    _began: int | None = None  # The loader's epoch, if this epoch's training has begun
+    _validated = 0  # The epoch of the loader in validation
+
+    def before_train(self) -> None:
+        if isinstance(dl := self.learn.dl, AdaptedLoader):
+            dl.training = True
+            _agree_on_padding(self.learn.model, dl)
+            if is_shared(dl):
+                check_ranks_agree(dl)
+                check_mergeable(getattr(self.learn, "metrics", ()))  # Not only an epoch later
+            self._began, self._unit = dl.epoch, 1.0
+            # Rounded down, or a state from other ranks could run past the schedule's end.
+            self._skipped = dl._cursor.start // dl._cursor.stride
+            if self._skipped:
+                self.learn.pct_train = _progress(self.epoch, self.n_epoch, self._skipped, len(dl))
+
+    def before_validate(self) -> None:
+        if isinstance(self.learn.dl, AdaptedLoader):
+            if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
+                _check_same_ids(train, self.learn.dl)
+            self.learn.dl = validation_loader(self.learn.dl)
+            self._skipped, self._unit, self._validated = 0, 1.0, self.learn.dl.epoch
+            _agree_on_padding(self.learn.model, self.learn.dl)
+            share_buffers(self.learn.model)
+            self._row_bytes = 0.0
+
     def after_train(self) -> None:
         self._finish_metrics()
 
@@ -247,25 +252,42 @@ class NlpdlCallback(Callback):
             self.dls.train.set_epoch(self._began + 1)
         self._began = None
 
-    def after_fit(self) -> None:
-        if self._parked and find_callbacks(self.learn, LRFinder):
-            self.dls.train._cursor = self._parked
-        self._parked = None
-
-    def _averaged(self) -> list[Metric]:
-        "The metrics that the recorder accumulates over this pass of one of our loaders."
-        recorder = getattr(self.learn, "recorder", None)
-        if recorder is None or self._loader is None:
-            return []
-        return list(recorder._train_mets[1:] if self.training else recorder._valid_mets)
-
     def _finish_metrics(self) -> None:
+        "Turn the metrics' sums into counts of targets, and merge them over the ranks."
         rescale_averages(metrics := self._averaged(), self._unit)
         self._unit = 1.0
         # A rank on which a callback cancelled the pass has no metrics to merge.
         shared = self._loader is not None and is_shared(self._loader)
         if shared and all(from_all_ranks(bool(metrics))):
             merge_metrics(metrics)
+
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #5857c9aa
+class NlpdlCallback(_PassEvents):
+    "Makes a `Learner` train and validate exactly on nlpdl's loaders."
+
+    order = -1
+    _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
+
+    def after_create(self) -> None:
+        for dl in _own_loaders(self.learn)[:1]:
+            _agree_on_padding(self.learn.model, dl)
+
+    def before_fit(self) -> None:
+        if distributed := sys.modules.get("fastai.distributed"):
+            for trainer in find_callbacks(self.learn, distributed.DistributedTrainer):
+                adapt_trainer(self.learn, trainer, has_own_loaders=bool(_own_loaders(self.learn)))
+        self._began = None
+        if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
+            for skip in find_callbacks(self.learn, SkipToEpoch):
+                train.set_epoch(skip._skip_to)
+            if find_callbacks(self.learn, LRFinder):
+                self._parked = copy(train._cursor)
+                train._cursor.rewind()
+
+    def after_fit(self) -> None:
+        if self._parked and find_callbacks(self.learn, LRFinder):
+            self.dls.train._cursor = self._parked
+        self._parked = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A learner exported without our loaders must load where nlpdl isn't installed.

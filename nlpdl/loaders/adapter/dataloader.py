@@ -89,6 +89,7 @@ class AdaptedLoader(TfmdDL):
         return to_detach(b, cpu=cpu, gather=False)
 
     def _one_pass(self) -> None:
+        "Record the number of inputs and the tensor types of a batch, as fastai does."
         batch = self.one_batch()
         self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, tuple | list) else 1
         self._types = explode_types(batch)

@@ -53,7 +53,7 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 def _result_bytes(output: torch.Tensor, dl: AdaptedLoader) -> float:
-    "The size of a whole pass's outputs, judged by this one of the latest batch."
+    "Estimate the bytes of a whole pass's outputs from those of the latest batch."
     plan, index, _ = dl.latest
     if dl.shares == "rows":
         widths = [width for _, width in plan.shapes]

@@ -32,11 +32,12 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 
 def _in_turn(ranks: Sequence[Sequence[Any]]) -> list[Any]:
-    "The batches of all ranks, in the order of the plan."
+    "Interleave the batches of all ranks, which gives the order of the plan."
     return [batch for step in zip_longest(*ranks) for batch in step if batch is not None]
 
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #683787c4
 def _sum_names(metric: Metric) -> Sequence[str]:
+    "The attributes of `metric` to add up over the ranks. An unknown kind is an error."
     if hasattr(metric, "sums"):
         return metric.sums
     if hasattr(metric, "total") and hasattr(metric, "count"):
@@ -69,6 +70,7 @@ def merge_metrics(metrics: Iterable[Metric]) -> None:
 
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #06965fde
 def _collected(gatherer: GatherPredsCallback) -> list[str]:
+    "The names of the lists that `gatherer` fills."
     wanted = {
         "inputs": gatherer.with_input,
         "preds": gatherer.with_preds,
@@ -93,6 +95,7 @@ def merge_predictions(
 
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #81232d4b
 def _in_rows(targets: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
+    "`targets` with one row for each row of the batch, if they were flattened."
     return targets if targets.shape[:2] == shape else targets.unflatten(0, (shape[0], -1))
 
 
@@ -112,6 +115,7 @@ def join_windows(
 
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #1663d1b1
 def _to_same_width(batches: Sequence[Any], fill: int) -> list[Any]:
+    "Pad each batch's tensors with `fill` to the width of the widest batch."
     first = batches[0] if batches else None
     if isinstance(first, dict):  # The fill is that of its first tensor.
         columns = [

@@ -20,6 +20,7 @@ from ...plans.cursor import process_group
 
 # %% ../../../nbs/loaders/adapter/04_ranks.ipynb #a4f62a44
 def _wrap_foreign(trainer: Any, dl: Any) -> Any:
+    "Wrap `dl` in fastai's `DistributedDL`, unless it is one of nlpdl's loaders."
     return dl if isinstance(dl, AdaptedLoader) else type(trainer)._wrap_dl(trainer, dl)
 
 
@@ -42,7 +43,7 @@ def adapt_trainer(learn: Learner, trainer: Any, *, has_own_loaders: bool) -> Non
 
 
 def is_shared(dl: AdaptedLoader) -> bool:
-    "Whether the other ranks of `dl` are the processes of the process group."
+    "Whether `dl` is split over all the processes of a distributed run."
     group = process_group()
     return group is not None and 1 < dl.world_size == group.get_world_size()
 
@@ -70,7 +71,7 @@ def share_buffers(model: torch.nn.Module) -> None:
 
 
 def validation_loader(dl: AdaptedLoader) -> AdaptedLoader:
-    "The copy of `dl` that a validation pass iterates."
+    "A copy of `dl` that gives each item once, and whose pass leaves `dl` where it was."
     dl = dl._for_validation()
     if is_shared(dl) and dl.shares == "batches" and len(dl._current_plan()) == 1:
         dl._cursor.fixed_rank, dl._cursor.fixed_size = 0, 1

@@ -28,7 +28,7 @@ _fastai_results_at, _fastai_top_losses = Interpretation.__getitem__, Interpretat
 
 
 def _stacked(inputs: Any, pad_idx: int | None) -> Any:
-    "fastai gives a list of rows for texts of different widths."
+    "Pad and stack the list of rows that fastai gives for texts of different widths."
     if isinstance(inputs, tuple):
         return tuple(_stacked(part, pad_idx) for part in inputs)
     if not isinstance(inputs, L):
@@ -84,7 +84,7 @@ def _reordered(results: Any, indices: torch.Tensor) -> Any:
 
 # %% ../../../nbs/loaders/adapter/05_repairs.ipynb #0caa7faf
 def repair_fastai() -> None:
-    "Put the replacements in place."
+    "Install the replacements in fastai."
     TensorBase.__format__ = _formatted
     fastai.learner.nested_reorder = _reordered
     Interpretation.__getitem__, Interpretation.plot_top_losses = results_at, top_losses

@@ -43,7 +43,7 @@ def without_filler(
     n_rows: int,  # Of the batch, filler included
     n_real: int,
 ) -> Any:
-    "`value` with the first `n_real` rows of each tensor that has a row for each of the batch's."
+    "`value`, with every tensor of `n_rows` rows cut to its first `n_real`."
     if isinstance(value, torch.Tensor):
         return value[:n_real] if value.shape[:1] == (n_rows,) else value
     if isinstance(value, MutableMapping):  # In place, which keeps a model's own output class
@@ -56,6 +56,7 @@ def without_filler(
 
 # %% ../../../nbs/loaders/adapter/03_weighting.ipynb #55e28adb
 def _divisor(targets: Any, loss: Any) -> float:
+    "The number by which a batch's summed loss was divided to give its mean."
     if not torch.is_tensor(targets):
         return find_bs(targets)
     by_class = isinstance(loss, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)
@@ -65,7 +66,7 @@ def _divisor(targets: Any, loss: Any) -> float:
 
 # %% ../../../nbs/loaders/adapter/03_weighting.ipynb #86049794
 def reweigh(learn: Learner, accumulation: GradientAccumulation, *, shared: bool) -> None:
-    "Before a backward pass, give the loss and the earlier gradients their shares of the step."
+    "Before a backward pass, rescale the loss and the accumulated gradients by their targets."
     loss = getattr(learn.loss_func, "func", learn.loss_func)
     own_rows, own_weight = own = find_bs(learn.yb), _divisor(learn.yb[0], loss)
     ranks = from_all_ranks(own) if shared else [own]

@@ -41,6 +41,7 @@ def squad_table(
 
 # %% ../../../nbs/pretrained/answering/01_squad.ipynb #19e32ef7
 def _listed(value: Any) -> list:
+    "`value` as a list. A single value or a dict becomes a list of one."
     return (
         list(value)
         if pd.api.types.is_list_like(value) and not isinstance(value, Mapping)
@@ -64,7 +65,7 @@ def _answers_in(cell: Any, starts: Any) -> Iterable[tuple[object, Any]]:
 
 
 def _starts_of(answer: str, start: Any, context: str) -> list[int]:
-    "Where `answer` starts. Without an offset, whole words go before parts of words."
+    "Check `start`, or find each place of `answer`: as whole words if there are any."
     shown = repr(shorten(answer, 60))
     if not pd.isna(start):
         if not re.fullmatch(r"\s*\d+(\.0)?\s*", str(start)):
@@ -87,7 +88,7 @@ def answer_spans(
     cell: object,  # In any of the forms above
     starts: object = None,  # The cell of a column "answer_start"
 ) -> list[tuple[int, int]]:
-    "The first character of each answer, and the one after its last."
+    "The `(start, end)` of each answer in `context`, in characters."
     if isinstance(cell, str) and (cell not in context or cell == "[]"):
         # The `datasets` library writes NumPy's arrays into a CSV file as Python prints them.
         cell = saved_value(re.sub(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", r"\1", cell, flags=re.S))
@@ -101,11 +102,13 @@ def answer_spans(
 
 # %% ../../../nbs/pretrained/answering/01_squad.ipynb #e524e3da
 def _words(answer: str) -> list[str]:
+    "The words of an answer, without case, punctuation and articles."
     plain = answer.lower().translate(str.maketrans("", "", string.punctuation))
     return re.sub(r"\b(a|an|the)\b", " ", plain).split()
 
 
 def _true_words(answers: Iterable[str]) -> list[list[str]]:
+    "The words of each true answer, or one empty answer if there is none."
     return [words for words in map(_words, answers) if words] or [[]]
 
 

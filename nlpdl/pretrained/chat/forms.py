@@ -32,7 +32,7 @@ def _shown(value: object) -> str:
 
 
 def _decoded(value: object, kind: type, name: str) -> Any:
-    "`value`, which must be a `list` or a `dict`, or a string that spells one."
+    "`value` as a `list` or a `dict`, parsed if it is a string. Anything else is an error."
     decoded = saved_value(value)
     if isinstance(decoded, np.ndarray | tuple):
         decoded = list(decoded)
@@ -53,7 +53,7 @@ def _without_filling(value: object) -> Any:
 
 
 def _went_through_arrow(messages: object) -> bool:
-    "pandas holds Arrow's lists as arrays. Elsewhere, even the user's messages have `tool_calls`."
+    "Whether Arrow made `messages`: it is an array, or every message has `tool_calls`."
     if isinstance(messages, list):
         return all(isinstance(message, Mapping) and "tool_calls" in message for message in messages)
     return isinstance(messages, np.ndarray)
@@ -90,6 +90,7 @@ def _call(given: object) -> dict[str, Any]:
 
 
 def _message(given: object) -> Message:
+    "One message in any of the forms, as a dict with a `role` and a `content`."
     fields = _decoded(given, dict, "a message")
     message = {key: value for key, value in fields.items() if value is not None}
     speaker = message.pop("role", None) or message.pop("from", None)
@@ -111,11 +112,12 @@ def _message(given: object) -> Message:
 
 # %% ../../../nbs/pretrained/chat/01_forms.ipynb #959dbd15
 def _is_filled(cell: object) -> bool:
+    "Whether a cell is neither missing nor an empty string."
     return bool(cell) if isinstance(cell, str) else pd.isna(cell) is not True
 
 
 def _alpaca(row: Mapping[str, object]) -> list[Message]:
-    "The input follows the instruction after a blank line. A row to answer has no output."
+    "The messages of an Alpaca row. Its `input` follows the instruction after a blank line."
     request = "\n\n".join(str(row[key]) for key in ("instruction", "input") if key in row)
     history = _decoded(row.get("history", []), list, "history")
     turns: list[list[object]] = [_decoded(pair, list, "a pair of the history") for pair in history]
@@ -129,6 +131,7 @@ def _alpaca(row: Mapping[str, object]) -> list[Message]:
 
 
 def _tool(given: object) -> dict[str, Any]:
+    "A tool's description in OpenAI's form."
     tool = _decoded(given, dict, "a tool")
     return tool if "function" in tool else {"type": "function", "function": tool}
 

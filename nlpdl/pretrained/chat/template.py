@@ -23,6 +23,7 @@ _COMMANDS = re.compile(r"(?:\s|<[^<>\s]+>|/\w+)*")
 
 
 def _marker(turn: int, call: int = 0) -> str:
+    "A string of digits that identifies a message, or one of its tool calls."
     return f"{_KEY}{turn:08}{call:04}"
 
 
@@ -43,12 +44,13 @@ def _marked(message: Message, turn: int) -> Message:
 
 
 def _markers(message: Message) -> list[str]:
+    "The markers in a marked message."
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
     return _MARKER.findall(" ".join(names) or message["content"])
 
 
 def _positions(marked_text: str, text: str) -> dict[str, int]:
-    "Where each marker first stands, as an offset into `text`."
+    "The offset in `text` at which each marker of `marked_text` would stand."
     if _MARKER.sub("", marked_text) != text:
         raise ValueError("the chat template rewrites a message, so the answers can't be found")
     positions: dict[str, int] = {}
@@ -58,6 +60,7 @@ def _positions(marked_text: str, text: str) -> dict[str, int]:
 
 
 def _check_written(marked: list[Message], positions: dict[str, int]) -> None:
+    "Raise a `ValueError` if the template left out a message or a tool call."
     for turn, message in enumerate(marked):
         if not all(marker in positions for marker in _markers(message)):
             lost = "a tool call" if "tool_calls" in message else f"the {message['role']}'s text"
@@ -68,7 +71,7 @@ def _check_written(marked: list[Message], positions: dict[str, int]) -> None:
 
 # %% ../../../nbs/pretrained/chat/03_template.ipynb #394edea4
 def _excerpts(messages: list[Message]) -> Iterator[tuple[int, list[Message]]]:
-    "The number of each answer, with the few messages that decide how its prompt ends."
+    "The index of each assistant's message, with the few messages needed to write its prompt."
     system = [message for message in messages[:1] if message["role"] in ("system", "developer")]
     question: list[Message] = []
     recent: list[Message] = []
@@ -83,7 +86,7 @@ def _excerpts(messages: list[Message]) -> Iterator[tuple[int, list[Message]]]:
 
 
 def _answer_start(writer: ChatWriter, prompt: str, text: str, positions: dict[str, int]) -> int:
-    "Follow the prompt through `text`, from the last marker that it has."
+    "The offset in `text` at which the answer to `prompt` starts."
     offset = 0
     if last := _MARKER.match(prompt, max(prompt.rfind(_KEY), 0)):
         offset, prompt = positions[last[0]], _MARKER.sub("", prompt.partition(last[0])[2])
@@ -119,6 +122,7 @@ class WrittenChat(NamedTuple):
 
 
 def _with_system_in_question(chat: Chat) -> Chat:
+    "The chat with its system prompt moved to the start of the first question."
     system, question, *rest = chat.messages
     joined = question | {"content": f"{system['content']}\n\n{question['content']}"}
     return Chat([joined, *rest], chat.tools)

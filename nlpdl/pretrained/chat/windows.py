@@ -22,11 +22,12 @@ _Window = tuple[int, int, int, int]  # Its head's size; and its start, first tar
 
 
 def _head_size(questions: np.ndarray, max_len: int) -> int:
+    "The number of tokens from the chat's start that every window repeats."
     return max(min([*questions[:1], max_len * 3 // 4, max_len - 2]), 0)
 
 
 def _window(questions: np.ndarray, max_len: int, first_target: int, end: int) -> _Window:
-    "The window that ends at `end`, which is past `max_len`."
+    "A window that ends at `end`, and starts at the earliest question that fits."
     head = _head_size(questions, max_len)
     start = end - (max_len - head)
     following = questions.searchsorted(start)
@@ -45,6 +46,7 @@ def _pieces(counted: np.ndarray, room: int) -> Iterator[tuple[int, int]]:
 
 
 def _answer_windows(questions: np.ndarray, counted: np.ndarray, max_len: int) -> list[_Window]:
+    "One window for the answers within `max_len`, and one for each later answer or piece."
     pieces = list(_pieces(counted, max_len - _head_size(questions, max_len)))
     early = [end for _, end in pieces if end <= max_len]
     later = [_window(questions, max_len, start, end) for start, end in pieces[len(early) :]]
@@ -89,7 +91,7 @@ class ChatTexts(Texts):
         return self._with_windows(windows)
 
     def _with_windows(self, long_rows: dict[int, list[_Window]]) -> RowWindows:
-        "These windows over the long chats, and one over each of the others."
+        "`RowWindows` with the given windows for the long chats, and one for each other chat."
         each = [long_rows.get(row, [(0, 0, 0, n)]) for row, n in enumerate(self.lengths.tolist())]
         rows = np.arange(len(each)).repeat([len(windows) for windows in each])
         flat = np.array([window for windows in each for window in windows], np.int64)

@@ -43,8 +43,46 @@ def _with_quoted_arguments(call: Message) -> Message:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
 
+# %% ../../../nbs/pretrained/chat/02_writer.ipynb #de8bea36
+class _Template:
+    "The methods of `ChatWriter` that call the template."
+
+    tok: "PreTrainedTokenizerBase"
+
+    def _choose_dialect(self) -> None:
+        "Find a form of messages in which the template writes the samples' texts."
+        for sample in (_CALL, _ANSWER):
+            for dialect in product((False, True), repeat=3):
+                self._dialect = dialect
+                with suppress(ValueError):
+                    text = self.write(Chat([_QUESTION, sample]))
+                    if _ASKED in text and _ANSWERED in text:
+                        return
+        self._dialect = (False, False, False)
+
+    def _after(self, *messages: Message) -> str:
+        "The text that the template writes after a sample answer. Empty if it refuses the chat."
+        with suppress(ValueError):
+            text = self.write(Chat([_QUESTION, *messages]))
+            return text.partition(_ANSWERED)[2].partition(_NEXT)[0]
+        return ""
+
+    def write(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        "The text of a chat."
+        from jinja2 import TemplateError
+
+        messages = [_in_dialect(message, *self._dialect) for message in chat.messages]
+        tools: list | None = chat.tools
+        try:
+            text = self.tok.apply_chat_template(
+                messages, tools, add_generation_prompt=add_generation_prompt, tokenize=False
+            )
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses this chat: {error}") from error
+        return str(text)
+
 # %% ../../../nbs/pretrained/chat/02_writer.ipynb #0837bb46
-class ChatWriter:
+class ChatWriter(_Template):
     "A tokenizer's chat template, with what sample chats show about it."
 
     def __init__(self, tok: "PreTrainedTokenizerBase") -> None:
@@ -69,37 +107,6 @@ class ChatWriter:
         if not any(stop in after_call[1] for stop in self.stops):
             self.stops += _call_stops(self.special, *after_call, self.closes_turns)
 
-    def _choose_dialect(self) -> None:
-        for sample in (_CALL, _ANSWER):
-            for dialect in product((False, True), repeat=3):
-                self._dialect = dialect
-                with suppress(ValueError):
-                    text = self.write(Chat([_QUESTION, sample]))
-                    if _ASKED in text and _ANSWERED in text:
-                        return
-        self._dialect = (False, False, False)
-
-    def _after(self, *messages: Message) -> str:
-        "What the template writes between a sample answer and the next message, if it takes them."
-        with suppress(ValueError):
-            text = self.write(Chat([_QUESTION, *messages]))
-            return text.partition(_ANSWERED)[2].partition(_NEXT)[0]
-        return ""
-
-    def write(self, chat: Chat, add_generation_prompt: bool = False) -> str:
-        "The text of a chat."
-        from jinja2 import TemplateError
-
-        messages = [_in_dialect(message, *self._dialect) for message in chat.messages]
-        tools: list | None = chat.tools
-        try:
-            text = self.tok.apply_chat_template(
-                messages, tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses this chat: {error}") from error
-        return str(text)
-
     def prompt(self, chat: Chat) -> str:
         "The text after which the model writes its reply to a chat."
         if self._writes_prompts and chat.messages:
@@ -116,7 +123,7 @@ def _special_tokens(tok: "PreTrainedTokenizerBase", text: str) -> re.Pattern[str
 
 
 def shared_length(special: re.Pattern[str], start: str, text: str, offset: int = 0) -> int:
-    "How much of `start` is in `text` at `offset`, in whole words and special tokens."
+    "The length of the common prefix of `start` and `text[offset:]`, in whole words and tags."
     if not text.startswith(start, offset):
         for piece in re.finditer(rf"{special.pattern}|\w+|\W", start):
             if not text.startswith(piece[0], offset + piece.start()):
@@ -125,6 +132,7 @@ def shared_length(special: re.Pattern[str], start: str, text: str, offset: int =
 
 
 def _answer_stops(special: re.Pattern[str], at_end: str, going_on: str) -> list[str]:
+    "The texts that end a reply, from what follows an answer in a finished and a longer chat."
     closing = at_end.rstrip()
     if closing and going_on.startswith(closing):
         return special.findall(closing)[-1:] or [closing]
@@ -134,7 +142,7 @@ def _answer_stops(special: re.Pattern[str], at_end: str, going_on: str) -> list[
 
 
 def _call_stops(special: re.Pattern[str], at_end: str, going_on: str, closes: bool) -> list[str]:
-    "`closes` says whether the template closes a turn that ends the chat."
+    "The same for a tool call. `closes` is whether the template closes a chat's last turn."
     if closes and going_on.startswith(at_end.rstrip()):
         return special.findall(at_end)[-1:]
     return special.findall(going_on[shared_length(special, at_end, going_on) :])[:1]

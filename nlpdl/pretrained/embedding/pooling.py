@@ -41,7 +41,7 @@ class Pooling:
         return self.prompts.get(self.default_prompt or "", "")
 
     def check(self) -> None:
-        "Raise an error if this is not the model's own way."
+        "Raise an error if the model's files ask for something that nlpdl can't do."
         if self.refusal:
             raise ValueError(self.refusal)
 
@@ -62,7 +62,7 @@ class Pooling:
 
 
 def prepared_texts(texts: Iterable[str], prefix: str, lower_case: bool) -> list[str]:
-    "The texts as the model expects them."
+    "The texts with the model's prefix, and in lower case if it expects that."
     return [(prefix + text).lower() if lower_case else prefix + text for text in texts]
 
 # %% ../../../nbs/pretrained/embedding/01_pooling.ipynb #fae02d98
@@ -96,6 +96,7 @@ def _mode_in(settings: dict[str, Any]) -> str:
 
 
 def _pooling_in_files(name: str) -> Pooling:
+    "Read the files of sentence-transformers. An unsupported setting is a `ValueError`."
     modules = _read_json(name, "modules.json")
     steps = [_step_name(module) for module in modules]
     if not steps:

@@ -32,6 +32,7 @@ _TOKENS_IN_A_PASS = 2048
 
 
 def _divided(order: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+    "Split `order`, which is sorted longest first, wherever that saves enough padding."
     savings = (lengths[order[0]] - lengths[order]) * np.arange(len(order), 0, -1)
     if savings.max() <= _COST_OF_A_PASS:
         yield order
@@ -41,13 +42,14 @@ def _divided(order: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def passes_by_length(lengths: np.ndarray) -> list[np.ndarray]:
-    "The numbers of the windows in each pass, longest first."
+    "Group windows of similar length. Returns the indices for each forward pass."
     order = np.argsort(-lengths, kind="stable")
     batches = batch_by_size(order, lengths, max(_TOKENS_IN_A_PASS, lengths.max()))
     return [part for batch in batches for part in _divided(batch, lengths)]
 
 # %% ../../../nbs/pretrained/embedding/02_vectors.ipynb #952654a1
 def _pooled(model: Model, pooling: Pooling, inputs: Inputs) -> torch.Tensor:
+    "Run the encoder without its head, and pool each row's states into one vector."
     base = without_wrapper(model)
     encoder = base.get_encoder() if base.config.is_encoder_decoder else base.base_model
     has_pooler = getattr(encoder, "pooler", None) is not None
@@ -57,6 +59,7 @@ def _pooled(model: Model, pooling: Pooling, inputs: Inputs) -> torch.Tensor:
 
 
 def _pooled_in_step(model: Model, pooling: Pooling, inputs: Inputs) -> torch.Tensor:
+    "`_pooled` with the fast layers for a CPU, also when checkpointing runs it again."
     with fast_step(model):  # The backward pass lies outside the learner's own block.
         return _pooled(model, pooling, inputs)
 
@@ -91,6 +94,7 @@ _TEXTS_AT_ONCE = 2**14
 def _block_vectors(
     model: Model, pooling: Pooling, texts: Texts
 ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    "Embed tokenized texts in batches. Yields the numbers of the texts, and their vectors."
     assert pooling.max_len is not None
     windows = texts.cut(pooling.max_len) if pooling.cuts else texts.split(pooling.max_len)
     whole, budget = texts.whole(), 16 * USUAL_TOKENS

@@ -34,11 +34,11 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/pretrained/tasks/11_answers.ipynb #86667874
 def _context_mask(pairs: Pairs, layout: RowWindows) -> np.ndarray:
-    "Which cells of a batch hold tokens of a context. `layout` has one window for each pair."
+    "A mask of the tokens that belong to a context. `layout` has one window for each pair."
     positions, ends = layout.positions(), pairs.lengths - pairs.n_last
     return (pairs.second_starts[:, None] <= positions) & (positions < ends[:, None])
 
-
+# %% ../../../nbs/pretrained/tasks/11_answers.ipynb #57083e88
 class _AnswersReader(Task):
     "The methods of `Answers` that read a table."
 
@@ -71,7 +71,7 @@ class _AnswersReader(Task):
             self.may_abstain |= not all(self.spans_in(table))
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
-        "The targets are `[rows, answers, 2]`: the first and last token of each answer, or zeros."
+        "Tokenize the pairs. Targets are each answer's first and last token, padded with zeros."
         self.tokenizer.check_offsets()
         questions, contexts = (texts_in(table, column) for column in self.input_cols)
         pairs = self.tokenizer.encode_pairs(questions, contexts, offsets=True)
@@ -95,6 +95,7 @@ class _AnswersReader(Task):
         self.longest_answer = max(self.longest_answer, int(longest))
 
     def copies(self, examples: Examples) -> np.ndarray:
+        "The same number for the rows that share a context."
         contexts = pd.Series(texts_in(examples.items, self.input_cols[1]), dtype=object)
         return pd.factorize(contexts.str.casefold().str.split().str.join(" "))[0]
 
@@ -108,6 +109,7 @@ class _AnswersData(_AnswersReader):
     can_split = True
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
+        "Also refuse a row whose question leaves less than a quarter of a window for its context."
         pairs, max_len = examples.pairs, self.tokenizer.max_len
         is_crowded = (pairs.lengths > max_len) & (self._room(pairs) < max_len / 4)
         if is_crowded.any() and too_long != "skip":
@@ -121,6 +123,7 @@ class _AnswersData(_AnswersReader):
         return self.tokenizer.max_len - pairs.second_starts - pairs.n_last
 
     def _overlaps(self, pairs: Pairs) -> np.ndarray:
+        "How many tokens neighbouring windows of each context share."
         return np.minimum(self._room(pairs) // 2, _OVERLAP)
 
     def windows(self, examples: Examples, training: bool) -> RowWindows:
@@ -194,15 +197,15 @@ class AnswerScore(Metric):
 
 # %% ../../../nbs/pretrained/tasks/11_answers.ipynb #a59ca4ea
 class _Reading(NamedTuple):
-    "What the model made of one window."
+    "The model's output for one window."
 
     best_sum: float  # Of the logits of its best span
     positions: np.ndarray  # Of its tokens in the row
     logits: torch.Tensor
 
-
-class Answers(_AnswersData):
-    "The slice of a context that answers a question."
+# %% ../../../nbs/pretrained/tasks/11_answers.ipynb #c1c18be4
+class _AnswersModel(_AnswersData):
+    "The methods of `Answers` that call the model and join its windows."
 
     head = "QuestionAnswering"
 
@@ -238,8 +241,12 @@ class Answers(_AnswersData):
             joined[row, 0] = min((reading.logits[0] for reading in own), key=torch.sum)
         return joined
 
+# %% ../../../nbs/pretrained/tasks/11_answers.ipynb #c79defd4
+class Answers(_AnswersModel):
+    "The slice of a context that answers a question."
+
     def _best_columns(self, logits: torch.Tensor, batch: RowBatch) -> torch.Tensor:
-        "The columns of each row's first and last token, which are 0 if it has no answer."
+        "The positions of the predicted answer's first and last token, or zeros for no answer."
         allowed = torch.from_numpy(_context_mask(batch.examples.pairs, batch.layout))
         spans = best_spans(logits[:, : allowed.shape[1]], allowed, self.longest_answer)
         has_answer = spans.logits > (logits[:, 0].sum(1) if self.may_abstain else -torch.inf)
@@ -262,6 +269,7 @@ class Answers(_AnswersData):
         return found
 
     def _logits(self, learn: Learner, batch: RowBatch) -> torch.Tensor:
+        "Run the model on a batch of whole rows, and return the logits on the CPU."
         model = get_model(learn.model).transformer
         return self.row_logits(model, batch.inputs, batch.windows)[: len(batch.examples)].cpu()
 

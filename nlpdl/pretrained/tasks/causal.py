@@ -103,17 +103,20 @@ class DocumentTask(LanguageTask):
 
 # %% ../../../nbs/pretrained/tasks/05_causal.ipynb #da4c2588
 def _sample(model: Model, ids: list[int]) -> dict[str, torch.Tensor]:
+    "The inputs of a batch with one row of `ids`."
     input_ids = torch.tensor([ids], device=model.device)
     return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
 
 
 def _ordinary_ids(tokenizer: ModelTokenizer) -> list[int]:
+    "Three ids that are not special tokens."
     special = set(tokenizer.own.all_special_ids)
     ids = [id for id in range(len(special) + 3) if id not in special and id < len(tokenizer.own)]
     return (ids * 3)[:3]
 
 
 def _sees_ahead(task: LanguageTask, model: Model) -> bool:
+    "Whether the model's logits depend on later tokens."
     a, b, c = _ordinary_ids(task.tokenizer)
     one, other = (task.forward(model, _sample(model, [a, b, last]))[0] for last in (a, c))
     changes = (one - other).abs().amax(1)
@@ -125,6 +128,7 @@ _TRIED: dict[type, bool] = {}
 
 
 def _expects_shifted_labels(task: LanguageTask, model: Model) -> bool:
+    "Whether the model compares each logit with the label at the same position."
     if (kind := type(without_wrapper(model))) not in _TRIED:
         inputs = _sample(model, _ordinary_ids(task.tokenizer))
         with evaluating(model), torch.autocast(model.device.type, enabled=False):
@@ -135,16 +139,14 @@ def _expects_shifted_labels(task: LanguageTask, model: Model) -> bool:
 
 # %% ../../../nbs/pretrained/tasks/05_causal.ipynb #5a85d0a3
 def next_tokens(ids: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    "At each position the next id, if that token is `counted`."
+    "The targets: the next id at each position, or -100 if that token isn't `counted`."
     targets = np.full_like(ids, IGNORED)
     targets[:, :-1] = np.where(counted, ids, IGNORED)[:, 1:]
     return targets
 
 # %% ../../../nbs/pretrained/tasks/05_causal.ipynb #607f0f4f
-class Causal(DocumentTask):
-    "Predict each token from those before it."
-
-    head, adapter_type = "CausalLM", "CAUSAL_LM"
+class _CausalData(DocumentTask):
+    "The methods of `Causal` that make windows and targets."
 
     def spelled_targets(self, examples: Examples) -> tuple[Texts, Sequence[str]] | None:
         if isinstance(examples.items, TokenCorpus):
@@ -172,6 +174,12 @@ class Causal(DocumentTask):
     def bracketed(self, targets: np.ndarray) -> np.ndarray:
         return np.append(False, targets != IGNORED)
 
+# %% ../../../nbs/pretrained/tasks/05_causal.ipynb #e17c3105
+class Causal(_CausalData):
+    "Predict each token from those before it."
+
+    head, adapter_type = "CausalLM", "CAUSAL_LM"
+
     def prepare_model(self, model: Model) -> None:
         super().prepare_model(model)
         if _sees_ahead(self, model):
@@ -186,7 +194,7 @@ class Causal(DocumentTask):
         return model(**inputs, labels=targets, use_cache=False)
 
     def prompts(self, examples: Examples, max_len: int) -> RowWindows:
-        "The part of each row that the model reads before it writes, which is its end."
+        "The last `max_len` tokens of each row, which the model reads before it writes."
         return replace(examples.texts, keep_end=True).cut(max_len)
 
     def written_text(self, whole: list[int], read: list[int], new: list[int]) -> str:

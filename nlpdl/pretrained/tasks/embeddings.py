@@ -49,13 +49,12 @@ _SCORES = LabelScheme("multi", None, 1, is_dense=True)  # A number or a flag in 
 
 
 def _hashes(texts: Texts) -> np.ndarray:
+    "A hash of each text's ids, as a positive int64."
     return (document_hashes(texts.corpus, seed=0) >> 1).astype(np.int64)
 
-
-class _EmbeddingsReader(Task):
-    "The methods of `Embeddings` that read a table."
-
-    prefix, lower_case = "", False  # What the model's own files ask of a text
+# %% ../../../nbs/pretrained/tasks/10_embeddings.ipynb #819a9dac
+class _EmbeddingsColumns(Task):
+    "The methods of `Embeddings` that choose and check its columns."
 
     def __init__(
         self,
@@ -89,8 +88,14 @@ class _EmbeddingsReader(Task):
             present[self.label_col] = has_label(table, [self.label_col], classes=self.classes)
         return present
 
+# %% ../../../nbs/pretrained/tasks/10_embeddings.ipynb #3530ae3c
+class _EmbeddingsReader(_EmbeddingsColumns):
+    "The methods of `Embeddings` that tokenize a table."
+
+    prefix, lower_case = "", False  # What the model's own files ask of a text
+
     def follow(self, pooling: Pooling) -> None:
-        "Take the prefix and the length of a window from the model's own files."
+        "Adopt the prefix, the letter case and the maximum length that the model expects."
         pooling.check()
         self.prefix, self.lower_case = pooling.prefix, pooling.lower_case
         if pooling.max_len and not self.tokenizer.is_max_len_given:
@@ -106,6 +111,7 @@ class _EmbeddingsReader(Task):
             self.classes = scheme.classes
 
     def _tokenized(self, table: pd.DataFrame, column: Hashable) -> Texts:
+        "Tokenize a column, with the model's prefix. A text without tokens is an error."
         prepared = prepared_texts(texts_in(table, column), self.prefix, self.lower_case)
         texts = self.tokenizer.encode(prepared)
         if not texts.lengths.all():
@@ -113,7 +119,7 @@ class _EmbeddingsReader(Task):
         return texts
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
-        "`others` holds the second texts of pairs."
+        "Tokenize the texts, and put the second texts of pairs into `others`."
         labelled = labelled and bool(self.target_cols)
         reads_pairs = self.has_scores or (labelled and self.has_pairs)
         texts = self._tokenized(table, self.input_cols[0])
@@ -130,6 +136,7 @@ class _EmbeddingsReader(Task):
         return Examples(table, texts, targets, labelled, seconds)
 
     def copies(self, examples: Examples) -> np.ndarray:
+        "The same number for all rows that are linked by shared texts."
         if not self.has_pairs:
             return super().copies(examples)
         hashes = np.concatenate([_hashes(examples.texts), _hashes(_seconds_of(examples))])
@@ -139,6 +146,7 @@ class _EmbeddingsReader(Task):
 
 
 def _seconds_of(examples: Examples) -> Texts:
+    "The second texts of pairs."
     assert isinstance(seconds := examples.others[0], Texts)
     return seconds
 
@@ -147,6 +155,7 @@ _MOST_COST = 128  # Tokens of a budget that one row takes
 
 
 def _side_by_side(firsts: Texts, seconds: Texts) -> Arrays:
+    "The inputs of two texts for each row, with the shape `[rows, 2, width]`."
     both = replace(firsts, corpus=TokenCorpus.concat([firsts.corpus, seconds.corpus]))
     numbers = np.arange(len(both)).reshape(2, -1).T.ravel()
     inputs = both.inputs(both.whole()[numbers])
@@ -154,14 +163,14 @@ def _side_by_side(firsts: Texts, seconds: Texts) -> Arrays:
 
 
 def _classmates(classes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    "For each of `rows`, another row of its class, or itself if there is no other."
+    "For each of `rows`, a random other row of its class, or itself if there is none."
     drawn = []
     for row in rows.tolist():
         others = np.flatnonzero(classes == classes[row])
         drawn.append(rng.choice(others[others != row]) if len(others) > 1 else row)
     return np.array(drawn)
 
-
+# %% ../../../nbs/pretrained/tasks/10_embeddings.ipynb #06f9417f
 class _EmbeddingsData(_EmbeddingsReader):
     "The methods of `Embeddings` that make batches."
 
@@ -207,18 +216,14 @@ class _EmbeddingsData(_EmbeddingsReader):
         return self.classes[targets[2]] if self.classes else self.show_text(ids[1])
 
 # %% ../../../nbs/pretrained/tasks/10_embeddings.ipynb #7920e4a0
-class Embeddings(_EmbeddingsData):
-    "A vector for each text, which lies near those of related texts."
+class _EmbeddingsModel(_EmbeddingsData):
+    "The methods of `Embeddings` that check and call the model."
 
     head, adapter_type = "", "FEATURE_EXTRACTION"
 
     @property
     def n_outputs(self) -> None:
         return None
-
-    @property
-    def has_score(self) -> bool:
-        return False
 
     def prepare_model(self, model: Model) -> None:
         check_vocab(model, self.tokenizer)
@@ -236,6 +241,7 @@ class Embeddings(_EmbeddingsData):
         return replace(pooling_of(model), max_len=max_len, cuts=cuts, has_files=True)
 
     def _check_targets(self) -> None:
+        "Refuse to train or to report without a column of pairs or of labels."
         if not self.target_cols:
             raise ValueError("these loaders only embed; to train, pass pair_col= or label_col=")
 
@@ -250,6 +256,14 @@ class Embeddings(_EmbeddingsData):
         windows = cut_rows(*limits, ends.keep_end) if pooling.cuts else split_rows(*limits)
         vectors = batch_vectors(model, pooling, flat, windows)
         return vectors.unflatten(0, inputs["input_ids"].shape[:-1])
+
+# %% ../../../nbs/pretrained/tasks/10_embeddings.ipynb #8aa98d8f
+class Embeddings(_EmbeddingsModel):
+    "A vector for each text, which lies near those of related texts."
+
+    @property
+    def has_score(self) -> bool:
+        return False
 
     def loss_func(self) -> Callable:
         return SimilarityLoss()

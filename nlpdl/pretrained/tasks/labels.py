@@ -64,7 +64,7 @@ class _LabelsData(Task):
         }
 
     def use_scheme(self, scheme: LabelScheme) -> Self:
-        "Take `scheme` as the meaning of the labels."
+        "Use `scheme` to turn labels into targets, and take its classes."
         self.scheme, self.classes = scheme, scheme.classes
         self._given = {"classes": scheme.classes, "delimiter": scheme.delimiter}
         return self
@@ -102,6 +102,7 @@ class _LabelsData(Task):
 def _with_own_padding(
     forward: Callable[[Model, Inputs], torch.Tensor], model: Model, inputs: Inputs
 ) -> torch.Tensor:
+    "Call `forward` with the padding that the model expects."
     config = model.config.get_text_config()
     if getattr(config, "summary_type", None) == "last":
         return forward(model, left_padded(inputs))
@@ -200,19 +201,14 @@ def _as_threshold(thresholds: float | list[float]) -> float | torch.Tensor:
     return torch.tensor(thresholds) if isinstance(thresholds, list) else thresholds
 
 # %% ../../../nbs/pretrained/tasks/01_labels.ipynb #9965170b
-class Labels(_LabelsFitting):
-    "One class, several labels or numbers for each text or pair of texts."
+class _LabelsModel(_LabelsFitting):
+    "The methods of `Labels` that call the model, and choose its loss and metric."
 
     head, adapter_type = "SequenceClassification", "SEQ_CLS"
-    can_split = max_len_cuts = True
 
     @property
     def n_outputs(self) -> int:
         return self.scheme.n_outputs
-
-    @property
-    def has_score(self) -> bool:
-        return self.scheme.kind != "number"
 
     def prepare_model(self, model: Model) -> None:
         super().prepare_model(model)
@@ -229,6 +225,16 @@ class Labels(_LabelsFitting):
 
     def metrics(self) -> list[Callable | Metric]:
         return [{"class": accuracy, "multi": accuracy_multi, "number": rmse}[self.scheme.kind]]
+
+# %% ../../../nbs/pretrained/tasks/01_labels.ipynb #ccf040c9
+class Labels(_LabelsModel):
+    "One class, several labels or numbers for each text or pair of texts."
+
+    can_split = max_len_cuts = True
+
+    @property
+    def has_score(self) -> bool:
+        return self.scheme.kind != "number"
 
     def show_targets(self, targets: np.ndarray) -> object:
         if self.classes is None:

@@ -27,7 +27,7 @@ class TokenTask(Task):
         return None
 
     def owned(self, windows: RowWindows) -> np.ndarray:
-        "Which logits of a batch go into the joined row. If two windows own one, the later wins."
+        "A mask of the logits that `join` copies. If two windows give one, the later is kept."
         return windows.counted()
 
     def join(
@@ -50,7 +50,7 @@ class TokenTask(Task):
         return Outputs(self.row_logits(model, inputs, windows)[counted], targets[counted])
 
     def bracketed(self, targets: np.ndarray) -> np.ndarray:
-        "Which of a row's tokens have a target, or are one."
+        "A mask of the tokens that `show_batch` puts in brackets."
         return targets != IGNORED
 
     def show_text(self, ids: np.ndarray, targets: np.ndarray | None = None) -> str:

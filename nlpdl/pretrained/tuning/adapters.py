@@ -44,6 +44,7 @@ def without_wrapper(model: Any) -> "PreTrainedModel":
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #654876b4
 def _head_names(model: "PreTrainedModel") -> Iterator[str]:
+    "The names of the modules outside the model's body, which must train in full."
     body, projection = model.base_model, model.get_output_embeddings()
 
     def names_in(module: nn.Module, prefix: str) -> Iterator[str]:
@@ -113,6 +114,7 @@ def train_in_float32(model: nn.Module) -> None:
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #9ad8c2e2
 def _merged(adapted: Any) -> "PreTrainedModel":
+    "A copy of the model in float32, with its adapters added into its weights."
     adapted = deepcopy(adapted).float()
     base: Any = adapted.get_base_model()
     tied = dict(base.all_tied_weights_keys)
@@ -154,6 +156,7 @@ def save_model(
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #d50fba30
 def _adapter_config(name: str) -> "PeftConfig | None":
+    "PEFT's configuration in `name`, or None if that holds a whole model."
     from transformers.utils import find_adapter_config_file
 
     if find_adapter_config_file(name) is None:
@@ -168,6 +171,7 @@ def _adapter_config(name: str) -> "PeftConfig | None":
 
 
 def _is_saved(name: str, file: str) -> bool:
+    "Whether a folder of adapters has this file of its base model's configuration."
     from transformers.utils import cached_file
 
     optional: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
@@ -191,6 +195,7 @@ def open_config(name: str | os.PathLike) -> "PretrainedConfig":
 
 # %% ../../../nbs/pretrained/tuning/01_adapters.ipynb #1166f126
 def _from_pretrained(auto: Any, name: str, **options: Any) -> "PreTrainedModel":
+    "`auto.from_pretrained`, with a short error for an architecture that lacks this head."
     try:
         return auto.from_pretrained(name, **options)
     except ValueError as error:

@@ -29,6 +29,7 @@ FAST_ARCHITECTURES = (*_ENCODERS, "gpt2", "llama", "mistral", "qwen2", "qwen3")
 
 
 def _may_change(model: Model, architectures: tuple[str, ...]) -> bool:
+    "Whether `model` is an unmodified one of these architectures, and safe to patch."
     is_tested = is_stock(model) and model.config.model_type in architectures
     if not is_tested or torch.compiler.is_compiling():
         return False
@@ -61,6 +62,7 @@ def _attention(
     scaling: float,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    "An attention function for transformers that is fast on a CPU."
     from transformers import AttentionInterface
 
     query, key, value = (x.to(working_dtype(x)) for x in (query, key, value))
@@ -82,6 +84,7 @@ def _attention(
 
 @cache
 def _attention_name() -> str:
+    "Register `_attention` with transformers, once, and return its name."
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register("nlpdl", _attention)
@@ -106,6 +109,8 @@ def reused_empty(weight: torch.Tensor, shape: Sequence[int], dtype: torch.dtype)
 
 
 class _Embed(torch.autograd.Function):
+    "An embedding lookup whose gradient reuses the memory of the previous step's."
+
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, pad_id: int | None, ids: torch.Tensor) -> Any:
         ctx.weight, ctx.pad_id, ctx.ids = weight, pad_id, ids.flatten()
@@ -125,6 +130,7 @@ def _dropout(layer: nn.Dropout, values: torch.Tensor) -> torch.Tensor:
 
 
 def _is_plain_lora(layer: Any) -> bool:
+    "Whether `layer` is PEFT's ordinary LoRA layer, with all its adapters active."
     if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return False
     is_active = layer.active_adapters == list(layer.lora_A) and not layer.disable_adapters
@@ -134,6 +140,7 @@ def _is_plain_lora(layer: Any) -> bool:
 
 
 def _lora(layer: Any, values: torch.Tensor) -> torch.Tensor:
+    "The forward pass of a LoRA layer, which scales and adds its product in one step."
     rows = values.flatten(0, -2).to(working_dtype(values))
     output = layer.base_layer(rows)
     for name in layer.active_adapters:
@@ -143,6 +150,7 @@ def _lora(layer: Any, values: torch.Tensor) -> torch.Tensor:
 
 
 def _faster_forward(layer: nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    "A faster function to replace `layer.forward`, or None if there is none."
     if "forward" in vars(layer):  # Someone else has replaced it, as accelerate does to offload.
         return None
     if type(layer) is nn.Dropout:
@@ -155,10 +163,12 @@ def _faster_forward(layer: nn.Module) -> Callable[[torch.Tensor], torch.Tensor] 
 
 # %% ../../../nbs/pretrained/tuning/04_step.ipynb #c3a6b42f
 def _convert_input(layer: nn.Module, inputs: tuple) -> tuple:
+    "A hook that converts a layer's input to the type of its matrix products."
     return inputs[0].to(working_dtype(inputs[0])), *inputs[1:]
 
 
 def _convert_output(layer: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
+    "A hook that converts a norm's output to the type of the products that follow."
     return output.to(working_dtype(output))
 
 
@@ -182,6 +192,7 @@ def fast_step(model: Model) -> Iterator[None]:
 
 # %% ../../../nbs/pretrained/tuning/04_step.ipynb #aae72d11
 def _first_position(layer: nn.Module, inputs: tuple) -> tuple:
+    "A hook that cuts a layer's inputs down to the first position."
     return tuple(x[:, :1] for x in inputs)
 
 

@@ -107,7 +107,7 @@ def vocab_loss(
     targets: torch.Tensor,  # `[rows, width]`: the token that each position predicts, or -100
     with_logits: bool = False,  # Compute the logits of all targets as well
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    "The targets' mean cross-entropy, and their logits, which have no columns unless asked for."
+    "The mean cross-entropy of the targets, and their logits, or an empty tensor for those."
     projection, counted, taken = model.get_output_embeddings(), targets != IGNORED, []
 
     def take_states(layer: nn.Module, states: tuple[torch.Tensor]) -> torch.Tensor:
