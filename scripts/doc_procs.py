@@ -32,11 +32,17 @@ def link_public_names(text: str) -> str:
     return _SKIPPED_OR_NAME.sub(link, text)
 
 
+def _entry(name: str) -> NbCell:
+    text = show_doc(reduce(getattr, name.split("."), nlpdl))._repr_markdown_()
+    # nbdev's heading names the class that defines a method, which may be a private base class.
+    text = re.sub(r"^(#+) .+", rf"\1 {name}", text, count=1, flags=re.M)
+    return mk_cell(_MODULE_PATH.sub("", text), "markdown")
+
+
 def _entries(names: list[str]) -> list[NbCell]:
     "The signature and parameters of each name that is public, or a member of one that is."
-    paths = [name.split(".") for name in names if name.partition(".")[0] in nlpdl.__all__]
-    texts = [show_doc(reduce(getattr, path, nlpdl))._repr_markdown_() for path in paths]
-    return [mk_cell(_MODULE_PATH.sub("", text), "markdown") for text in texts]
+    names = [name.removeprefix("nlpdl.") for name in names]
+    return [_entry(name) for name in names if name.partition(".")[0] in nlpdl.__all__]
 
 
 def _for_the_page(outputs: list[dict]) -> list[dict]:

@@ -49,6 +49,10 @@ def test_first_cells_hold_only_a_title_and_a_summary():
         assert re.fullmatch(r"# .+\n\n> .+", first), path
 
 
+def test_no_heading_names_a_private_class():
+    assert [page for page in PAGES if re.search(r"^#+ \\?_", page.read_text("utf-8"), re.M)] == []
+
+
 def test_the_reference_links_to_every_public_name():
     linked = re.findall(r"\[`(\w+)`\]\(", (ROOT / "docs" / "api.md").read_text("utf-8"))
     assert set(linked) == set(nlpdl.__all__)
