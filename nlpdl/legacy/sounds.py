@@ -54,7 +54,7 @@ class EvidenceWithSounds(ValueEvidence):
         grams, phrases = [gram for _, gram in ids], sum(phrases_of(ontology), [])
         by_spelling = process.cdist(phrases, grams, scorer=fuzz.ratio)
         by_sound = process.cdist([*map(_sound, phrases)], [*map(_sound, grams)], scorer=fuzz.ratio)
-        columns, offsets, weights = [], [], []
+        columns, offsets, weights = list[int](), list[int](), list[float]()
         for phrase, similarity in zip(phrases, (by_spelling + by_sound) / 200, strict=True):
             offsets.append(len(self.columns) + len(columns))
             for index in np.flatnonzero(similarity > 0.55):
