@@ -19,6 +19,7 @@ import numpy as np
 from fastai.torch_core import set_seed
 
 import nlpdl
+from benchmarks.calibration import calibration_bins, calibration_error
 from benchmarks.dstc_baselines import focus, logs_of
 from benchmarks.harness import Result, data_path
 from nlpdl.dialog.states import TrackedState
@@ -39,19 +40,11 @@ def trained(dialogs: nlpdl.Dialogs, seed: int, **options: Any) -> tuple[DialogLe
 
 def calibration(dialogs: nlpdl.Dialogs, tracked: list[list[TrackedState]]) -> dict[str, float]:
     "How well the confidence in the predicted values matches their accuracy."
-    pairs = [
-        (state.confidence[slot], value in turn.accepted(slot))
-        for dialog, states in zip(dialogs, tracked, strict=True)
-        for turn, state in zip(dialog.turns, states, strict=True)
-        for slot, value in state.items()
-    ]
-    confidence, is_right = np.array(pairs).T
-    gaps, _ = np.histogram(confidence, bins=10, range=(0, 1), weights=confidence - is_right)
-    return {
-        "confidence": float(confidence.mean()),
-        "right": float(is_right.mean()),
-        "error": float(np.abs(gaps).sum() / len(pairs)),
+    bins = calibration_bins(dialogs, tracked)
+    means = {
+        name: float(np.average(bins[name], weights=bins.n)) for name in ("confidence", "right")
     }
+    return means | {"error": calibration_error(bins)}
 
 
 def measure(

@@ -62,13 +62,13 @@ class Turn:
     state: State | None = None  # Accumulated over the dialog; None if the turn has no labels
     requested: list[str] = field(default_factory=list)  # Slots that the user asks about
     method: str | None = None  # How the user searches, such as "byconstraints"
-    # `==` ignores the other fields. The first three are for the corpora's own scoring rules.
+    # `==` ignores the other fields. A tracker may read `services` and `acts`, and the rest are for
+    # the corpora's own scoring rules.
     spellings: Spellings = field(default_factory=dict, compare=False, repr=False)
-    scored_services: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    services: Sequence[str] = field(default=(), compare=False, repr=False)  # That it concerns
     mentioned: Mentioned | None = field(default=None, compare=False, repr=False)
-    # A tracker may read these two: what the system did, and which services the turn concerns.
-    acts: Sequence[Act] = field(default=(), compare=False, repr=False)
-    services: Sequence[str] = field(default=(), compare=False, repr=False)
+    acts: Sequence[Act] = field(default=(), compare=False, repr=False)  # The system's
+    scored_services: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_hypotheses(self.hypotheses, self.scores)
