@@ -6,10 +6,12 @@
 __all__ = ['NO_FORK', 'compiled', 'run_kernel']
 
 # %% ../nbs/03_kernels.ipynb #5cbf37e5
+import logging  # noqa: F401 (for the order of the locks at a fork)
 import os
 import threading
 from collections.abc import Callable
 from functools import cache, partial
+from pickle import UnpicklingError
 from typing import Any
 
 # %% ../nbs/03_kernels.ipynb #05f57a05
@@ -31,7 +33,7 @@ def compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
         nonlocal dispatcher
         try:
             return dispatcher(*arguments)
-        except OSError:  # A kernel opens no file, so this comes from the cache
+        except (OSError, EOFError, UnpicklingError):  # From the cache, as a kernel opens no file
             dispatcher = jit()(kernel)
             return dispatcher(*arguments)
 

@@ -9,7 +9,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 from unittest.mock import patch
+from zipfile import ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stem_texts import texts_of_stems
 
-from nlpdl import Tokenize, Vocab
+from nlpdl import Tokenize, Vocab, kernels
 from nlpdl.io.readers import as_source
 from nlpdl.text import counting
 from nlpdl.text.engine import arrays, compiled, core, steps
@@ -333,6 +335,31 @@ def test_a_process_forked_while_another_thread_tokenizes_can_tokenize():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=200)
 
 
+FORKING_WHILE_LOGGING = """
+import os, threading, time
+from nlpdl.kernels import NO_FORK
+import logging
+
+has_lock = threading.Event()
+
+def load():
+    with NO_FORK:
+        has_lock.set()
+        time.sleep(0.3)
+        logging.getLogger("spacy")
+
+threading.Thread(target=load).start()
+has_lock.wait()
+if not os.fork():
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system doesn't fork")
+def test_a_fork_waits_for_a_thread_that_loads_a_library_that_logs():
+    subprocess.run([sys.executable, "-c", FORKING_WHILE_LOGGING], check=True, timeout=30)
+
+
 WITHOUT_ROOM = """
 import resource
 from nlpdl.kernels import compiled
@@ -350,6 +377,20 @@ def test_kernels_run_when_their_cache_cannot_be_written(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=200)
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_kernels_run_when_their_cache_was_cut_short(tmp_path, monkeypatch):
+    (tmp_path / "kernel_to_cache.py").write_text("def double(n): return 2 * n\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    from kernel_to_cache import double
+
+    assert kernels.compiled.__wrapped__(double)(2) == 4
+    (index,) = tmp_path.rglob("*.nbi")
+    content = index.read_bytes()
+    for size in (0, len(content) // 2):
+        index.write_bytes(content[:size])
+        assert kernels.compiled.__wrapped__(double)(2) == 4
 
 
 COUNTING = """
@@ -399,4 +440,80 @@ def test_one_process_compiles_at_a_time_and_damaged_code_is_never_run(tmp_path, 
     assert loading._read_cache() == b"code"
     (file,) = tmp_path.rglob("*.bin")
     file.write_bytes(file.read_bytes().replace(b"code", b"coda"))
-    assert loading._read_cache() is None
+    assert loading._read_cache() is None and not loading.is_cached()
+
+
+needs_permissions = pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions")
+
+
+@pytest.fixture
+def cached_file(tmp_path, monkeypatch):
+    "A file in the cache, written under a mask that lets everyone write."
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    mask = os.umask(0)
+    try:
+        loading._write_cache(b"code")
+    finally:
+        os.umask(mask)
+    assert loading.is_cached()
+    return next(tmp_path.rglob("*.bin"))
+
+
+@needs_permissions
+@pytest.mark.parametrize("mode", [0o775, 0o757])
+def test_code_that_others_can_write_is_never_loaded(cached_file, mode):
+    for path in (cached_file, cached_file.parent):
+        path.chmod(mode)
+        assert not loading.is_cached()
+        path.chmod(0o755)
+        assert loading.is_cached()
+
+
+@needs_permissions
+def test_the_folder_of_another_user_is_neither_read_nor_written(cached_file, monkeypatch):
+    if os.geteuid() == 0:  # Every user trusts root's files
+        os.chown(cached_file.parent, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert not loading.is_cached()
+    cached_file.unlink()
+    with patch.object(subprocess, "Popen") as start:
+        loading.compile_in_background.__wrapped__()
+    loading._write_cache(b"code")
+    assert not start.called and not list(cached_file.parent.iterdir())
+
+
+def test_a_user_without_a_home_has_no_cache_in_the_working_folder(monkeypatch):
+    for name in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # As it does for such a user
+    assert [file.parent.name for file in loading._cache_files()] == ["__pycache__"]
+
+
+def test_a_zipped_installation_has_no_cache_to_share_with_other_releases(tmp_path):
+    package = Path(kernels.__file__).parent
+    with ZipFile(tmp_path / "nlpdl.zip", "w") as archive:
+        for file in package.rglob("*.py"):
+            archive.write(file, file.relative_to(package.parent))
+    script = """import sys; sys.path.insert(0, sys.argv[1])
+from nlpdl.text.loops import loading
+assert "nlpdl.zip" in loading.__file__ and not loading._cache_files()"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "nlpdl.zip"], check=True)
+
+
+@pytest.mark.parametrize("program", ["/usr/bin/uwsgi", "", None])
+def test_a_program_that_embeds_python_is_not_started_again(program, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", program)
+    with patch.object(subprocess, "Popen") as start:
+        loading.compile_in_background.__wrapped__()
+    assert not start.called
+
+
+def test_texts_are_tokenized_with_one_warning_where_the_kernels_cannot_be_compiled(tmp_path):
+    waiting = "from nlpdl.text.engine import steps; steps._WORTH_WAITING = 0"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
+    command = [sys.executable, "-c", waiting + COUNTING]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["False", "True"], done.stderr
+    assert done.stderr.count("can't load its compiled kernels") == 1

@@ -16,7 +16,7 @@ from ..checks import whole_number
 from .contents import cut_into_runs
 from .views import View, runs_of
 from ..kernels import compiled
-from ..ragged import offsets_of
+from ..ragged import divide_up, offsets_of
 
 # %% ../../nbs/corpus/09_sampling.ipynb #bc589432
 def _hash(keys: np.ndarray, lengths: np.ndarray, seed: int, hashes: np.ndarray) -> None:
@@ -106,7 +106,7 @@ def _best_fits(sizes: np.ndarray, wanted: int) -> list[int]:
 
 def _draw(view: View, wanted: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     "The rows and lengths of documents that hold as nearly as possible this number of tokens."
-    rows = _shuffled_passes(len(view), -(-wanted // max(view.n_tokens, 1)), rng)
+    rows = _shuffled_passes(len(view), divide_up(wanted, max(view.n_tokens, 1)), rng)
     narrow = view.lengths.astype(np.min_scalar_type(view.lengths.max(initial=0)))  # For the caches
     totals = offsets_of(sizes := narrow.take(rows))
     n_whole = int(totals.searchsorted(wanted, "right")) - 1

@@ -7,6 +7,7 @@ __all__ = ['load_kernels', 'expect', 'steps', 'StringTable', 'Growing']
 
 # %% ../../../nbs/text/engine/05_steps.ipynb #fe1bafe8
 import threading
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ from ..loops.loading import compile_in_background, is_cached
 # %% ../../../nbs/text/engine/05_steps.ipynb #19b69ebe
 _WORTH_LOADING, _WORTH_COMPILING, _WORTH_WAITING = 2**21, 2**23, 2**26  # Bytes of text
 _steps = ArraySteps()
-_n_bytes_done = 0
+_n_bytes_done, _has_failed = 0, False
 
 
 def load_kernels() -> None:
@@ -29,12 +30,22 @@ def load_kernels() -> None:
 
 def expect(n_bytes: int) -> None:
     "Load the kernels, if this much more text makes that worth the wait."
+    global _has_failed
     total = _n_bytes_done + n_bytes
-    if _steps.kernels is None and total >= _WORTH_LOADING:
+    if _steps.kernels is not None or _has_failed or total < _WORTH_LOADING:
+        return
+    try:
         if total >= _WORTH_WAITING or is_cached():
             load_kernels()
         elif total >= _WORTH_COMPILING:
             compile_in_background()
+    except Exception as error:  # numba and llvmlite raise errors of many types
+        _has_failed = True
+        warnings.warn(
+            "nlpdl can't load its compiled kernels, so it gives the same tokens more slowly. "
+            f"The cause is {type(error).__name__}: {error}",
+            stacklevel=2,
+        )
 
 
 def steps(

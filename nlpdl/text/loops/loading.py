@@ -10,6 +10,7 @@ import ctypes
 import hashlib
 import os
 import pickle
+import stat
 import subprocess
 import sys
 import threading
@@ -29,6 +30,7 @@ from .. import loops
 
 # %% ../../../nbs/text/loops/07_loading.ipynb #f3704363
 _PACKAGE = Path(loops.__path__[0])
+_SOURCES, _BESIDE_MODULES = sorted(_PACKAGE.glob("*.py")), _PACKAGE / "__pycache__"
 
 
 @cache
@@ -44,24 +46,46 @@ def _processor() -> dict[str, str]:
 
 @cache
 def _file_name() -> str:
-    import llvmlite
+    with NO_FORK:
+        import llvmlite.binding
 
-    sources = [file.read_bytes() for file in sorted(_PACKAGE.glob("*.py"))]
-    facts = [sources, _processor(), sys.platform, llvmlite.__version__]
+        system = llvmlite.binding.get_process_triple()
+    facts = [[file.read_bytes() for file in _SOURCES], _processor(), system, llvmlite.__version__]
     return f"kernels-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.bin"
 
 
 def _cache_files() -> list[Path]:
+    if not _SOURCES:
+        return []
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen, "nlpdl", _file_name())]
+        return [Path(chosen, "nlpdl-kernels", _file_name())]
+    folders = [_BESIDE_MODULES]
     users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [_PACKAGE / "__pycache__" / _file_name(), Path(users, "nlpdl", _file_name())]
+    if os.path.isabs(users):  # For a user without a home, the "~" stays
+        folders.append(Path(users, "nlpdl-kernels"))
+    return [folder / _file_name() for folder in folders]
+
+# %% ../../../nbs/text/loops/07_loading.ipynb #bb56ff15
+def _check_writers(file: Path, status: os.stat_result) -> None:
+    "Refuse `file` if `status`, which is its own or its folder's, lets another user write."
+    if hasattr(os, "geteuid") and file.parent != _BESIDE_MODULES:
+        is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if is_shared or status.st_uid not in (os.geteuid(), 0):
+            raise PermissionError(f"another user can write {file}")
+
+
+def _make_folder_for(file: Path) -> None:
+    file.parent.mkdir(0o755, parents=True, exist_ok=True)
+    _check_writers(file, file.parent.stat())
 
 
 def _read_cache() -> Any:
     for file in _cache_files():
         with suppress(OSError):
-            content = file.read_bytes()
+            _check_writers(file, file.parent.stat())
+            with file.open("rb") as stream:
+                _check_writers(file, os.fstat(stream.fileno()))
+                content = stream.read()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
                 return pickle.loads(content[32:])
     return None
@@ -71,16 +95,19 @@ def _write_cache(code: Any) -> None:
     content = pickle.dumps(code)
     for file in _cache_files():
         with suppress(OSError):  # As in a read-only container, or on a full disk
+            _make_folder_for(file)
             with atomic_write(file, syncs=False) as stream:
+                with suppress(OSError):  # Not every file system has permissions
+                    os.chmod(stream.name, 0o644)
                 stream.write(hashlib.sha256(content).digest() + content)
             return
 
 
 def is_cached() -> bool:
-    "Whether the kernels have been compiled on this machine."
-    return any(map(os.path.exists, _cache_files()))
+    "Whether the kernels can be loaded without compiling them."
+    return _read_cache() is not None
 
-# %% ../../../nbs/text/loops/07_loading.ipynb #bb56ff15
+# %% ../../../nbs/text/loops/07_loading.ipynb #80542c81
 def _numbers(kind: Any, value: Any) -> Iterator[int]:
     if isinstance(kind, tuple):
         for member in zip(kind, value, strict=True):
@@ -104,6 +131,7 @@ def load() -> SimpleNamespace:
     with NO_FORK:
         from llvmlite import binding
 
+        binding.check_jit_execution()  # Raises an error where a policy such as SELinux forbids it
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         target = binding.Target.from_triple(binding.get_process_triple())
@@ -121,8 +149,9 @@ def load() -> SimpleNamespace:
         engine.finalize_object()
         kernels, signature = SimpleNamespace(), ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
         for name, (symbol, kinds) in code[1].items():
-            entry = signature(engine.get_function_address(symbol))
-            setattr(kernels, name, partial(_call, entry, kinds))
+            if not (address := engine.get_function_address(symbol)):
+                raise RuntimeError(f"llvmlite can't find the kernel {name} in its machine code")
+            setattr(kernels, name, partial(_call, signature(address), kinds))
         engine.detach()  # The code must outlive every thread that may be running it
         return kernels
 
@@ -140,13 +169,14 @@ load()
 @cache
 def compile_in_background() -> None:
     "Start to fill the cache, unless another process has just done so."
-    if getattr(sys, "frozen", False) or not sys.executable:  # There is no Python to start
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    if getattr(sys, "frozen", False) or not is_python:
         return
     for marker in (file.with_suffix(".started") for file in _cache_files()):
         with suppress(OSError):
             if not marker.exists() or time.time() - marker.stat().st_mtime > _RETRY_SECONDS:
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.write_bytes(b"")
+                _make_folder_for(marker)
+                marker.touch()
                 command = [sys.executable, "-c", _COMPILE, *map(str, sys.path)]
                 nothing = subprocess.DEVNULL
                 process = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
