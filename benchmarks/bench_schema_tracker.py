@@ -2,10 +2,10 @@
 
 MiniLM-L6 trains through `for_dialogs` with `fit_default()` and `valid=0`, on each corpus's training
 split, and is scored on its development or validation split. Of the Schema-Guided corpus, those are
-12,174 and 2,098 dialogs. Its new services are the eight that training lacks. WoZ's figure is the
-mean of three seeds, and the others are of one. Settings were chosen on held-out training dialogs
-and services. Training is timed on one thread of a busy machine, with reading the files. A live turn
-is the median of 30, with two threads.
+12,174 and 2,098 dialogs. Its new services are the eight that training lacks. WoZ's figure
+is the mean of three seeds, and the others are of one. Settings were chosen on held-out training
+dialogs and services. Training is timed on one thread of a busy machine, with reading the files. A
+live turn is the median of 30, with two threads.
 """
 
 import time
@@ -17,14 +17,9 @@ from statistics import fmean, median
 import torch
 
 import nlpdl
-from benchmarks import bench_tracker
 from benchmarks.calibration import calibration_bins, calibration_error
-from benchmarks.default_fits import kept
-from benchmarks.harness import Result, data_path
+from benchmarks.harness import Result
 from benchmarks.schema_trackers import DSTC2, SGD, WOZ, scored_dialogs, tracked, trained
-from nlpdl.dialog.states import TrackedState
-
-LONGER = 2  # Epochs. The default for this corpus is one
 
 
 def without_scores_of(services: set[str], dialogs: nlpdl.Dialogs) -> nlpdl.Dialogs:
@@ -35,15 +30,14 @@ def without_scores_of(services: set[str], dialogs: nlpdl.Dialogs) -> nlpdl.Dialo
     return dialogs
 
 
-def schema_guided(dialogs: nlpdl.Dialogs, epochs: int | None) -> Iterator[Result]:
-    (learn, seconds), states = trained(SGD, 0, epochs), tracked(SGD, 0, epochs)
-    name = SGD if epochs is None else f"{SGD}, {epochs} epochs"
+def schema_guided(dialogs: nlpdl.Dialogs) -> Iterator[Result]:
+    (learn, seconds), states = trained(SGD, 0, None), tracked(SGD, 0, None)
     empty = [[{}] * len(dialog) for dialog in dialogs]
     new = without_scores_of(set(learn.task.schema), dialogs)
     for part, scored in ("all services", dialogs), ("new services", new):
         ours, none = (nlpdl.score_dialogs(scored, x)["frame_joint_goal"] for x in (states, empty))
-        yield Result(f"{name}, {part}", ours, "frame joint goal", "an empty state", none)
-    yield Result(f"{name}, training", seconds, "CPU s")
+        yield Result(f"{SGD}, {part}", ours, "frame joint goal", "an empty state", none)
+    yield Result(f"{SGD}, training", seconds, "CPU s")
 
 
 def live_turns(dialogs: nlpdl.Dialogs) -> Iterator[Result]:
@@ -60,17 +54,9 @@ def live_turns(dialogs: nlpdl.Dialogs) -> Iterator[Result]:
     yield Result("A live turn, after 180", median(seconds[180:]), "s")
 
 
-@kept
-def small_trackers_states() -> list[list[TrackedState]]:
-    calls = data_path("dstc2_traindev", "scripts", "config", "dstc2_train.flist")
-    learn, _ = bench_tracker.trained(nlpdl.read_dialogs(calls), seed=0)
-    return learn.track(scored_dialogs(DSTC2))
-
-
 def run() -> Iterator[Result]:
     dialogs = {corpus: scored_dialogs(corpus) for corpus in (SGD, WOZ, DSTC2)}
-    for epochs in None, LONGER:
-        yield from schema_guided(dialogs[SGD], epochs)
+    yield from schema_guided(dialogs[SGD])
     for corpus, seeds in (WOZ, range(3)), (DSTC2, range(1)):
         scores = [nlpdl.score_dialogs(dialogs[corpus], tracked(corpus, x, None)) for x in seeds]
         yield Result(corpus, fmean(own["joint_goal"] for own in scores), "joint goal")
@@ -79,7 +65,6 @@ def run() -> Iterator[Result]:
     yield from live_turns(dialogs[SGD])
 
     bins = {f"MiniLM, {x}": calibration_bins(dialogs[x], tracked(x, 0, None)) for x in (SGD, DSTC2)}
-    bins[f"The small tracker, {DSTC2}"] = calibration_bins(dialogs[DSTC2], small_trackers_states())
     curves = {name: own.to_dict("list") for name, own in bins.items()}
     error = calibration_error(bins[f"MiniLM, {SGD}"])
     yield Result(f"{SGD}, expected calibration error", error, "probability", calibration=curves)

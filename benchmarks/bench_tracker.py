@@ -12,17 +12,18 @@ number of slots in it.
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from fastai.torch_core import set_seed
 
 import nlpdl
 from benchmarks.calibration import calibration_bins, calibration_error
 from benchmarks.dstc_baselines import focus, logs_of
 from benchmarks.harness import Result, data_path
-from nlpdl.dialog.states import TrackedState
 from nlpdl.dialog.tracker.learner import DialogLearner
 
 SEEDS = range(3)
@@ -38,9 +39,8 @@ def trained(dialogs: nlpdl.Dialogs, seed: int, **options: Any) -> tuple[DialogLe
     return learn, time.process_time() - start
 
 
-def calibration(dialogs: nlpdl.Dialogs, tracked: list[list[TrackedState]]) -> dict[str, float]:
+def calibration(bins: pd.DataFrame) -> dict[str, float]:
     "How well the confidence in the predicted values matches their accuracy."
-    bins = calibration_bins(dialogs, tracked)
     means = {
         name: float(np.average(bins[name], weights=bins.n)) for name in ("confidence", "right")
     }
@@ -59,7 +59,7 @@ def measure(
     for seed in SEEDS:
         learn, seconds = trained(train, seed)
         tracked = learn.track(valid)
-        calibrated = calibration(valid, tracked)
+        calibrated = calibration(bins := calibration_bins(valid, tracked))
         runs.append(nlpdl.score_dialogs(valid, tracked) | calibrated | {"seconds": seconds})
         print(f"{corpus}, seed {seed}: {runs[-1]}", flush=True)
     means = {name: fmean(scores[name] for scores in runs) for name in runs[0]}
@@ -69,7 +69,8 @@ def measure(
         yield Result(f"{corpus}, method", means["method"], "accuracy")
     yield Result(f"{corpus}, predicted values", means["right"], "accuracy")
     yield Result(f"{corpus}, their mean confidence", means["confidence"], "probability")
-    yield Result(f"{corpus}, its expected calibration error", means["error"], "probability")
+    error = Result(f"{corpus}, its expected calibration error", means["error"], "probability")
+    yield replace(error, calibration={f"The small tracker, {corpus}": bins.to_dict("list")})
     yield Result(f"{corpus}, training", means["seconds"], "CPU s")
 
 

@@ -108,7 +108,7 @@ def _plot_calibration(curves: dict[str, dict[str, list[float]]], path: Path) -> 
     figure = Figure(figsize=(5.5, 4.2), layout="constrained")
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], "--", color="0.6", linewidth=1, label="Perfect calibration")
-    for (name, curve), marker in zip(curves.items(), cycle("os^"), strict=False):
+    for (name, curve), marker in zip(curves.items(), cycle("os^D"), strict=False):
         bins = pd.DataFrame(curve).query("n >= 30")
         axes.plot(bins.confidence, bins.right, marker=marker, markersize=5, label=name)
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="confidence", ylabel="share of right values")
@@ -144,7 +144,8 @@ def write_report() -> None:
         name: next(row for row in reports[source]["results"] if row["task"].startswith(start))
         for name, (source, start) in HEADLINES.items()
     }
-    curves = reports["schema_tracker"]["results"][-1]["calibration"]
+    rows = [row for report in reports.values() for row in report["results"]]
+    curves = {name: curve for row in rows for name, curve in row.get("calibration", {}).items()}
     _plot_calibration(curves, NBS / "guides" / "calibration.png")
     for_users = [reports.pop(name) for name in FOR_USERS if name in reports]
     _write_page(NBS / "guides" / "05_performance.ipynb", PERFORMANCE, INTRODUCTION, for_users)

@@ -337,5 +337,10 @@ def test_it_learns_woz(data):
         dls = DialogDataLoaders.from_files(data / "woz2/woz_train_en.json", valid, seed=0)
     learn = fit(dls, 20, n_networks=1)
     assert joint_goal(valid, learn.track(valid)) > 0.75
-    assert learn.conversation().step("Thai, not Chinese") == {"food": "thai"}
-    assert learn.conversation().step("Not Thai, Chinese") == {"food": "chinese"}
+    for user, system, state in [
+        ("Thai, not Chinese", "", {"food": "thai"}),
+        ("Not Thai, Chinese", "", {"food": "chinese"}),
+        ("yes", "Did you want Korean food?", {"food": "korean"}),
+        ("no", "Did you want Korean food?", {}),
+    ]:
+        assert learn.conversation().step(user, system) == state

@@ -1,5 +1,6 @@
 """The manual's examples for real data and several processes, on less data and smaller models."""
 
+import json
 import shutil
 
 import pytest
@@ -43,8 +44,19 @@ def test_dstc2(data, tmp_path):
     shutil.copy(source / "data" / calls[0] / "log.json", tmp_path / "new_calls" / "first")
 
     names = {name: getattr(nlpdl, name) for name in ("DialogDataLoaders", "dialog_learner")}
-    exec(*recipes_in("tutorials/04_dialog"), names)
+    exec(recipes_in("tutorials/04_dialog")[0], names)
     assert list(map(len, names["states"])) == [len(nlpdl.read_dialogs("new_calls")[0].turns)]
+
+
+def test_a_schema(data, tmp_path):
+    for split in "train", "dev":
+        (folder := tmp_path / "sgd" / split).mkdir(parents=True)
+        shutil.copy(data / "sgd" / "dev" / "schema.json", folder)
+        dialogs = json.loads(min((data / "sgd" / "dev").glob("dialogues*")).read_text())
+        (folder / "dialogues_001.json").write_text(json.dumps(dialogs[:1]))
+    _, training, own_service = recipes_in("tutorials/04_dialog")
+    exec(training + own_service, names := {})
+    assert names["conversation"].step("Thanks.").confidence.keys() == names["slots"].keys()
 
 
 def test_two_processes(tmp_path):

@@ -36,7 +36,7 @@ MOVED = {
     "nlpdl.models.bilm": ["nlpdl.ulmfit.bilm"],
     "nlpdl.models.evidence": ["nlpdl.dialog.tracker.evidence"],
     "nlpdl.models.generation": ["nlpdl.ulmfit.generation"],
-    "nlpdl.models.lessons": ["nlpdl.dialog.tracker.requests", "nlpdl.legacy.tracker"],
+    "nlpdl.models.lessons": ["nlpdl.dialog.tracker.requests", "nlpdl.dialog.tracker.proposals"],
     "nlpdl.models.requests": ["nlpdl.dialog.tracker.requests"],
     "nlpdl.models.scores": ["nlpdl.pretrained.bleu", "nlpdl.pretrained.entities.span_f1"],
     "nlpdl.models.task_model": ["nlpdl.legacy.transformers"],

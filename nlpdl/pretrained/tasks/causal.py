@@ -185,7 +185,7 @@ class Causal(_CausalData):
         if _sees_ahead(self, model):
             raise ValueError(
                 f"{type(model).__name__} reads in both directions, so it would see its targets; "
-                "choose a causal model, or train it as a masked language model, with mask=0.15"
+                "choose a causal model, or pass mask=0.15 to train it as a masked language model"
             )
 
     def call(self, model: Model, inputs: Inputs, targets: torch.Tensor | None = None) -> Any:

@@ -160,7 +160,7 @@ _RETRY_SECONDS = 600
 _COMPILE = """
 import os, sys
 sys.path[:] = sys.argv[1:]
-getattr(os, "nice", int)(19)
+getattr(os, "nice", int)(10)
 from nlpdl.text.loops.loading import load
 load()
 """
