@@ -19,6 +19,7 @@ SITE, DOCS = ROOT / "_site", ROOT / "docs"
 INTERNAL = {nbpath2html(notebook): NBS / notebook for notebook in internal()}
 FOLDED_SOURCE = re.compile(r"<details[^>]*>\s*<summary>Source</summary>.*?\n</details>\n*", re.S)
 SOURCE_LINK = re.compile(r'(?:<p>)?<a href="[./]*(blob/[^"]+)"([^>]*>source</a>)(?:</p>)?\n*')
+TABLE_STYLE = re.compile(r"<style scoped>.*?</style>\n", re.S)  # GitHub would show it as text.
 INLINE_PNG = re.compile(r'(?<=<img src=")data:image/png;base64,([^"]+)')
 CODE_OR_LINK = re.compile(
     r'^ *(```+).*?^ *\1$|(?:(?<=\]\()|(?<=<img src="))(?![a-z]+:|#)([^)"\s]+)', re.M | re.S
@@ -72,6 +73,7 @@ def write_markdown(notebook: Path) -> None:
     text = CODE_OR_LINK.sub(lambda found: relink(found[2], page) if found[2] else found[0], text)
     text = INLINE_PNG.sub(lambda found: image_file(found[1], page), text)
     text = text.replace(' {quarto-postprocess="true"}', "")  # After a table's caption
+    text = TABLE_STYLE.sub("", text)
     text, n_folded = FOLDED_SOURCE.subn("", text.replace(" data-fig-alt=", " alt="))
     title = "".join(json.loads((NBS / notebook).read_text("utf-8"))["cells"][0]["source"])
     if n_folded:
