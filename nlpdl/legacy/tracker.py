@@ -19,6 +19,7 @@ from torch.nn import functional
 from ..dialog.features import AnyVocab
 from ..dialog.states import Ontology
 from ..dialog.tracker.evidence import BagEmbedding
+from ..dialog.tracker.proposals import Proposals
 from ..dialog.tracker.requests import LearnRequests, Requests
 from .sounds import EvidenceWithSounds
 from ..training.checkpoint import Checkpoint, read_checkpoint
@@ -133,6 +134,6 @@ class OpensEarlierRuns(Learner):
             return
         self.opt, self._suited = None, True
         if n_inputs == _FIRST:
-            self.remove_cb(LearnRequests)
+            self.remove_cbs([LearnRequests, Proposals])
             for dl in self.dls.loaders:
                 dl.set_stress(False)
