@@ -1,8 +1,9 @@
 """Extractive answers
 
-DistilBERT, as it was fine-tuned on SQuAD, answers the 925 English questions on the first 36
-articles of XQuAD. Then the paragraphs of each article are joined into one context, and one question
-of each of the 18 longest articles is also answered by a plain loop over the tokenizer's windows.
+A DistilBERT that was fine-tuned on SQuAD answers the 925 English questions on the first 36 articles
+of XQuAD. The last row checks long contexts. The paragraphs of each of the 18 longest articles are
+joined, and nlpdl's answer to one question on each is compared with that of a plain loop over the
+tokenizer's own windows.
 """
 
 from collections.abc import Iterator

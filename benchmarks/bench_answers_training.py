@@ -1,9 +1,10 @@
-"""Extractive answers
+"""Training for extractive answers
 
-MiniLM-L6 gets a new head and trains on the questions of 30 articles of XQuAD, 8 windows at a time,
-for one epoch at 2e-4, with one seed. `Trainer` groups them by length too, and has the same
-precision. Both are scored on the other six articles. The noise is the standard error of the mean
-difference between their scores for a question.
+MiniLM-L6 gets a new head, and trains on the questions of 30 articles of XQuAD. It takes 8 windows
+at a time, for one epoch at a learning rate of 2e-4, with one seed. `Trainer` also groups the
+windows by length, and has the same precision. Both are scored on six other articles. So short a run
+only compares the two sides. The noise is the standard error of the mean difference between their
+scores for a question.
 """
 
 from collections.abc import Iterator

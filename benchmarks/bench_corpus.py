@@ -1,8 +1,8 @@
 """Large corpora
 
 The text is 330 MB of reviews in 25 zstd shards of JSON Lines. Each build runs once, in a new
-process, and includes loading GPT-2's tokenizer. datatrove gives the same ids, with a task for each
-core. The mixture is of three stores of short documents; its rows are the best of three runs.
+process, and includes loading GPT-2's tokenizer. datatrove gives the same ids, and runs a task on
+each core. The last two rows mix three stores of short documents, and are the best of three runs.
 """
 
 import json

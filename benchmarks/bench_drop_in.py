@@ -1,10 +1,11 @@
 """From 25,000 reviews through one epoch of batches
 
-`TextDataLoaders` builds loaders for IMDB with fastai's defaults, and every training batch is drawn.
-Each side runs once, in a new process, with its imports done. Memory is the peak growth of the
-process and its workers.
+`TextDataLoaders` builds loaders for IMDB, and every training batch is drawn. fastai gets a worker
+process on each core, which is its fastest setting, and nlpdl has its defaults. Each side is timed
+on its first call in a new process. Memory is the peak growth of the process and its workers.
 """
 
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ from benchmarks.harness import (
     measure,
     require_equal,
 )
+
+OPTIONS = {"nlpdl": {}, "fastai": {"num_workers": os.cpu_count()}}
 
 
 def factories(library: str) -> Any:
@@ -46,7 +49,7 @@ def _from_df(library: str) -> tuple[Usage, Any]:
     loaders = factories(library)
     df = pd.DataFrame({"text": imdb_texts(), "label": [path.parent.name for path in imdb_files()]})
     with measure() as usage:
-        dls = loaders.from_df(df, is_lm=True, seed=0)
+        dls = loaders.from_df(df, is_lm=True, seed=0, **OPTIONS[library])
         drain(dls.train)
     return usage, (dls.vocab, len(dls.train), dls.valid.one_batch()[0].tolist())
 
@@ -58,7 +61,7 @@ def _from_folder(library: str) -> tuple[Usage, Any]:
         path = Path(scratch, "reviews")
         path.symlink_to(data_path("aclImdb", "train").resolve())
         with measure() as usage:
-            dls = loaders.from_folder(path, valid_pct=0.2, seed=0)
+            dls = loaders.from_folder(path, valid_pct=0.2, seed=0, **OPTIONS[library])
             drain(dls.train)
         # fastai takes the files in the file system's order, so its split and its ties differ.
         decoded = {

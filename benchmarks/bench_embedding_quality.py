@@ -1,11 +1,16 @@
-"""Embeddings
+"""The quality of embeddings
 
-The largest difference from sentence-transformers' vectors is taken over 24 questions of Banking77
-and two short reviews, for each model and for a folder that nlpdl saved from it. On Banking77,
-MiniLM-L6 trains with `fit_default(1)` on 4,000 questions, of which 200 validate. Each of 1,000
-other questions then gets the intent of the nearest of those 4,000. A higher loss before training
-means harder negatives: it is taken over the same pairs of texts, in nlpdl's batches, in random
-ones, and in batches that are sorted by length.
+The first rows give the largest difference between nlpdl's vectors and those of
+sentence-transformers. It is taken over 24 questions of Banking77 and two short reviews, for each
+model and for a folder that nlpdl saved from it.
+
+In training, the other texts of a batch are a text's negatives. A higher loss before training means
+that they are harder to tell apart, which teaches the model more. That loss is taken over the same
+pairs of texts, in nlpdl's batches, in random ones, and in batches that are sorted by length.
+
+For the last row, MiniLM-L6 trains with `fit_default(1)` on 4,000 questions of Banking77, of which
+200 are held out for validation. Each of 1,000 other questions then gets the intent of the nearest
+of those 4,000.
 """
 
 from collections.abc import Iterator

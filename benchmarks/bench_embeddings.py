@@ -1,10 +1,10 @@
 """Embeddings
 
-MiniLM-L6 embeds 1,000 questions of Banking77, and those of 150 IMDB reviews that fit its 256
-tokens, since sentence-transformers would cut the others. Each time is the best of two. Then it
-trains on 1,920 English-German pairs of Multi30k, 32 at a time, for one epoch at 2e-4 with in-batch
-negatives. sentence-transformers' trainer has its default precision, float32. The score is how often
-an English caption is nearest to its own translation, among the 1,014 of the validation set.
+MiniLM-L6 embeds 1,000 questions of Banking77, and those of 150 IMDB reviews that
+sentence-transformers would not cut. Each time is the best of two. Then both libraries train it for
+one epoch on 1,920 English-German pairs of Multi30k, 32 at a time, at a learning rate of 2e-4 and in
+the same precision. The accuracy is the share of the 1,014 validation captions that lie nearest to
+their own translation.
 """
 
 import time
@@ -40,11 +40,11 @@ def embedding_speed() -> Iterator[Result]:
 def train_ours(pairs: pd.DataFrame, precision: str) -> Embed:
     tf.set_seed(SEED)
     factory = nlpdl.TransformerDataLoaders.for_embeddings
-    dls = factory(pairs, MINILM, "en", pair_col="de", valid=0, bs=32, seed=SEED)
+    dls = factory(pairs, MINILM, "en", pair_col="de", valid=0, bs=32, seed=SEED, device="cpu")
     return fit_learner(dls, MINILM, 1, LR, precision=precision).embed
 
 
-def train_theirs(pairs: pd.DataFrame) -> Embed:
+def train_theirs(pairs: pd.DataFrame, precision: str) -> Embed:
     model = st.SentenceTransformer(MINILM)
     with TemporaryDirectory() as folder:
         arguments = st.SentenceTransformerTrainingArguments(
@@ -55,6 +55,8 @@ def train_theirs(pairs: pd.DataFrame) -> Embed:
             save_strategy="no",
             disable_tqdm=True,
             seed=SEED,
+            use_cpu=True,
+            bf16=precision == "bfloat16",
         )
         dataset, loss = (
             datasets.Dataset.from_dict(pairs.to_dict("list")),
@@ -77,9 +79,9 @@ def rate_and_score(train: Callable[[pd.DataFrame], Embed]) -> tuple[float, float
 def run() -> Iterator[Result]:
     tf.logging.set_verbosity_error()
     yield from embedding_speed()
-    their_rate, their_score = rate_and_score(train_theirs)
-    for precision in ("auto", "float32"):
+    for precision in ("bfloat16", "float32"):
+        their_rate, their_score = rate_and_score(partial(train_theirs, precision=precision))
         rate, score = rate_and_score(partial(train_ours, precision=precision))
-        task = f'Multi30k, precision="{precision}"'
+        task = f"Multi30k in {precision}"
         yield Result(f"{task}: training", rate, "pairs/s", PEER, their_rate)
         yield Result(f"{task}: translations found", score, "accuracy", PEER, their_score)

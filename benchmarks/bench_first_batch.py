@@ -1,8 +1,8 @@
 """Small jobs: 1,000 reviews in a new process
 
-`TextDataLoaders.from_df` builds loaders for the IMDB sample, and is timed to its first batch
-without the imports. nlpdl's very first run starts with no compiled kernels, and its later run finds
-them cached. Both libraries must arrive at the same vocab and the same number of batches.
+`TextDataLoaders.from_df` builds loaders for the IMDB sample. It is timed up to its first batch,
+without the imports. nlpdl's first run on a machine has no compiled kernels, and a later run may
+find them in the cache. Both libraries must give the same vocab and the same number of batches.
 """
 
 import os
@@ -34,7 +34,7 @@ def run() -> Iterator[Result]:
     for model, is_lm in ("Language model", True), ("Classifier", False):
         with tempfile.TemporaryDirectory() as cache:
             theirs, their_data = in_new_process(_seconds, "fastai", is_lm, cache)
-            for state in "very first run", "later run":
+            for state in "first run on a machine", "later run":
                 ours, data = in_new_process(_seconds, "nlpdl", is_lm, cache)
                 require_equal(data, their_data, model)
                 yield Result(f"{model}, {state}", ours, "s", "fastai", theirs)

@@ -1,11 +1,10 @@
 """Quality with default settings
 
-MiniLM-L6 trains with `fit_default()` and `valid=0`, so the rows that are scored choose nothing.
-Those are 2,000 other questions of Banking77, 1,000 other IMDB reviews, and WNUT 17's development
-sentences. The baseline is scikit-learn's logistic regression on the frozen encoder's mean states,
-with its strength cross-validated on the same training rows, and with balanced weights where classes
-are cut. Each figure is a mean over the stated number of seeds, which also draw the rows of the
-smaller training sets. The time is that of the fit, in CPU seconds on one thread of a busy machine.
+MiniLM-L6 trains with `fit_default()` and no validation set. It is scored on 2,000 other questions
+of Banking77, 1,000 other IMDB reviews, or WNUT 17's development sentences. The baseline is
+scikit-learn's logistic regression on the frozen encoder's mean states. Its regularization is
+cross-validated, and it weights the classes where they are uneven. Each figure is the mean of three
+seeds, which also draw the smaller training sets. Times are CPU seconds on one thread.
 """
 
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from benchmarks.transformer_recipes import MINILM, reviews
 FEW, ALL = "Banking77, 10 rows of each class", "Banking77, 8,003 rows"
 UNEVEN, IMDB = "Banking77, half the classes cut to 5 rows", "IMDB, 2,000 reviews"
 WNUT = "WNUT 17"
-N_SEEDS = dict.fromkeys([FEW, ALL, UNEVEN, IMDB, WNUT], 3)
+N_SEEDS = 3
 
 
 def split(case: str, seed: int) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
@@ -63,10 +62,9 @@ def one_seed(case: str, seed: int) -> tuple[float, float, float]:
 
 
 def run() -> Iterator[Result]:
-    for case, n_seeds in N_SEEDS.items():
-        ours, theirs, seconds = np.mean([one_seed(case, seed) for seed in range(n_seeds)], axis=0)
-        task = f"{case}, {n_seeds} seed{'s' * (n_seeds > 1)}"
+    for case in FEW, ALL, UNEVEN, IMDB, WNUT:
+        ours, theirs, seconds = np.mean([one_seed(case, seed) for seed in range(N_SEEDS)], axis=0)
         unit = {UNEVEN: "macro F1", WNUT: "span F1"}.get(case, "accuracy")
         peer = () if case == WNUT else ("logistic regression", theirs)
-        yield Result(task, ours, unit, *peer)
-        yield Result(f"{task}: the fit", seconds, "s")
+        yield Result(case, ours, unit, *peer)
+        yield Result("Its training time", seconds, "s")

@@ -1,6 +1,6 @@
-"""Importing.
+"""Importing
 
-Each statement runs in a new interpreter, and has its best of three.
+Each statement runs in a new interpreter, and its time is the best of three.
 """
 
 import subprocess

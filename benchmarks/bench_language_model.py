@@ -1,9 +1,9 @@
 """Language-model batches
 
-Both loaders serve the same tokenized IMDB reviews, shuffled, in batches of 64×72, for the best of
-three runs. nlpdl's time covers an epoch with its planning. fastai's covers 50 batches, which it
-numericalizes as it goes. The bare gather has no documents, plan or tensors. The last row uses
-synthetic documents.
+Both loaders serve the same tokenized IMDB reviews, shuffled, in batches of 64×72, and each rate is
+the best of three runs. nlpdl's time covers an epoch with its planning. fastai's covers 50 batches,
+which it numericalizes as it goes. The bare gather only indexes a numpy array, and so is an upper
+bound. The last row uses synthetic documents.
 """
 
 from collections.abc import Iterable, Iterator

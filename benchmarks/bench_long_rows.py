@@ -1,9 +1,9 @@
 """One document of 10 MB
 
-The document is IMDB's reviews joined, and the peer is its first tenth. Each run has a new process.
-It makes the loaders and one epoch of batches, and a classifier or a tagger of one narrow layer then
-predicts the document. As a chat, it has turns of 500 characters and windows of 1,024 tokens.
-Speeds count CPU time, and memory is the peak growth of the heap.
+The document is made of IMDB's reviews, and is compared with its own first tenth. Each run makes the
+loaders and one epoch of batches in a new process. A classifier or a tagger with one small layer
+then also predicts the document. For the chat, the document is cut into turns of 500 characters, and
+read in windows of 1,024 tokens. Speeds count CPU time, and memory is the peak growth of the heap.
 """
 
 import re

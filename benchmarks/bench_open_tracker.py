@@ -1,9 +1,10 @@
-"""Values that no ontology lists
+"""A tracker that writes its values
 
-The nlpdl column is T5-small, trained through `for_dialogs` for two epochs. `dialog_learner` has one
-network. Each trains with one seed on the first 190 Schema-Guided dialogs, and is scored on the last
-48. Of those, 41 use a service that training lacks, which caps T5's joint goal at 0.36. A new value
-is in no training label, and counts once for each dialog and slot.
+The nlpdl column is T5-small, trained through `for_dialogs` for two epochs. It is compared with the
+small tracker of `dialog_learner`, with one network. Each trains with one seed on the first 190
+Schema-Guided dialogs, and is scored on the last 48. Of those, 41 use a service that the training
+set lacks, so T5's joint goal accuracy can't pass 0.36. A new value is one that occurs in no
+training label, and it counts once for each dialog and slot.
 """
 
 import time

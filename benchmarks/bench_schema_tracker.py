@@ -4,8 +4,8 @@ MiniLM-L6 trains through `for_dialogs` with `fit_default()` and `valid=0`, on ea
 split, and is scored on its development or validation split. Of the Schema-Guided corpus, those are
 12,174 and 2,098 dialogs. Its new services are the eight that training lacks. WoZ's figure
 is the mean of three seeds, and the others are of one. Settings were chosen on held-out training
-dialogs and services. Training is timed on one thread of a busy machine, with reading the files. A
-live turn is the median of 30, with two threads.
+dialogs and services. Training is timed on one thread, and includes reading the files. The time
+of a live turn is the median of 30, with two threads.
 """
 
 import time

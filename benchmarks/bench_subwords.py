@@ -1,12 +1,10 @@
-"""Subword tokenizers.
+"""Subword tokenizers
 
-Each comparison runs in a process of its own. Kernels and tokenizers are loaded, no word has been
-met, and each side has its best of three runs, taken in turns. IMDB and the Chinese reviews go from
-a list to a corpus in memory. The 330 MB go from a file to memory, or to a store. gigatoken reads
-that file too, and beside a store it writes its ids to disk, in two bytes each. tokenizers 1.0
-encodes 25,000 texts from a list, and beside it nlpdl has only that library. tokenizers 0.23 and
-SentencePiece are timed once, on 2,500 texts, and nlpdl twice beside them. SentencePiece has T5's
-unigram model.
+These are warm calls: the tokenizers and kernels are loaded, but have seen none of the words. Each
+figure is the best of three runs. IMDB and the Chinese reviews are read from a list, and the 330 MB
+from a file. Where nlpdl writes a store, gigatoken also writes its ids to disk, while tokenizers
+keeps them in memory. When compared with tokenizers 1.0, nlpdl runs without gigatoken. tokenizers
+1.0 is timed on 25,000 texts. The slower peers are timed once on 2,500 texts, and nlpdl twice.
 """
 
 import json
@@ -44,6 +42,7 @@ COMPARISONS = [
         for text in texts
         for model in ("GPT-2", "RoBERTa")
     ],
+    *[(model, IMDB, COMPILED) for model in ("BERT", "T5")],
     *[(model, text, CLASSIC) for text in (IMDB, STORED) for model in ("BERT", "T5")],
     ("SmolLM2", IMDB, CLASSIC),
     ("Multilingual BERT", CHINESE, CLASSIC),

@@ -1,7 +1,7 @@
 """Tagging long documents
 
-MiniLM-L6 trains on WNUT 17's sentences for three epochs at 3e-4. It then tags the 1,009 development
-sentences, joined in their order into documents of about 2,000 words, and one by one.
+MiniLM-L6 trains on WNUT 17's sentences for three epochs at a learning rate of 3e-4. It then tags
+the 1,009 development sentences twice: one by one, and joined into documents of about 2,000 words.
 """
 
 import warnings

@@ -1,11 +1,13 @@
-"""Tokenizing.
+"""Tokenizing
 
-Each of nlpdl's figures is the median of three calls, each in a new process and after its imports. A
-new process builds spaCy's tokenizer and loads the kernels from their cache. One row has no such
-cache, as in the first call on a machine. With the kernels loaded, spaCy's tokenizer is built too,
-as it is for fastai. fastai is timed once, on both cores and on every fourth review, in memory. The
-large file is IMDB ten times, with 3.5 times the distinct words, and is read with the kernels
-loaded. Its vocab is counted once.
+Each figure is the median of three calls, each in a new process that has done its imports. A first
+call builds spaCy's tokenizer, and loads nlpdl's compiled kernels from their cache on disk. The
+first call on a machine has no such cache yet. A warm call finds both loaded, but has seen none of
+the words.
+
+fastai is warm too, and uses both cores, which is its fastest setting. It tokenizes every fourth
+review in memory, and neither numbers nor stores the tokens. The 330 MB file is IMDB ten times, with
+changed spellings that give it 3.5 times the distinct words. Its vocab is counted once.
 """
 
 import hashlib
@@ -19,6 +21,7 @@ from typing import Any
 from benchmarks.harness import (
     Result,
     Usage,
+    best_time,
     imdb_texts,
     in_new_process,
     measure,
@@ -52,9 +55,9 @@ def fastai_sample() -> tuple[float, str]:
     from fastai.text.core import SpacyTokenizer, tokenize_texts
 
     texts, tok = imdb_texts()[SAMPLE], SpacyTokenizer()
-    with measure() as usage:
-        tokens = tokenize_texts(texts, tok=tok)
-    return megabytes(texts) / usage.seconds, digest(tokens)
+    tokens = []
+    seconds = best_time(lambda: tokens.extend(tokenize_texts(texts, tok=tok)), repeats=1)
+    return megabytes(texts) / seconds, digest(tokens)
 
 
 def reviews_to_corpus(is_warm: bool) -> Usage:
@@ -107,20 +110,22 @@ def vocab_rows(path: Path, size: str, states: dict[str, bool]) -> Iterator[Resul
         )
 
 
-def one_round(size: float, theirs: float, small: Path, path: Path) -> list[Result]:
+def one_round(size: float, our_tokens: str, small: Path, path: Path) -> list[Result]:
+    theirs, their_tokens = in_new_process(fastai_sample)
+    require_equal(our_tokens, their_tokens, "tokens of IMDB")
     warm, new = (size / in_new_process(reviews_to_corpus, x).seconds for x in (True, False))
     uncached = size / in_new_process(without_a_cache, small).seconds
     (two, ids), (one, same_ids) = (in_new_process(file_to_store, path, n) for n in (2, 0))
     require_equal(ids, same_ids, "stores built by two threads and by one")
     rate = path.stat().st_size / 1e6 / two.seconds
     return [
-        Result("IMDB, 33 MB, kernels loaded", warm, "MB/s", "fastai", theirs),
-        Result("IMDB, 33 MB, new process", new, "MB/s", "fastai", theirs),
-        Result("IMDB, 33 MB, no compiled kernels", uncached, "MB/s", "fastai", theirs),
-        Result("330 MB file to a store", rate, "MB/s", "fastai", theirs),
+        Result("IMDB, first call on a machine", uncached, "MB/s", "fastai", theirs),
+        Result("IMDB, first call in a process", new, "MB/s", "fastai", theirs),
+        Result("IMDB, warm call", warm, "MB/s", "fastai", theirs),
+        Result("330 MB file to a store, warm call", rate, "MB/s", "fastai", theirs),
         Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds),
         Result("The same, peak added memory", two.added_mb, "MB"),
-        *vocab_rows(small, "33 MB", {", new process": False, ", kernels loaded": True}),
+        *vocab_rows(small, "33 MB", {", first call": False, ", warm call": True}),
     ]
 
 
@@ -129,10 +134,10 @@ def run() -> Iterator[Result]:
     from nlpdl.text.engine.steps import load_kernels
 
     load_kernels()
-    texts, (theirs, tokens) = imdb_texts(), in_new_process(fastai_sample)
-    require_equal(digest(Tokenize().batch(texts)[SAMPLE]), tokens, "tokens of IMDB")
+    texts = imdb_texts()
+    tokens = digest(Tokenize().batch(texts)[SAMPLE])
     with tempfile.TemporaryDirectory() as folder:
         path = write_large_text(Path(folder, "large.txt"))
         small = write_large_text(Path(folder, "small.txt"), copies=1)
-        yield from medians(lambda: one_round(megabytes(texts), theirs, small, path))
-        yield from vocab_rows(path, "330 MB", {"": True})
+        yield from medians(lambda: one_round(megabytes(texts), tokens, small, path))
+        yield from vocab_rows(path, "330 MB", {", warm call": True})

@@ -1,11 +1,13 @@
-"""Quality after fine-tuning
+"""Quality beside Trainer
 
-MiniLM-L6 trains with nlpdl's default precision and its fast step, and with `Trainer` in float32, on
-the same recipe: batches of 16 rows of like length, a falling rate and clipping. Figures are means
-of three seeds, and each row gives the larger of the two sides' standard deviations. The runs are
-short, so they compare the sides and don't show what the model can reach. IMDB has one epoch at 2e-4
-on 800 reviews, cut at 64 tokens, and 500 more to validate on. WNUT 17 has two epochs at 5e-4 on
-1,000 training sentences with an entity, and `SpanF1` scores the 1,009 development sentences.
+MiniLM-L6 trains with nlpdl's default precision and its fast step, and with `Trainer` in float32.
+Both use batches of 16 rows of similar length, a decaying learning rate and gradient clipping.
+Figures are means of three seeds, and each row's name gives the larger of the two sides' standard
+deviations. The runs are short, so they compare the sides and don't show what the model can reach.
+
+IMDB has one epoch at a learning rate of 2e-4 on 800 reviews, cut at 64 tokens, and is scored on 500
+others. WNUT 17 has two epochs at 5e-4 on 1,000 training sentences that contain an entity, and is
+scored on the 1,009 development sentences.
 """
 
 from collections.abc import Callable, Iterator

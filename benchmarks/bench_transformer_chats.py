@@ -1,7 +1,8 @@
-"""Quality after fine-tuning
+"""Fine-tuning a chat model
 
-DistilGPT-2 trains for one epoch at 2e-4 on 96 chats from Schema-Guided dialogs, in a template that
-names each speaker. Perplexity is that of the assistant's turns in 24 other dialogs.
+DistilGPT-2 trains for one epoch at a learning rate of 2e-4 on 96 chats from Schema-Guided dialogs,
+in a template that names each speaker. The perplexity is that of the assistant's turns in 24 other
+dialogs.
 """
 
 from collections.abc import Iterator

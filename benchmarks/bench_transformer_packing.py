@@ -1,9 +1,9 @@
 """A token budget beside packing
 
-A Llama of MiniLM-L6's size runs forward and backward on batches of up to 2,048 cells, drawn at
-random from an epoch of WikiText-2's validation lines. Packed rows get `packed_attention_mask`. The
-loaders take turns for six batches each, and the rate is targets in a second of CPU time, on one
-thread.
+A Llama of MiniLM-L6's size runs forward and backward on batches of up to 2,048 tokens, padding
+included. They are drawn at random from an epoch of WikiText-2's validation lines. Packed rows get
+`packed_attention_mask`. The loaders take turns for six batches each, and the rate counts target
+tokens in a second of CPU time, on one thread.
 """
 
 import time

@@ -1,14 +1,14 @@
 """Fine-tuning transformers
 
-Real tokens a second on the CPU, as the median of three turns. Each side trains in a process of its
-own, and after one step to warm up nlpdl takes turns with each peer. A turn is two steps for
-classes, eight for tags and one for chats. MiniLM-L6 reads 2,000 IMDB reviews, cut at 256 tokens,
-and the sentences of WNUT 17. The chats are 1,024 Schema-Guided dialogs, each up to a random answer.
-nlpdl has its default settings, but for LoRA, of rank 8 on all linear layers, a budget of 2,048
-tokens. The tuned `Trainer` takes as many steps for an epoch, groups by length, has a fused
-optimizer, and uses bfloat16 where the CPU has it. Its batches are taken evenly from the middle half
-of its epoch, by size. With its defaults it reads 8 random rows at a time in float32, and a turn has
-a quarter of the tokens, or one step. Memory is the most that a process added, with the model.
+The rates count tokens without padding. After one step to warm up, nlpdl and its peer train in
+alternation, and each rate is the median of three turns of one to eight steps. The data are 2,000
+IMDB reviews cut at 256 tokens, WNUT 17's sentences, and 1,024 Schema-Guided dialogs. nlpdl has its
+default settings, except for LoRA, which has rank 8 and batches of 2,048 tokens.
+
+The tuned `Trainer` has the same mean batch size, groups rows by length, and uses a fused optimizer
+and bfloat16. It is timed on batches of typical size, between the quartiles of its epoch. With its
+defaults, `Trainer` reads 8 random rows at a time in float32, and is timed on fewer tokens. Memory
+is the peak growth of the process, including the model.
 """
 
 import multiprocessing

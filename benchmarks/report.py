@@ -1,8 +1,7 @@
 """Write the pages of figures, their plots and the README's table from benchmarks/results."""
 
 import json
-from itertools import cycle, groupby
-from operator import itemgetter
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +11,69 @@ from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).with_name("results")
 NBS = Path(__file__).parents[1] / "nbs"
-FOR_USERS = [  # In the page's order. The other benchmarks are on the contributors' page.
-    *["tokenize", "subwords", "drop_in", "first_batch", "import", "waiting", "transformers"],
-    *["transformer_accuracy", "fit_default", "windows", "tagged_documents", "transformer_chats"],
-    *["corpus", "scaling", "long_rows"],
-    *["embeddings", "embedding_quality", "answers", "tracker", "schema_tracker", "open_tracker"],
+# The benchmarks of each page, in its order. All others are on the page of the parts.
+MAIN = ["tokenize", "drop_in", "subwords", "transformers", "embeddings", "fit_default"]
+FURTHER = [
+    *["first_batch", "import", "waiting", "corpus", "scaling", "long_rows"],
+    *["transformer_accuracy", "windows", "tagged_documents", "transformer_chats"],
+    *["embedding_quality", "answers", "answers_training"],
+    *["tracker", "schema_tracker", "open_tracker"],
 ]
-HEADLINES = {  # What the README calls it: the benchmark, and the start of its row
-    "fastai's tokens of IMDB, 33 MB": ("tokenize", "IMDB, 33 MB, new process"),
-    "330 MB to disk, with the kernels loaded": ("tokenize", "330 MB file"),
-    "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time"),
-    "GPT-2's tokens of IMDB": ("subwords", "GPT-2, IMDB"),
-    "Fine-tuning MiniLM on reviews": ("transformers", "Classes"),
+HEADLINES = {  # For each row of the README: its benchmark, its task and its peer
+    "fastai's tokens, first call on a machine": (
+        "tokenize",
+        "IMDB, first call on a machine",
+        "fastai",
+    ),
+    "fastai's tokens, warm call": ("tokenize", "IMDB, warm call", "fastai"),
+    "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time", "fastai"),
+    "BERT's tokens, warm call": ("subwords", "BERT, IMDB", "tokenizers 1.0"),
+    "GPT-2's tokens, warm call": ("subwords", "GPT-2, IMDB", "gigatoken"),
+    "Fine-tuning a classifier": ("transformers", "Classes, MiniLM", "tuned Trainer"),
+    "Fine-tuning a chat model with LoRA": (
+        "transformers",
+        "Chats, SmolLM2-135M with LoRA",
+        "tuned Trainer",
+    ),
+    "Embedding questions": ("embeddings", "Embedding Banking77", "sentence-transformers"),
 }
-PERFORMANCE = "# Performance\n\n> How fast nlpdl is beside its peers, with each method."
-INTRODUCTION = """\
-![How many times faster nlpdl is than its peers.](speedups.png)
+MAIN_PAGE = """\
+# Performance
 
-Each benchmark checks that nlpdl and its peer agree, then times both on the same work or a sample.
-A faster loader speeds up training only where the model waits for data, which `Throughput` shows.
-The machine is shared, so times vary by a fifth or more. `make bench ARGS=tokenize` repeats one on
-the [public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks).
-Loaders and plans are [timed on their own](../contributing/03_parts.ipynb) too."""
-PARTS = "# Benchmarks of the parts\n\n> What loaders, plans and workers cost on their own."
-PARTS_INTRODUCTION = """\
+> How fast nlpdl is beside its peers, with each method.
+
+![How many times faster nlpdl is than the fastest peer on each task.](speedups.png)
+
+A benchmark first checks that nlpdl and its peer agree, and then times both on the same work or on a
+sample of it. Times on this shared machine vary by a fifth or more. To repeat one, get the
+[public corpora](../contributing/02_contributing.ipynb#data-for-tests-and-benchmarks) and run
+`make bench ARGS=tokenize`. [Further benchmarks](../contributing/03_benchmarks.ipynb) cover large
+inputs, the other tasks and the dialog trackers."""
+FURTHER_PAGE = """\
+# Further benchmarks
+
+> Small and large inputs, the quality of each task, and the dialog trackers.
+
+These figures are taken in the same way as those on the
+[performance page](../guides/05_performance.ipynb). Loaders and plans are also
+[timed on their own](04_parts.ipynb)."""
+PARTS_PAGE = """\
+# Benchmarks of the parts
+
+> What loaders, plans and workers cost on their own.
+
 These figures show whether a change has slowed one part. They are taken in the same way as those on
 the [performance page](../guides/05_performance.ipynb), which times whole jobs."""
 COLUMNS = ["Task", "nlpdl", "Peer", "nlpdl is"]
 TIMES = ("s", "ms", "µs")
+SAME = "the same"
 
 Row = dict[str, Any]  # A `Result`
 Report = dict[str, Any]  # What a benchmark's run wrote
 
 
 def _gain(row: Row) -> float:
-    "How many times better than its peer the figure is."
+    "Return how many times better nlpdl's figure is than its peer's."
     ratio = row["value"] / row["peer_value"]
     return ratio if row["unit"].endswith("/s") else 1 / ratio
 
@@ -60,7 +87,7 @@ def _amount(value: float | None, unit: str) -> str:
 
 
 def comparison(row: Row) -> str:
-    "A speed or a size beside its peer's, in words."
+    "Compare a speed or a size with its peer's in words, such as `2.0× faster`."
     is_speed = row["unit"] in TIMES or row["unit"].endswith("/s")
     if not (row["value"] and row["peer_value"] and (is_speed or row["unit"] == "MB")):
         return ""
@@ -68,7 +95,7 @@ def comparison(row: Row) -> str:
     better, worse = ("faster", "slower") if is_speed else ("less", "more")
     times = max(gain, 1 / gain)
     if times < 1.05:
-        return "the same"
+        return SAME
     return f"{times:,.{int(times < 10)}f}× {better if gain > 1 else worse}"
 
 
@@ -78,33 +105,40 @@ def _cells(row: Row) -> list[str]:
 
 
 def _table(rows: list[list[str]]) -> str:
-    "A table with those of the columns that hold anything."
+    "Return `rows` as a Markdown table, without the columns that are empty."
     columns = zip(COLUMNS, *rows, strict=True)
     filled = [[name, "---", *cells] for name, *cells in columns if any(cells)]
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*filled, strict=True))
 
 
-def _section(title: str, reports: list[Report], name_machines: bool) -> str:
-    rows = [[row["task"], *_cells(row)] for report in reports for row in report["results"]]
-    method = "{method} Measured on {machine}." if name_machines else "{method}"
-    return "\n\n".join([f"## {title}", _table(rows), *map(method.format_map, reports)])
+def _section(report: Report, names_machine: bool) -> str:
+    "Return one benchmark's heading, table and method as Markdown."
+    rows = [[row["task"], *_cells(row)] for row in report["results"]]
+    machine = f" Measured on {report['machine']}." if names_machine else ""
+    return "\n\n".join([f"## {report['title']}", _table(rows), report["method"] + machine])
 
 
 def _plot(headlines: dict[str, Row], path: Path) -> None:
-    figure = Figure(figsize=(7.5, 2.4), layout="constrained")
+    "Draw a bar for each headline, which points to the left if the peer is faster."
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    names, speedups = list(headlines), list(map(_gain, headlines.values()))
-    bars = axes.barh(names, [speedup - 1 for speedup in speedups], left=1, color="#1c6bc4")
-    axes.bar_label(bars, list(map(comparison, headlines.values())), padding=3)
-    axes.set(xscale="log", xlim=(1, 8 * max(speedups)), xlabel="times faster than the peer")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    rows = headlines.values()
+    speedups = [_gain(row) for row in rows]
+    colors = ["#1c6bc4" if speedup >= 1 else "0.55" for speedup in speedups]
+    axes.barh(list(headlines), [speedup - 1 for speedup in speedups], left=1, color=colors)
+    for place, (row, speedup) in enumerate(zip(rows, speedups, strict=True)):
+        label = f"{comparison(row)} {'as' if comparison(row) == SAME else 'than'} {row['peer']}"
+        axes.text(1.08 * max(speedup, 1), place, label, va="center")
+    axes.axvline(1, color="0.2", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.4, 15 * max(speedups)), xlabel="nlpdl's speed over the peer's")
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
 def _plot_calibration(curves: dict[str, dict[str, list[float]]], path: Path) -> None:
-    "A point for each tenth of the confidence's range that has at least 30 values."
+    "Plot accuracy against confidence, for each of the ten bins that has at least 30 values."
     figure = Figure(figsize=(5.5, 4.2), layout="constrained")
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], "--", color="0.6", linewidth=1, label="Perfect calibration")
@@ -117,13 +151,14 @@ def _plot_calibration(curves: dict[str, dict[str, list[float]]], path: Path) -> 
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
-def _write_page(path: Path, head: str, introduction: str, reports: list[Report]) -> None:
-    "Benchmarks that follow each other with one title share a section."
+def _write_page(path: Path, opening: str, reports: list[Report]) -> None:
+    "Write a notebook with the title, summary and text in `opening`, and a section for each report."
+    title, summary, introduction = opening.split("\n\n", 2)
     machines = {report["machine"] for report in reports}
-    hardware = f"\n\nMeasured on {min(machines)}." if len(machines) == 1 else ""
-    groups = groupby(reports, itemgetter("title"))
-    sections = (_section(title, list(group), not hardware) for title, group in groups)
-    texts = enumerate([head, introduction + hardware, *sections])
+    if len(machines) == 1:
+        introduction += f"\n\nMeasured on {min(machines)}."
+    sections = [_section(report, names_machine=len(machines) > 1) for report in reports]
+    texts = enumerate([f"{title}\n\n{summary}", introduction, *sections])
     cells = [nbformat.v4.new_markdown_cell(text, id=f"part-{index}") for index, text in texts]
     metadata = nbformat.read(NBS / "index.ipynb", as_version=4).metadata
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
@@ -136,21 +171,26 @@ def _write_headlines(headlines: dict[str, Row]) -> None:
     nbformat.write(index, NBS / "index.ipynb")
 
 
+def _find_row(report: Report, task: str, peer: str) -> Row:
+    (row,) = (row for row in report["results"] if (row["task"], row["peer"]) == (task, peer))
+    return row
+
+
 def write_report() -> None:
-    "Rewrite them all from the latest result of each benchmark."
+    "Rewrite the pages, the plots and the README's table from each benchmark's latest result."
     paths = sorted(RESULTS.glob("*.json"))
     reports = {path.stem: json.loads(path.read_text("utf-8")) for path in paths}
     headlines = {
-        name: next(row for row in reports[source]["results"] if row["task"].startswith(start))
-        for name, (source, start) in HEADLINES.items()
+        name: _find_row(reports[source], task, peer)
+        for name, (source, task, peer) in HEADLINES.items()
     }
     rows = [row for report in reports.values() for row in report["results"]]
     curves = {name: curve for row in rows for name, curve in row.get("calibration", {}).items()}
     _plot_calibration(curves, NBS / "guides" / "calibration.png")
-    for_users = [reports.pop(name) for name in FOR_USERS if name in reports]
-    _write_page(NBS / "guides" / "05_performance.ipynb", PERFORMANCE, INTRODUCTION, for_users)
-    parts = list(reports.values())
-    _write_page(NBS / "contributing" / "03_parts.ipynb", PARTS, PARTS_INTRODUCTION, parts)
+    main, further = ([reports.pop(x) for x in names if x in reports] for names in (MAIN, FURTHER))
+    _write_page(NBS / "guides" / "05_performance.ipynb", MAIN_PAGE, main)
+    _write_page(NBS / "contributing" / "03_benchmarks.ipynb", FURTHER_PAGE, further)
+    _write_page(NBS / "contributing" / "04_parts.ipynb", PARTS_PAGE, list(reports.values()))
     _plot(headlines, NBS / "guides" / "speedups.png")
     _write_headlines(headlines)
 

@@ -3592,6 +3592,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                'nlpdl/pretrained/tuning/precision.py'),
                                                    'nlpdl.pretrained.tuning.precision.Precision.training_dtype': ( 'pretrained/tuning/precision.html#precision.training_dtype',
                                                                                                                    'nlpdl/pretrained/tuning/precision.py'),
+                                                   'nlpdl.pretrained.tuning.precision._limit_kernel_caches': ( 'pretrained/tuning/precision.html#_limit_kernel_caches',
+                                                                                                               'nlpdl/pretrained/tuning/precision.py'),
                                                    'nlpdl.pretrained.tuning.precision.computing_in': ( 'pretrained/tuning/precision.html#computing_in',
                                                                                                        'nlpdl/pretrained/tuning/precision.py'),
                                                    'nlpdl.pretrained.tuning.precision.has_bfloat16': ( 'pretrained/tuning/precision.html#has_bfloat16',

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Run the demo outside the checkout, from a read-only install of what is committed: first of a wheel
-# built from the sdist, then of the repository's URL.
+# Run the commands outside the checkout, from a read-only install of what is committed: first of a
+# wheel built from the sdist, then of the repository's URL. The demo runs without any extra, and
+# `train` and `predict` with the transformers extra.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -20,19 +21,40 @@ as_reader() {
   fi
 }
 
-for package in dist/*.whl "git+file://$root"; do
-  echo "== $package"
-  venv/bin/pip install --quiet "$package"
+install_read_only() {
+  echo "== $1"
+  chmod -R u+w venv
+  venv/bin/pip uninstall --quiet --yes nlpdl 2>/dev/null
+  venv/bin/pip install --quiet "$1"
   chmod -R a-w venv
   if as_reader touch venv/probe 2>/dev/null; then
     echo "could not make the install read-only" >&2
     exit 1
   fi
+}
+
+urls=("file://$(echo "$scratch"/dist/*.whl)" "git+file://$root")
+
+for url in "${urls[@]}"; do
+  install_read_only "nlpdl @ $url"
   as_reader venv/bin/nlpdl demo
   # A plan this long compiles its kernel, which numba would cache beside the module.
   as_reader venv/bin/python -c "
 import numpy, nlpdl
 assert len(nlpdl.batch_by_size(numpy.arange(10**6), numpy.ones(10**6, int), 1000)) == 1000"
-  chmod -R u+w venv
-  venv/bin/pip uninstall --quiet --yes nlpdl
+done
+
+echo text,label >reviews.csv
+for thing in film book play song meal hotel trip game show lesson; do
+  echo "I loved this $thing,good"
+  echo "I hated this $thing,bad"
+done >>reviews.csv
+printf 'text\nI loved this concert\n' >new.csv
+
+for url in "${urls[@]}"; do
+  install_read_only "nlpdl[transformers] @ $url"
+  as_reader venv/bin/nlpdl train labels reviews.csv model --model sentence-transformers/all-MiniLM-L6-v2
+  as_reader venv/bin/nlpdl predict model new.csv predicted.csv
+  grep '^I loved this concert,good,' predicted.csv
+  rm -r model predicted.csv
 done

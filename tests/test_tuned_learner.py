@@ -1,6 +1,7 @@
 """A learner with adapters, in bfloat16, and with its loss in pieces."""
 
 import os
+import re
 import signal
 import sys
 
@@ -15,6 +16,7 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.optimizer import SGD
 from fastai.torch_core import set_seed
+from processes import run_python
 from test_transformer_learner import LOOPBACK, Kill, forked
 from transformer_cases import TASKS, make_dls, make_learner, make_model, make_table
 
@@ -72,6 +74,29 @@ def test_a_mixture_of_experts_stays_in_float32(monkeypatch):
     config = tf.MixtralConfig(vocab_size=400, num_attention_heads=8, **sizes)
     learn = make_learner("chats", model=tf.MixtralForCausalLM(config), precision="auto")
     assert learn.precision.training_dtype() is None
+
+
+MANY_SHAPES = """
+import os, sys, torch
+from nlpdl.pretrained.tuning.precision import Precision
+
+os.environ["ONEDNN_VERBOSE"] = "profile_create"
+for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+    os.environ.pop(name, None)
+    if sys.argv[1]:
+        os.environ[name] = sys.argv[1]
+Precision()
+for size in [*range(2, 300), 250, 2]:
+    torch.nn.functional.gelu(torch.ones(size))
+"""
+
+
+@pytest.mark.parametrize(("own_capacity", "oldest"), [("", "miss"), ("1024", "hit")])
+def test_cpu_kernels_of_old_shapes_are_freed_unless_the_user_keeps_them(own_capacity, oldest):
+    lookups = re.findall(r"create:cache_(hit|miss)", run_python(MANY_SHAPES, own_capacity))
+    if not lookups:
+        pytest.skip("this build of torch doesn't use oneDNN")
+    assert lookups[-2:] == ["hit", oldest]
 
 
 def test_an_unknown_precision_is_refused():

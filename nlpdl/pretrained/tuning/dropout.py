@@ -17,7 +17,7 @@ _LEVELS = 2**16
 
 
 def _draw_mask(shape: torch.Size, rate: float) -> tuple[torch.Tensor, float]:
-    "A byte for each value, which is 1 if the value stays, and the factor for those that stay."
+    "Return a random mask with 1 for each value to keep, and the factor that scales those values."
     n_values, threshold = math.prod(shape), round(rate * _LEVELS)
     seed = int(torch.randint(2**62, ()))
     bits = np.random.SFC64(seed).random_raw((n_values + 3) // 4).view(np.uint16)
@@ -28,7 +28,7 @@ def _draw_mask(shape: torch.Size, rate: float) -> tuple[torch.Tensor, float]:
 
 
 def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
-    "Set each value to zero with probability `rate`, and scale the others up. For the CPU."
+    "Set each value of a CPU tensor to zero with probability `rate`, and scale the others up."
     if not rate:
         return values
     mask, scale = _draw_mask(values.shape, rate)
@@ -45,6 +45,7 @@ def _attend(
     allowed: torch.Tensor | None,  # `[rows, 1, queries, keys]`
     rate: float,
 ) -> torch.Tensor:
+    "Compute attention with dropout for a few rows of a batch."
     scores = query @ key.mT
     if allowed is not None and not allowed.numpy().all():
         scores += torch.where(allowed, 0, torch.finfo(scores.dtype).min / 2).to(scores.dtype)
@@ -62,10 +63,10 @@ def attention_with_dropout(
     key: torch.Tensor,  # `[rows, heads, keys, size]`
     value: torch.Tensor,  # Like `key`
     allowed: torch.Tensor | None,  # `[rows, 1, queries, keys]`: which keys each query may read
-    scaling: float,  # For the scores
-    rate: float,  # Of dropout
+    scaling: float,  # The factor by which the scores are multiplied
+    rate: float,  # The dropout probability of the attention weights
 ) -> torch.Tensor:  # `[rows, queries, heads, size]`
-    "Scaled dot-product attention with dropout on its weights. For the CPU."
+    "Compute scaled dot-product attention on the CPU, with dropout on the attention weights."
     n_rows = max(1, _SCORES_AT_ONCE // (query.shape[1] * query.shape[2] * key.shape[2]))
     masks = repeat(None) if allowed is None else allowed.split(n_rows)
     pieces = zip(

@@ -6,6 +6,7 @@
 __all__ = ['has_bfloat16', 'computing_in', 'working_dtype', 'Precision']
 
 # %% ../../../nbs/pretrained/tuning/02_precision.ipynb #0b0ca192
+import os
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -16,7 +17,7 @@ from ...loaders.adapter.callback import find_callbacks
 
 # %% ../../../nbs/pretrained/tuning/02_precision.ipynb #4fc447f2
 def has_bfloat16(device: torch.device) -> bool:
-    "Whether `device` has instructions for bfloat16 that torch uses."
+    "Return whether `device` has bfloat16 instructions that torch can use."
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -27,16 +28,22 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def computing_in(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager:
-    "A block whose matrix products are in `dtype`. `None` changes nothing."
+    "Return a context manager that runs matrix products in `dtype`. `None` changes nothing."
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 def working_dtype(values: torch.Tensor) -> torch.dtype:
-    "The type in which a matrix product would take `values` here."
+    "Return the autocast type if autocast is on, and otherwise the type of `values`."
     device = values.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
 
 # %% ../../../nbs/pretrained/tuning/02_precision.ipynb #32cc0560
+def _limit_kernel_caches() -> None:
+    "Make oneDNN and torch cache only as many CPU kernels as a few training steps need."
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
+
+# %% ../../../nbs/pretrained/tuning/02_precision.ipynb #208b826e
 class Precision(Callback):
     "Choose the type of a training step's matrix products, and keep it across a resume."
 
@@ -49,9 +56,10 @@ class Precision(Callback):
                 f'precision must be "auto", "float32" or "bfloat16", not {precision!r}'
             )
         self.wanted = precision
+        _limit_kernel_caches()
 
     def training_dtype(self) -> torch.dtype | None:
-        "bfloat16, or `None` to compute as the model and fastai's callbacks would."
+        "Return bfloat16 if training steps should use it, or `None` to leave their type as it is."
         for explicit in find_callbacks(self.learn, MixedPrecision):
             return torch.bfloat16 if explicit.amp_mode == AMPMode.BF16 else None
         if self.wanted != "auto":
@@ -61,7 +69,7 @@ class Precision(Callback):
         return torch.bfloat16 if is_faster and not has_experts else None
 
     def state_dict(self) -> dict[str, str]:
-        "The precision in use, so that a run that resumes on other hardware keeps it."
+        "Return the precision in use, so that a run that resumes on other hardware keeps it."
         return {"precision": "bfloat16" if self.training_dtype() else "float32"}
 
     def load_state_dict(self, state: dict[str, str]) -> None:
