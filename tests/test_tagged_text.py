@@ -115,7 +115,7 @@ def test_spans_as_annotation_tools_give_them(spans):
         (TEXT, "O O", "4 words but 2 tags"),
         (["We", "left"], [[0, 2, "who"]], "need a text"),
         (["We", None], "O O", "neither a text nor a list of words"),
-        (TEXT, {"cats": {}}, "no list of tags"),
+        (TEXT, {"cats": {}}, "not a list of tags"),
     ],
 )
 def test_a_faulty_row_is_refused(words, tags, cause):

@@ -15,9 +15,9 @@ from fastai.learner import Learner, Metric
 from ...plans.batches import IGNORED
 from .schemes import Span, TagScheme, find_spans
 
-# %% ../../../nbs/pretrained/entities/09_span_f1.ipynb #4d457423
+# %% ../../../nbs/pretrained/entities/09_span_f1.ipynb #97d3eba9
 def _entities_in_batch(learn: Learner) -> Iterator[tuple[set[Span], set[Span]]]:
-    "The true and the predicted entities of each row."
+    "Yield the set of true entities and the set of predicted entities for each row of the batch."
     scheme, counted = TagScheme(learn.task.classes), learn.row_targets != IGNORED
     both = (learn.y, learn.pred.argmax(-1))
     flat = [(ids if ids.ndim == 1 else ids[counted]).cpu().numpy() for ids in both]
@@ -30,14 +30,15 @@ class SpanF1(Metric):
     "The F1 score of whole entities, as in the CoNLL shared tasks."
 
     def reset(self) -> None:
-        self.total, self.count = 0, 0  # Twice the entities found, and the true and predicted ones
+        self.total = 0  # Twice the number of correct entities
+        self.count = 0  # The number of true entities plus the number of predicted ones
 
     def _count(self, true: set[Span], predicted: set[Span]) -> None:
         self.total += 2 * len(true & predicted)
         self.count += len(true) + len(predicted)
 
     def add(self, true: list[str], predicted: list[str]) -> None:
-        "Count the entities in the tags of one sentence."
+        "Add one sentence to the score, given its true tags and its predicted tags."
         self._count(set(find_spans(true)), set(find_spans(predicted)))
 
     def accumulate(self, learn: Learner) -> None:
@@ -49,23 +50,23 @@ class SpanF1(Metric):
         return self.total / max(self.count, 1)
 
 # %% ../../../nbs/pretrained/entities/09_span_f1.ipynb #f75f6b4c
-def _scores(counts: np.ndarray) -> np.ndarray:
-    "Precision, recall and F1, from the numbers of true, predicted and right entities."
-    true, predicted, right = counts.T
-    precision, recall = right / np.maximum(predicted, 1), right / np.maximum(true, 1)
-    return np.column_stack([precision, recall, 2 * right / np.maximum(true + predicted, 1)])
+def _precision_recall_f1(counts: np.ndarray) -> np.ndarray:
+    "Return precision, recall and F1 for each row of true, predicted and correct counts."
+    true, predicted, correct = counts.T
+    precision, recall = correct / np.maximum(predicted, 1), correct / np.maximum(true, 1)
+    return np.column_stack([precision, recall, 2 * correct / np.maximum(true + predicted, 1)])
 
 
 class ScoresByKind(Metric):
-    "Counts the entities of each kind, for a report."
+    "A metric that counts the true, predicted and correct entities of each kind, for a report."
 
-    sums = ("counts",)
+    sums = ("counts",)  # The attributes that are added up over all processes
 
     def __init__(self, scheme: TagScheme) -> None:
         self._rows = {kind: row for row, kind in enumerate(scheme.entity_kinds)}
 
     def reset(self) -> None:
-        self.counts = np.zeros((len(self._rows), 3), np.int64)  # True, predicted and right
+        self.counts = np.zeros((len(self._rows), 3), np.int64)  # True, predicted and correct
 
     def accumulate(self, learn: Learner) -> None:
         for true, predicted in _entities_in_batch(learn):
@@ -75,13 +76,13 @@ class ScoresByKind(Metric):
 
     @property
     def value(self) -> float:
-        return _scores(self.counts.sum(0))[0, 2].item()
+        return _precision_recall_f1(self.counts.sum(0))[0, 2].item()
 
     def table(self) -> pd.DataFrame:
-        "A row for each kind, and for their averages."
-        each, support = _scores(self.counts), self.counts[:, 0]
+        "Return precision, recall, F1 and support for each kind, followed by three averages."
+        each, support = _precision_recall_f1(self.counts), self.counts[:, 0]
         averages = {
-            "micro avg": _scores(self.counts.sum(0))[0],
+            "micro avg": _precision_recall_f1(self.counts.sum(0))[0],
             "macro avg": each.sum(0) / max(self.counts.any(1).sum(), 1),
             "weighted avg": support @ each / max(support.sum(), 1),
         }
