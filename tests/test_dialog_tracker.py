@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastai.callback.hook import summary  # noqa: F401 (adds the method to `Learner`)
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import set_seed
+from processes import run_python
 from stored_learners import other_learner
 from transformer_cases import make_model, make_tokenizer
 
@@ -256,6 +256,19 @@ def test_show_results_puts_predictions_beside_states(learn, capsys):
 
 def test_summary_lists_the_layers(learn):
     assert "EmbeddingBag" in learn.summary()
+
+
+SUMMARY_SCRIPT = """
+import nlpdl
+from nlpdl.dialog.synthetic import synthetic_dialogs
+
+dls = nlpdl.DialogDataLoaders.from_files(synthetic_dialogs(4), [])
+print(nlpdl.dialog_learner(dls, n_networks=1, size=8).summary())
+"""
+
+
+def test_summary_needs_no_import_from_fastai():
+    assert "Total params" in run_python(SUMMARY_SCRIPT)
 
 
 class Constant(torch.nn.Module):

@@ -14,13 +14,13 @@ from .records import Dialog, Turn
 from .states import TrackedState
 from ..progress import Progress
 
-# %% ../../nbs/dialog/14_conversation.ipynb #03238e65
+# %% ../../nbs/dialog/14_conversation.ipynb #559917ed
 Memory = dict[Any, Any]  # What a tracker keeps from turn to turn; empty before the first
-Advance = Callable[[list[Turn], list[Memory]], list[TrackedState]]  # A turn of several dialogs
+Advance = Callable[[list[Turn], list[Memory]], list[TrackedState]]  # Steps several dialogs at once
 
 
 def _without_labels(turn: Turn) -> Turn:
-    "All of a turn that a tracker may read."
+    "Copy a turn with only the fields that a tracker may read."
     return Turn(turn.hypotheses, turn.scores, turn.system, acts=turn.acts, services=turn.services)
 
 
@@ -36,12 +36,12 @@ class Conversation:
     def step(
         self,
         user: str | Sequence[tuple[str, float]] | Turn,  # A text, scored hypotheses, or a turn
-        system: str = "",  # What the system said before that
+        system: str = "",  # What the system said before the user spoke
         *,
-        acts: Sequence[Sequence[str]] = (),  # What it did, such as `[("request", "area")]`
-        services: Sequence[str] = (),  # Those of the schema that the turn concerns
+        acts: Sequence[Sequence[str]] = (),  # The system's acts, such as `[("request", "area")]`
+        services: Sequence[str] = (),  # The schema's services that the turn is about
     ) -> TrackedState:
-        "The state after this turn, as `track` gives it for the whole conversation."
+        "Add one turn and return the new state, the same one that `track` gives for this turn."
         if isinstance(user, Turn):
             turn = _without_labels(user)
         else:
@@ -59,15 +59,15 @@ def _is_pair(item: Any) -> bool:
 
 # %% ../../nbs/dialog/14_conversation.ipynb #63ba4e47
 def track_together(dialogs: Sequence[Dialog], advance: Advance) -> list[list[TrackedState]]:
-    "The state after each turn of each dialog. `advance` never sees a label."
+    "Return the state after each turn of each dialog. `advance` gets turns without labels."
     memories: list[Memory] = [{} for _ in dialogs]
     tracked: list[list[TrackedState]] = [[] for _ in dialogs]
     with Progress(sum(map(len, dialogs)), unit="turns") as progress:
         for number in range(max(map(len, dialogs), default=0)):
-            going = [index for index, dialog in enumerate(dialogs) if number < len(dialog)]
-            turns = [_without_labels(dialogs[index].turns[number]) for index in going]
-            states = advance(turns, [memories[index] for index in going])
-            for index, state in zip(going, states, strict=True):
+            unfinished = [index for index, dialog in enumerate(dialogs) if number < len(dialog)]
+            turns = [_without_labels(dialogs[index].turns[number]) for index in unfinished]
+            states = advance(turns, [memories[index] for index in unfinished])
+            for index, state in zip(unfinished, states, strict=True):
                 tracked[index].append(state)
-            progress.advance(len(going))
+            progress.advance(len(unfinished))
     return tracked

@@ -28,12 +28,12 @@ from ..plans.batches import IGNORED
 from ..ragged import offsets_of
 from ..text.vocab import Vocab, as_vocab
 
-# %% ../../nbs/dialog/09_features.ipynb #9b192696
+# %% ../../nbs/dialog/09_features.ipynb #fc8a34cc
 AnyVocab = Mapping[str, int] | Sequence[str]  # Ids by token, a `Vocab` or a list
 
 
 def index_of(vocab: AnyVocab) -> tuple[Mapping[str, int], int]:
-    "The id of each token, and the length of a vector that has a place for each id."
+    "Return the id of each token, and the length of a vector with one position for each id."
     if not isinstance(vocab, Mapping):
         return as_vocab(vocab).w2i, len(vocab)
     if min(vocab.values(), default=0) < 0:
@@ -45,7 +45,7 @@ def ngrams(
     text: str,
     ngram: int,  # Most words in an n-gram
 ) -> set[str]:
-    "The distinct runs of words in `text`, in spoken order and joined by a space."
+    "Return the distinct runs of up to `ngram` words in `text`, each joined by spaces."
     words = text.split()
     found = set(words)
     for size in range(2, min(ngram, len(words)) + 1):
@@ -53,28 +53,28 @@ def ngrams(
     return found
 
 
-def _bag(
+def _score_ngrams(
     texts: Iterable[str], scores: Iterable[float], ids: Mapping[str, int], ngram: int
 ) -> dict[int, float]:
-    "The sum of scores for each known n-gram's id."
+    "Map the id of each known n-gram to the total score of the texts that contain it."
     bag: dict[int, float] = {}
     for text, score in zip(texts, scores, strict=True):
         for column in {ids[gram] for gram in ngrams(text, ngram) if gram in ids}:
             bag[column] = bag.get(column, 0.0) + score
     return bag
 
-# %% ../../nbs/dialog/09_features.ipynb #fc8a34cc
+# %% ../../nbs/dialog/09_features.ipynb #d8a41819
 def nbest_text2bow(
     nbest_sentence: Sequence[str],  # Hypotheses, split at white space
-    nbest_score: Sequence[float],  # One for each
-    the_vocab: AnyVocab,  # Unknown n-grams are ignored, even if it has a token for them
+    nbest_score: Sequence[float],  # One for each hypothesis
+    the_vocab: AnyVocab,  # N-grams outside it are ignored, not mapped to an unknown token
     ngram: int = 1,  # Most words in an n-gram
 ) -> np.ndarray:  # One number for each id
-    "Add each hypothesis's score once for each distinct known n-gram in it."
+    "Return a vector with the total score of the hypotheses that contain each n-gram of the vocab."
     check_hypotheses(nbest_sentence, nbest_score)
     ngram = whole_number("ngram", ngram)
     ids, size = index_of(the_vocab)
-    bag, vector = _bag(nbest_sentence, map(float, nbest_score), ids, ngram), np.zeros(size)
+    bag, vector = _score_ngrams(nbest_sentence, map(float, nbest_score), ids, ngram), np.zeros(size)
     vector[list(bag)] = list(bag.values())
     return vector
 
@@ -83,7 +83,7 @@ def text2bow(
     text: str,  # Split at white space
     vocab: AnyVocab,
 ) -> np.ndarray:  # One number for each id
-    "Mark each known word of `text` with 1."
+    "Return a vector with 1 for each word of the vocab that is in `text`, and 0 for the others."
     return nbest_text2bow([text], [1.0], vocab)
 
 # %% ../../nbs/dialog/09_features.ipynb #8e5786f4
@@ -91,7 +91,7 @@ _WORD = re.compile(r"[^\s.,;:!?\"“”„«»()\[\]{}/*]+(?:[.,:]\d+)*")
 
 
 def fold_text(text: str) -> str:
-    "`text` in lower case and Unicode's form NFKC, without punctuation except within numbers."
+    "Normalize `text` to NFKC and lower case, and drop sentence punctuation outside numbers."
     text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
     return " ".join(_WORD.findall(text))
 
@@ -103,7 +103,7 @@ def dialog_vocab(
     fold: bool = False,  # Whether to ignore case and punctuation
     min_freq: int = 3,  # Least number of turns with a word; longer n-grams need twice as many
 ) -> Vocab:  # Most frequent first
-    "The frequent n-grams of `dialogs`, and all those of their ontology."
+    "Build a vocab from the frequent n-grams of `dialogs` and all n-grams of their ontology."
     prepare = fold_text if fold else str
     counts: Counter[str] = Counter()
     for dialog in dialogs:
@@ -116,8 +116,8 @@ def dialog_vocab(
     return Vocab(sorted(kept, key=lambda gram: (-counts[gram], gram)), counts=counts)
 
 # %% ../../nbs/dialog/09_features.ipynb #d32cdfb2
-def _sparse(rows: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
-    "A matrix with a row for each list of bags. Turn `t` has the columns from `t * n_words` on."
+def _sparse_matrix(rows: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
+    "Build a matrix with a row for each list of bags. Bag `t` starts at column `t * n_words`."
     columns, values, ends, longest = array("i"), array("f"), array("i", [0]), 0
     for bags in rows:
         for turn, bag in enumerate(bags):
@@ -131,7 +131,7 @@ def _sparse(rows: Iterable[list[dict[int, float]]], n_words: int) -> csr_array:
     return matrix
 
 
-def _fill(
+def _fill_batch(
     indices: np.ndarray,  # Dialogs
     bag_offsets: np.ndarray,
     columns: np.ndarray,
@@ -160,7 +160,7 @@ def _fill(
 # %% ../../nbs/dialog/09_features.ipynb #c6ab017d
 @dataclass
 class TurnFeatures:
-    "The features and labels of dialogs."
+    "The sparse bags of words and the labels of all turns of some dialogs."
 
     bags: csr_array  # Dialog `i` has the user's bags in row `2i`, and the system's in the next
     labels: np.ndarray  # [turns, labels of a turn]
@@ -173,7 +173,7 @@ class TurnFeatures:
         return np.diff(self.offsets)
 
     def arrays(self) -> list[np.ndarray]:
-        "All the arrays that hold the features and the labels."
+        "Return all the arrays that hold the features and the labels."
         return [self.bags.data, self.bags.indices, self.bags.indptr, self.labels, self.offsets]
 
     @cached_property
@@ -187,14 +187,14 @@ class TurnFeatures:
     def batch(
         self,
         indices: np.ndarray,  # Dialogs
-        rows: int,  # At least as many as the dialogs
-        width: int,  # At least the turns of the longest
+        rows: int,  # At least the number of dialogs
+        width: int,  # At least the number of turns in the longest dialog
     ) -> tuple[np.ndarray, ...]:  # User, system and labels, each [rows, width, ...]
-        "New dense arrays, padded with zeros and with `IGNORED` labels."
+        "Gather dialogs into new dense arrays, padded with zeros and with `IGNORED` labels."
         user, system = (np.zeros((rows, width * self.n_words), np.float32) for _ in range(2))
         labels = np.full((rows, width, self.labels.shape[1]), IGNORED, self.labels.dtype)
         stored = self.bags.indptr, self.bags.indices, self.bags.data, self.offsets, self.labels
-        compiled(_fill)(indices, *stored, user, system, labels)
+        compiled(_fill_batch)(indices, *stored, user, system, labels)
         shape = rows, width, self.n_words
         return user.reshape(shape), system.reshape(shape), labels
 
@@ -208,28 +208,30 @@ def featurize(
     fold: bool = False,  # Whether to ignore case and punctuation
     stress: Stress | None = None,  # Without it, all words of a text weigh the same
 ) -> TurnFeatures:
-    "The sparse features of all turns. Each n-gram that a turn holds takes 8 bytes."
+    "Compute the sparse bags of words of all turns. Each n-gram in a turn takes 8 bytes."
     ids, size = index_of(vocab)
     prepare = fold_text if fold else str
 
     def bag(parts: WeightedTexts, ngram: int) -> dict[int, float]:
-        return _bag((prepare(text) for text, _ in parts), (score for _, score in parts), ids, ngram)
+        return _score_ngrams(
+            (prepare(text) for text, _ in parts), (score for _, score in parts), ids, ngram
+        )
 
-    def heard(turn: Turn) -> WeightedTexts:
+    def user_texts(turn: Turn) -> WeightedTexts:
         scored = zip(turn.hypotheses, turn.scores, strict=True)
         if stress is None:
             return list(scored)
         return [(part, w * score) for text, score in scored for part, w in stress.user(text)]
 
-    def said(turn: Turn) -> WeightedTexts:
+    def system_texts(turn: Turn) -> WeightedTexts:
         return [(turn.system, 1.0)] if stress is None else stress.system(turn.system)
 
     def rows() -> Iterator[list[dict[int, float]]]:
         for turns in (dialog.turns for dialog in dialogs):
-            yield [bag(heard(turn), ngram) for turn in turns]
-            yield [bag(said(turn), 1) for turn in turns]
+            yield [bag(user_texts(turn), ngram) for turn in turns]
+            yield [bag(system_texts(turn), 1) for turn in turns]
 
     offsets = offsets_of(np.array([len(dialog) for dialog in dialogs], np.int64))
     if len(labels) != offsets[-1]:
         raise ValueError(f"{len(labels):,} turns have labels, but there are {offsets[-1]:,} turns")
-    return TurnFeatures(_sparse(rows(), size), labels, offsets, size)
+    return TurnFeatures(_sparse_matrix(rows(), size), labels, offsets, size)

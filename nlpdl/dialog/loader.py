@@ -18,13 +18,7 @@ from fastcore.foundation import L
 from ..checks import whole_number
 from .features import AnyVocab, TurnFeatures, dialog_vocab, featurize, index_of
 from .labels import decode_state, encode_states
-from nlpdl.dialog.records import (
-    Dialog,
-    Dialogs,
-    Turn,
-    describe_turn,
-    warn_of_unknown_values,
-)
+from .records import Dialog, Dialogs, Turn, describe_turn, warn_of_unknown_values
 from .states import Ontology, describe_state
 from .stress import Stress
 from ..display import Table
@@ -40,14 +34,14 @@ from nlpdl.plans.buckets import (
 )
 from ..text.vocab import as_vocab
 
-# %% ../../nbs/dialog/15_loader.ipynb #20754401
+# %% ../../nbs/dialog/15_loader.ipynb #61a392ed
 def _same(first: Ontology, second: Ontology) -> bool:
-    "The order of slots is that of the labels, and `==` on dicts ignores it."
+    "Compare two ontologies, including the order of their slots, which `==` ignores."
     return list(first.items()) == list(second.items())
 
 
 def as_dialogs(dialogs: Iterable[Dialog], ontology: Ontology | None = None) -> Dialogs:
-    "`dialogs` as `Dialogs` with this ontology. Warns if gold values are outside it."
+    "Return `dialogs` as `Dialogs` with `ontology`, converting and checking them if needed."
     if isinstance(dialogs, str | PathLike):
         raise TypeError(f"expected dialogs, not a path; pass read_dialogs({str(dialogs)!r})")
     if isinstance(dialogs, Dialogs) and (ontology is None or _same(ontology, dialogs.ontology)):
@@ -58,12 +52,13 @@ def as_dialogs(dialogs: Iterable[Dialog], ontology: Ontology | None = None) -> D
 
 
 def _chosen_slots(slots: str | Sequence[str], ontology: Ontology) -> list[str]:
+    "Return `slots` as a list, after checking that they are distinct slots of the ontology."
     chosen = [slots] if isinstance(slots, str) else list(slots)
     if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(ontology):
         raise ValueError(f"slots is {chosen}, but should be some of {list(ontology)}, each once")
     return chosen
 
-# %% ../../nbs/dialog/15_loader.ipynb #61a392ed
+# %% ../../nbs/dialog/15_loader.ipynb #627783f1
 class _FeatureLoader(Loader):
     "The part of `DialogLoader` that turns dialogs into tensors."
 
@@ -71,12 +66,12 @@ class _FeatureLoader(Loader):
     slots: list[str]
     ngram: int
     fold: bool
-    stress = False  # Also for an exported loader that doesn't have the attribute
+    stress = False  # The default for an exported loader that lacks this attribute
     _features: TurnFeatures
 
     @property
     def tracked(self) -> Ontology:
-        "The ontology of the slots that are labelled, in the order of the labels."
+        "The ontology of the labelled slots only, in the order of the labels."
         return {slot: self.ontology[slot] for slot in self.slots}
 
     @cached_property
@@ -90,7 +85,7 @@ class _FeatureLoader(Loader):
         )
 
     def inputs_of(self, dialogs: Sequence[Dialog]) -> list[torch.Tensor]:
-        "The `user` and `system` tensors of any dialogs, as one batch."
+        "Encode any dialogs with this loader's vocab, as one batch of `user` and `system`."
         lengths = list(map(len, dialogs))
         features = self._features_of(dialogs, np.empty((sum(lengths), 0), np.int64))
         batch = features.batch(np.arange(len(dialogs)), len(dialogs), max(1, *lengths))
@@ -110,22 +105,24 @@ class _FeatureLoader(Loader):
         return super()._state_settings() | features | ({"stress": True} if self.stress else {})
 
     def set_stress(self, stress: bool) -> None:
-        "Compute the features with or without `stress`. The position in the epoch is kept."
+        "Recompute the features with or without `stress`, keeping the position in the epoch."
         if stress != self.stress:
             self.stress = stress
             self._features = self._features_of(self.dataset, self._features.labels)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next pass yield the rest of the epoch of `state`, with its `stress` setting."
+        "Resume from `state`: adopt its `stress` setting, and continue its epoch on the next pass."
         stress = "stress" in state.get("settings", {})
         if stress != self.stress:
-            self.new(stress=stress).load_state_dict(state)  # This refuses any other difference.
+            self.new(stress=stress).load_state_dict(state)  # Raises if another setting differs
             self.set_stress(stress)
         super().load_state_dict(state)
 
-# %% ../../nbs/dialog/15_loader.ipynb #627783f1
-def _from_bags(batch: Sequence[torch.Tensor], vocab: AnyVocab, ontology: Ontology) -> list[Dialog]:
-    "Dialogs whose turns hold the single words of a batch's bags, and the states of its labels."
+# %% ../../nbs/dialog/15_loader.ipynb #01944f43
+def _bags_to_dialogs(
+    batch: Sequence[torch.Tensor], vocab: AnyVocab, ontology: Ontology
+) -> list[Dialog]:
+    "Rebuild dialogs from a batch, with each bag's single words as text and labels as states."
     words = {column: gram for gram, column in index_of(vocab)[0].items() if " " not in gram}
 
     def text(bag: torch.Tensor) -> str:
@@ -143,29 +140,31 @@ def _from_bags(batch: Sequence[torch.Tensor], vocab: AnyVocab, ontology: Ontolog
         dialogs.append(Dialog(f"row {row}", turns[:n_turns]))
     return dialogs
 
-# %% ../../nbs/dialog/15_loader.ipynb #01944f43
-class _ShownDialogLoader(_FeatureLoader):
+# %% ../../nbs/dialog/15_loader.ipynb #0e9b3650
+class _DisplayLoader(_FeatureLoader):
     "The part of `DialogLoader` that shows batches."
 
     def _dialogs_in(self, b: Any, max_n: int) -> list[Dialog]:
-        "The first `max_n` dialogs of a batch."
+        "Return the first `max_n` dialogs of batch `b`: the originals if it is the next batch."
         batch = [tensor.cpu() for tensor in self.decode(b)]
         if len(plan := self._current_plan()):
             coming = self._cursor.share(len(plan), even=True, start=self._cursor.start)
             index = coming[0] if coming else 0
             if all(map(torch.equal, batch[:2], self.gather(plan, index))):
                 return list(self.dataset[plan[index][:max_n]])
-        return _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
+        return _bags_to_dialogs([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         decoded = L()
-        for dialog in _from_bags([tensor[:max_n] for tensor in batch], self.vocab, self.tracked):
+        first_rows = [tensor[:max_n] for tensor in batch]
+        for dialog in _bags_to_dialogs(first_rows, self.vocab, self.tracked):
             user = [turn.hypotheses[0] for turn in dialog.turns]
             system = [turn.system for turn in dialog.turns]
             decoded.append((user, system, [turn.state for turn in dialog.turns]))
         return decoded
 
     def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = None) -> Table:
+        "Build a table of a batch's turns, with a column for the `predicted` labels if given."
         rows, headings = [], ["dialog", "turn", "system", "user", "state"]
         for row, dialog in enumerate(self._dialogs_in(batch, max_n)):
             for number, turn in enumerate(dialog.turns):
@@ -185,13 +184,13 @@ class _ShownDialogLoader(_FeatureLoader):
     def show_results(  # type: ignore[override]
         self, b: Any, out: Any, max_n: int = 3, show: bool = True
     ) -> Any:
-        "Like `show_batch`, with the predicted labels `out` beside the states."
+        "Show a batch as `show_batch` does, with the predicted labels `out` beside the states."
         table = self.table(b, out, max_n)
         return table.show() if show else table
 
 # %% ../../nbs/dialog/15_loader.ipynb #741f739b
-class DialogLoader(_ShownDialogLoader):
-    "Batches of `(user, system, labels)`, from dialogs in buckets by their number of turns."
+class DialogLoader(_DisplayLoader):
+    "Yields `(user, system, labels)` batches of dialogs with similar numbers of turns."
 
     settings = ("bs", "buckets")
     fields = (Field("user", 0), Field("system", 0), Field("state", IGNORED))
@@ -203,7 +202,7 @@ class DialogLoader(_ShownDialogLoader):
         vocab: AnyVocab | None = None,  # By default, frequent n-grams and all the ontology's words
         bs: int = 32,  # Most dialogs in a batch
         *,
-        slots: Sequence[str] | None = None,  # Those to label, in this order; by default all
+        slots: Sequence[str] | None = None,  # Slots to label, in this order; by default all
         buckets: Iterable[int] | None = None,  # Widths in turns; by default chosen for the data
         ngram: int = 1,  # Most words in an n-gram of the user's
         shuffle: bool = False,  # A new order in each epoch, within and across buckets
@@ -227,7 +226,7 @@ class DialogLoader(_ShownDialogLoader):
             _features = self._features_of(dialogs, labels)
         self._features = _features
         super().__init__(dialogs, bs=bs, shuffle=shuffle, **kwargs)
-        self._widths()  # This refuses a dialog that is longer than every bucket.
+        self._widths()  # Raises now if a dialog is longer than every bucket
 
     def _widths(self) -> np.ndarray:
         lengths, bs = np.maximum(self._features.lengths, 1), whole_number("bs", self.bs)
@@ -242,7 +241,7 @@ class DialogLoader(_ShownDialogLoader):
         return plan[np.flatnonzero(plan.rows == self.bs)] if self.drop_last else plan
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        "A loader with the same vocab, ontology and settings, apart from `kwargs`."
+        "Return a loader with the same vocab, ontology and settings, except for `kwargs`."
         own: dict[str, Any] = {"vocab": self.vocab, "ontology": self.ontology, "slots": self._slots}
         own |= {"ngram": self.ngram, "fold": self.fold, "stress": self.stress}
         if (dataset is None or dataset is self.dataset) and not own.keys() & kwargs.keys():

@@ -13,7 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from .dstc import call_part, listed_files, read_calls, statenet_turn
+from .dstc import call_file_kind, listed_files, read_calls, statenet_turn
 from .parsing import expect, located, read_json, take
 from .records import Dialog, Dialogs, Turn, warn_of_unknown_values
 from .schema import SchemaFile, SchemaSource, read_schema
@@ -21,18 +21,17 @@ from .text_corpora import convlab_turns, schema_guided_turns, woz_turn
 from ..display import printable
 from ..io.files import extension, is_folder, list_files, match_paths, unpacked
 
-# %% ../../nbs/dialog/08_readers.ipynb #451b56e1
+# %% ../../nbs/dialog/08_readers.ipynb #475d2d5b
 _KEYS = {
     "statenet": ("session-id", "turns"),
     "woz": ("dialogue_idx", "dialogue"),
     "sgd": ("dialogue_id", "turns"),
     "convlab": ("dialogue_id", "turns"),
 }
-_ALIASES = {"dstc2": "dstc", "dstc3": "dstc", "woz2": "woz", "multiwoz": "sgd"}
 
 
 def each_turn(read_turn: Callable[[Any], Turn], records: list[Any]) -> list[Turn]:
-    "Read turns one by one; an error names the turn."
+    "Apply `read_turn` to each record, and put the turn's number into any error."
     turns = []
     for number, record in enumerate(records):
         with located(f"turn {number}"):
@@ -45,7 +44,7 @@ def parse_dialogs(
     format: str,
     read_turns: Callable[[list[Any]], list[Turn]],
 ) -> list[Dialog]:
-    "Read dialogs one by one; an error names the dialog. One without an id gets its position."
+    "Build a `Dialog` from each record. Errors name the dialog; a missing id becomes the index."
     id_key, turns_key = _KEYS[format]
     dialogs = []
     for position, record in enumerate(expect(content, list, "a file of dialogs")):
@@ -57,7 +56,7 @@ def parse_dialogs(
     return dialogs
 
 # %% ../../nbs/dialog/08_readers.ipynb #72c095be
-def _format_of(content: list[Any]) -> str:
+def _detect_format(content: list[Any]) -> str:
     "Detect the format from the first dialog that has a format's keys."
     for dialog in (item for item in content if isinstance(item, dict)):
         turns = dialog.get("turns")
@@ -77,6 +76,7 @@ def _format_of(content: list[Any]) -> str:
 
 
 def _turn_reader(format: str, ontology: SchemaFile | None) -> Callable[[list[Any]], list[Turn]]:
+    "Return the function that converts one dialog's list of records to `Turn`s in `format`."
     if format == "sgd":
         return schema_guided_turns
     if format == "convlab":
@@ -88,26 +88,25 @@ def _turn_reader(format: str, ontology: SchemaFile | None) -> Callable[[list[Any
     return partial(each_turn, partial(statenet_turn, ontology=ontology))
 
 # %% ../../nbs/dialog/08_readers.ipynb #4e90bd25
-def _name(file: str) -> str:
+def _lower_name(file: str) -> str:
     return os.path.basename(file).lower()
 
 
 def _dialog_files(place: str, files: list[str]) -> list[str]:
-    "Those of the `files` in a folder or an archive that hold lists of dialogs."
+    "Select the JSON files with lists of dialogs from the `files` of a folder or an archive."
     others = ("schema", "ontology", "dialog_acts")
-    found = [f for f in files if extension(f) == ".json" and not _name(f).startswith(others)]
-    found = [file for file in found if not call_part(file)]
+    found = [f for f in files if extension(f) == ".json" and not _lower_name(f).startswith(others)]
+    found = [file for file in found if not call_file_kind(file)]
     if is_folder(place):
         return [file for file in found if os.path.dirname(file) == place.rstrip("/")]
     if len(folders := sorted(set(map(os.path.dirname, found)))) > 1:
-        raise ValueError(
-            printable(f"{place} has dialogs in {' and '.join(folders[:2])}; unpack it")
-        )
+        problem = f"{place} has dialogs in {' and '.join(folders[:2])}; unpack it"
+        raise ValueError(printable(problem))
     return found
 
 
 def _find_files(place: str) -> tuple[list[str], list[str]]:
-    "All the files at `place`, and those among them that hold lists of dialogs."
+    "Return all files at `place`, and the ones among them that hold lists of dialogs."
     if not is_folder(place):
         files = unpacked(place)
         return files, files if len(files) == 1 else _dialog_files(place, files)
@@ -122,32 +121,32 @@ def _find_files(place: str) -> tuple[list[str], list[str]]:
 def _call_files(
     place: str, files: list[str], format: str | None, root: Path | None, encoding: str
 ) -> list[str]:
-    "The logs and labels of DSTC calls in a folder, a `.flist` or a `log.json`, if it has any."
+    "Return the DSTC logs and label files of a folder, a `.flist` or a `log.json`, if any."
     if files != [place]:
-        return list(filter(call_part, files))
-    if call_part(place) == "log":
+        return list(filter(call_file_kind, files))
+    if call_file_kind(place) == "log":
         label = os.path.join(os.path.dirname(place), "label.json")
         return [place, label] if os.path.exists(label) else [place]
     is_flist = extension(place) == ".flist" or (format == "dstc" and extension(place) != ".json")
     return listed_files(place, root, encoding) if is_flist else []
 
 
-def _read_lists(
+def _read_json_dialogs(
     files: list[str], format: str | None, ontology: SchemaFile | None, encoding: str
 ) -> tuple[list[Dialog], str | None]:
-    "The dialogs of JSON files, and their format."
+    "Return the dialogs in the JSON `files`, and their given or detected format."
     dialogs = []
     for file in files:
         content = read_json(file, encoding)
         with located(file):
             if expect(content, list, "a file of dialogs"):
-                format = format or _format_of(content)
+                format = format or _detect_format(content)
                 dialogs += parse_dialogs(content, format, _turn_reader(format, ontology))
     return dialogs, format
 
 # %% ../../nbs/dialog/08_readers.ipynb #09b62abd
 def _ontology_folders(place: str, first: str, root: Path | None, format: str | None) -> list[str]:
-    "The folders in which to look for the ontology of `place`, whose `first` file was read."
+    "List the folders that may hold the ontology of `place`. `first` is the first file read."
     start = place if is_folder(place) else os.path.dirname(place)
     if format != "dstc":
         folders = [os.path.dirname(first), start]
@@ -160,13 +159,13 @@ def _ontology_folders(place: str, first: str, root: Path | None, format: str | N
 
 
 def _find_ontology(folders: list[str], files: list[str], prefix: str, corpus: str) -> str | None:
-    "The first JSON file in `folders` that starts with `prefix`, preferably one named `corpus`."
+    "Return the first `prefix*.json` in `folders`, preferring a name that contains `corpus`."
     for folder in folders:
         near = [file for file in files if os.path.dirname(file) == folder]
         if os.path.isdir(folder):
             near = sorted(map(str, Path(folder).iterdir()))
-        found = [f for f in near if _name(f).startswith(prefix) and extension(f) == ".json"]
-        found = [file for file in found if corpus in _name(file)] or found
+        found = [f for f in near if _lower_name(f).startswith(prefix) and extension(f) == ".json"]
+        found = [file for file in found if corpus in _lower_name(file)] or found
         if len(found) > 1:
             names = ", ".join(map(os.path.basename, found))
             problem = f"{folder} has several ontologies ({names}): choose with ontology="
@@ -176,14 +175,14 @@ def _find_ontology(folders: list[str], files: list[str], prefix: str, corpus: st
     return None
 
 # %% ../../nbs/dialog/08_readers.ipynb #d7f1a465
-def _of_split(dialogs: list[Dialog], split: str) -> list[Dialog]:
+def _select_split(dialogs: list[Dialog], split: str) -> list[Dialog]:
     if split not in (splits := {dialog.split for dialog in dialogs}):
         known = sorted(filter(None, splits))
         raise ValueError(f"split is {split!r}, but the dialogs have {known or 'no splits'}")
     return [dialog for dialog in dialogs if dialog.split == split]
 
 
-def _normalize(dialogs: list[Dialog]) -> None:
+def _normalize_scores(dialogs: list[Dialog]) -> None:
     for dialog in dialogs:
         for turn in dialog.turns:
             total = sum(turn.scores) or 1.0
@@ -197,12 +196,11 @@ def read_dialogs(
     root: str | PathLike[str] | None = None,  # The folder that the lines of a `.flist` start from
     format: str | None = None,  # "dstc", "statenet", "woz", "sgd" or "convlab"
     normalize: bool = False,  # Scale each turn's scores to a sum of 1
-    encoding: str = "utf-8-sig",  # Of all files read
-    split: str | None = None,  # Of ConvLab's "train", "validation" and "test"; by default all
+    encoding: str = "utf-8-sig",  # The text encoding of all files
+    split: str | None = None,  # ConvLab's "train", "validation" or "test"; by default all
 ) -> Dialogs:
-    "Read dialogs in file order, without empty hypotheses. Warns of values outside the ontology."
+    "Read the files of a dialog corpus, and return its dialogs with their ontology and schema."
     root = None if root is None else Path(root).expanduser()
-    format = format and _ALIASES.get(format, format)
     if format not in (None, "dstc", *_KEYS):
         raise ValueError(f"format is {format!r}, not one of {['dstc', *_KEYS]}")
     known = None if ontology is None else read_schema(ontology, encoding)
@@ -214,29 +212,28 @@ def read_dialogs(
             dialogs, format, lists = read_calls(calls, encoding), "dstc", calls
         else:
             lists = [] if format == "dstc" or extension(place) == ".flist" else lists
-            dialogs, format = _read_lists(lists, format, known, encoding)
+            dialogs, format = _read_json_dialogs(lists, format, known, encoding)
         if not dialogs:
-            hint = "; of JSON files, only those directly in a folder are read"
-            hint = hint if is_folder(place) else ""
+            hint = "; only JSON files directly in a folder are read" if is_folder(place) else ""
             raise ValueError(printable(f"{place} holds no dialogs{hint}"))
         found += dialogs
     if known is None:
         folders = _ontology_folders(place, lists[0], root, format)
         prefix = "schema." if format == "sgd" else "ontology"
-        corpus = Path(_name(place)).stem.split("_")[0]  # "dstc2" for dstc2_train.flist
+        corpus = Path(_lower_name(place)).stem.split("_")[0]  # "dstc2" for dstc2_train.flist
         if file := _find_ontology(folders, files, prefix, corpus):
             known = read_schema(file, encoding)
-    found = found if split is None else _of_split(found, split)
+    found = found if split is None else _select_split(found, split)
     if normalize:
-        _normalize(found)
+        _normalize_scores(found)
     result = Dialogs(found, schema=known.schema if known else None)
     warn_of_unknown_values(result, place)
     return result
 
 # %% ../../nbs/dialog/08_readers.ipynb #8c4dffad
 def read_split(path: str | PathLike[str], split: str, **options: Any) -> Dialogs:
-    "The dialogs at `path`, and only those of `split` if they are of several splits."
+    "Read the dialogs at `path`. If they belong to several splits, keep only those of `split`."
     dialogs = read_dialogs(path, **options)
     if len({dialog.split for dialog in dialogs}) == 1:
         return dialogs
-    return Dialogs(_of_split(list(dialogs), split), schema=dialogs.schema or None)
+    return Dialogs(_select_split(list(dialogs), split), schema=dialogs.schema or None)

@@ -14,19 +14,19 @@ from typing import Any
 from .parsing import expect, located, read_json, take, take_texts
 from .states import Ontology, value_text
 
-# %% ../../nbs/dialog/03_schema.ipynb #6c4e3ca7
+# %% ../../nbs/dialog/03_schema.ipynb #d861f3ad
 @dataclass
 class Slot:
-    "One thing that a user can specify."
+    "One thing that a user can specify, such as the size of a pizza."
 
     description: str
-    values: list[str]  # Those that the schema lists
-    is_open: bool  # Whether it also takes any other text
+    values: list[str]  # The values that the schema lists
+    is_open: bool  # Whether the slot also takes any other text
     is_tracked: bool = True  # False if only the system gives its value, as for a phone number
 
     @property
     def takes_any_text(self) -> bool:
-        "Whether it is open, or lists no values to choose from."
+        "Whether the slot is open, or lists no values to choose from."
         return self.is_open or not self.values
 
 
@@ -43,12 +43,12 @@ SchemaSource = str | PathLike[str] | Mapping[str, Any] | list[Any]  # A JSON fil
 
 
 def slots_of(schema: Schema) -> dict[str, Slot]:
-    "The slots of all services, by name."
+    "Return the slots of all services in one dict, by name."
     return {name: slot for service in schema.values() for name, slot in service.slots.items()}
 
-# %% ../../nbs/dialog/03_schema.ipynb #d861f3ad
+# %% ../../nbs/dialog/03_schema.ipynb #2963e524
 def service_slot(service: str, slot: str) -> str:
-    "A name for `slot` that no other service uses."
+    "Return `service-slot`, or `slot` itself if it has that prefix or the service has no name."
     has_prefix = not service or slot.startswith(f"{service}-")
     return slot if has_prefix else f"{service}-{slot}"
 
@@ -57,11 +57,13 @@ _SLOT_KEYS = ["name", "description", "possible_values", "is_categorical"]
 
 
 def _value_texts(values: Any, what: str) -> list[str]:
+    "Convert a list or tuple of values to strings. `what` names the list in an error."
     listed = expect(list(values) if isinstance(values, tuple) else values, list, what)
     return list(map(value_text, listed))
 
 
 def _parse_slot(name: str, record: Any, is_tracked: bool) -> Slot:
+    "Build a `Slot` from a description, a list of values, or a dict with the keys `_SLOT_KEYS`."
     if not isinstance(record, dict):
         record = {"description" if isinstance(record, str) else "possible_values": record}
     with located(f"slot {name!r}"):
@@ -77,6 +79,7 @@ def _parse_slot(name: str, record: Any, is_tracked: bool) -> Slot:
 
 # %% ../../nbs/dialog/03_schema.ipynb #1735f45f
 def _parse_service(name: str, record: Any) -> Service:
+    "Build a `Service` from a dict with `slots`, and optionally `description` and `intents`."
     records = take(record, "slots")
     if not isinstance(records, dict):
         listed = take(record, "slots", list)
@@ -85,27 +88,29 @@ def _parse_service(name: str, record: Any) -> Service:
         }
         if len(records) < len(listed):
             raise ValueError("each slot of a service needs a name of its own")
-    taken = {
+    in_intents = {
         slot
         for intent in take(record, "intents", list, [])
         for kind in ("required_slots", "optional_slots")
         for slot in take(intent, kind, default=())
     }
     slots = {
-        service_slot(name, slot): _parse_slot(slot, content, not taken or slot in taken)
+        service_slot(name, slot): _parse_slot(slot, content, not in_intents or slot in in_intents)
         for slot, content in records.items()
     }
     return Service(take(record, "description", str, ""), slots)
 
 
 def _parse_services(records: list[Any]) -> Schema:
+    "Build a schema from a list of services, which must differ in their `service_name`."
     names = [take(record, "service_name", str, "") for record in records]
     if len(set(names)) < len(names):
         raise ValueError("each service needs a 'service_name' of its own")
     return {name: _parse_service(name, x) for name, x in zip(names, records, strict=True)}
 
-# %% ../../nbs/dialog/03_schema.ipynb #7d639651
+# %% ../../nbs/dialog/03_schema.ipynb #476e7eed
 def _parse_domains(content: Any) -> Schema:
+    "Build a schema from the content of ConvLab's `ontology.json`."
     schema, tracked = {}, take(content, "state", dict, {})
     for name in tracked:
         domain = take(content["domains"], name, dict)
@@ -114,12 +119,9 @@ def _parse_domains(content: Any) -> Schema:
         schema[name] = _parse_service(name, domain | {"slots": slots})
     return schema
 
-# %% ../../nbs/dialog/03_schema.ipynb #476e7eed
-def schema_of(
-    ontology: Mapping[str, Sequence[str]],
-    open_slots: Collection[str] = (),
-) -> Schema:
-    "The schema that says no more than `ontology`."
+# %% ../../nbs/dialog/03_schema.ipynb #6e831a61
+def schema_of(ontology: Mapping[str, Sequence[str]], open_slots: Collection[str] = ()) -> Schema:
+    "Convert an ontology to a schema with one unnamed service."
     slots = {}
     for name, values in ontology.items():
         if isinstance(values, str | Mapping):
@@ -127,19 +129,18 @@ def schema_of(
                 f"the values of {name!r} should be a list, not {values!r:.60}; to describe slots, "
                 "give a schema like {'slots': {'size': 'Size of the pizza'}} as schema="
             )
-        slots[name] = Slot(
-            name, _value_texts(values, f"the values of {name!r}"), name in open_slots
-        )
+        texts = _value_texts(values, f"the values of {name!r}")
+        slots[name] = Slot(name, texts, name in open_slots)
     return {"": Service("", slots)}
 
-# %% ../../nbs/dialog/03_schema.ipynb #6e831a61
+# %% ../../nbs/dialog/03_schema.ipynb #2a3136be
 @dataclass
 class SchemaFile:
     "The contents of a file with a schema or an ontology."
 
     schema: Schema
-    requestable: list[str] = field(default_factory=list)
-    methods: list[str] = field(default_factory=list)
+    requestable: list[str] = field(default_factory=list)  # Slots that a user can ask about
+    methods: list[str] = field(default_factory=list)  # Ways to search, such as "byname"
 
     @property
     def values(self) -> Ontology:
@@ -148,19 +149,15 @@ class SchemaFile:
 
 
 def _is_service(content: Mapping[str, Any]) -> bool:
-    "Whether `content` is one service, and not an ontology with a slot that is called `slots`."
+    "Tell whether `content` is one service, and not an ontology with a slot named `slots`."
     slots = content.get("slots")
     is_described = isinstance(slots, list) and any(isinstance(slot, dict) for slot in slots)
-    has_no_others = "slots" in content and content.keys() <= {
-        "service_name",
-        "description",
-        "slots",
-    }
-    return isinstance(slots, dict) or is_described or has_no_others
+    has_only_service_keys = content.keys() <= {"service_name", "description", "slots"}
+    return isinstance(slots, dict) or is_described or ("slots" in content and has_only_service_keys)
 
 
 def read_schema(source: SchemaSource, encoding: str = "utf-8-sig") -> SchemaFile:
-    "Read a schema or an ontology of any of the four forms."
+    "Parse a schema or an ontology, given as a JSON file's path or as a dict or list."
     content, place = source, "the schema or ontology"
     if isinstance(source, str | PathLike):
         content, place = read_json(fspath(source), encoding), fspath(source)

@@ -26,6 +26,7 @@ _INDIFFERENT = ["any", "i don't care", "it doesn't matter"]
 
 # %% ../../nbs/dialog/12_synthetic.ipynb #1196f317
 def _recognize(said: str, rival: str, rng: Random) -> tuple[list[str], list[float]]:
+    "Simulate a recognizer: return three hypotheses for `said` and their scores, best first."
     words = said.split()
     words[rng.randrange(len(words))] = "uh"
     weights = [rng.uniform(0.3, 2.0), rng.uniform(0.0, 0.5), rng.uniform(0.0, 0.7)]
@@ -34,7 +35,7 @@ def _recognize(said: str, rival: str, rng: Random) -> tuple[list[str], list[floa
 
 
 def _ask_for_values(slots: list[str], state: State, rng: Random) -> tuple[str, str]:
-    "Choose values for `slots` in `state`. Returns the user's words, and a mishearing of them."
+    "Set `slots` in `state` to random values. Return the user's words and a misheard version."
     phrases = {slot: rng.choice(_PHRASES[slot]) for slot in slots}
     state.update({slot: rng.choice(_ONTOLOGY[slot]) for slot in slots})
     misheard = {**state, slots[0]: rng.choice(_ONTOLOGY[slots[0]])}
@@ -46,6 +47,7 @@ def _ask_for_values(slots: list[str], state: State, rng: Random) -> tuple[str, s
 
 # %% ../../nbs/dialog/12_synthetic.ipynb #14e89238
 def _make_turns(rng: Random) -> list[Turn]:
+    "Generate the labelled turns of one dialog."
     turns: list[Turn] = []
     state: State = {}
 
@@ -79,8 +81,7 @@ def synthetic_dialogs(
     n: int = 200,  # How many dialogs
     seed: int = 0,
 ) -> Dialogs:
-    "Made-up restaurant dialogs with recognition errors; the same for the same seed."
+    "Generate restaurant dialogs with recognition errors. The same seed gives the same dialogs."
     rng = Random(seed)
-    return Dialogs(
-        [Dialog(f"synthetic-{index}", _make_turns(rng)) for index in range(n)], _ONTOLOGY
-    )
+    dialogs = [Dialog(f"synthetic-{index}", _make_turns(rng)) for index in range(n)]
+    return Dialogs(dialogs, _ONTOLOGY)

@@ -24,19 +24,21 @@ from ..io.columns import find_column
 from ..io.frames import as_frame
 from ..io.rows import is_total
 
-# %% ../../nbs/dialog/05_tables.ipynb #544641b8
-def _plain(cell: Any) -> Any:
-    "A cell in Python's own types. pandas makes floats of whole numbers in a column with gaps."
+# %% ../../nbs/dialog/05_tables.ipynb #9fc7cee0
+def _to_python(cell: Any) -> Any:
+    "Convert a cell to built-in types. A missing value becomes None, and 2.0 becomes 2."
     if isinstance(cell, Mapping):
-        return {key: _plain(value) for key, value in cell.items()}
+        return {key: _to_python(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple | np.ndarray):
-        return [_plain(item) for item in cell]
-    cell = None if pd.isna(cell) else cell.item() if isinstance(cell, np.generic) else cell
+        return [_to_python(item) for item in cell]
+    if pd.isna(cell):
+        return None
+    cell = cell.item() if isinstance(cell, np.generic) else cell
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def _nested(cell: Any, kind: type, what: str) -> Any:
-    "A list or a dict, which may be written as text. None if the cell is empty."
+def _parse_nested(cell: Any, kind: type, what: str) -> Any:
+    "Return the cell's list or dict (`kind`), parsing it if it is text. An empty cell gives None."
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return None
     for parse in (json.loads, literal_eval) if isinstance(cell, str) else ():
@@ -45,58 +47,67 @@ def _nested(cell: Any, kind: type, what: str) -> Any:
     return expect(cell, kind, what)
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     return "" if cell is None else value_text(cell)
 
 
-def _label(cell: Any) -> str:
-    "A name or a value, however it was typed. pandas saves the 2 of a column with gaps as 2.0."
-    text = unicodedata.normalize("NFC", _text(cell).strip())
+def _label_text(cell: Any) -> str:
+    "Return a slot's name or value as stripped text in NFC, without the `.0` of a whole number."
+    text = unicodedata.normalize("NFC", _cell_text(cell).strip())
     return text.removesuffix(".0") if re.fullmatch(r"-?[0-9]+\.0", text) else text
 
-# %% ../../nbs/dialog/05_tables.ipynb #9fc7cee0
-def _heard(user: Any, scores: Any) -> tuple[list[str], list[float]]:
+# %% ../../nbs/dialog/05_tables.ipynb #00406177
+def _parse_hypotheses(user: Any, scores: Any) -> tuple[list[str], list[float]]:
+    "Return the hypotheses and scores from two cells, which hold single values or lists."
     if not isinstance(user, list) and not str(scores).lstrip().startswith("["):
-        if scores in (None, "") and _text(user).strip():
+        if scores in (None, "") and _cell_text(user).strip():
             raise ValueError("the score is missing, though other rows have one")
         user, scores = [user], [1.0 if scores in (None, "") else scores]
-    user, scores = _nested(user, list, "the hypotheses"), _nested(scores, list, "the scores")
+    user, scores = (
+        _parse_nested(user, list, "the hypotheses"),
+        _parse_nested(scores, list, "the scores"),
+    )
     if len(user or []) != len(scores or []):
         raise ValueError(f"{len(user or [])} hypotheses, but {len(scores or [])} scores")
-    return scored_hypotheses(zip(map(_text, user or []), scores or [], strict=True))
+    return scored_hypotheses(zip(map(_cell_text, user or []), scores or [], strict=True))
 
 
-def _acts(cell: Any) -> list[list[str]]:
-    "The system's acts, with their slots and values written as in a state."
-    acts = as_acts(_nested(cell, list, "the system's acts") or [])
-    return [list(map(_label, act)) for act in acts]
+def _parse_acts(cell: Any) -> list[list[str]]:
+    "Return the system's acts in a cell, with slots and values normalized as in a state."
+    acts = as_acts(_parse_nested(cell, list, "the system's acts") or [])
+    return [list(map(_label_text, act)) for act in acts]
 
 
-def _services(cell: Any) -> list[str]:
+def _parse_services(cell: Any) -> list[str]:
+    "Return the service names in a cell, which holds one name or a list of names."
     is_name = isinstance(cell, str) and not cell.lstrip().startswith("[")
-    names = [cell] if is_name else _nested(cell, list, "the services") or []
-    return list(filter(None, map(_label, names)))
+    names = [cell] if is_name else _parse_nested(cell, list, "the services") or []
+    return list(filter(None, map(_label_text, names)))
 
 
 def _turn_fields(row: dict[str, Any], before: State) -> dict[str, Any]:
-    "The arguments of a `Turn`."
-    hypotheses, scores = _heard(
-        row["user"], row.get("scores", None if isinstance(row["user"], list) else 1.0)
-    )
-    requested = _nested(row.get("requested"), list, "the requested slots") or []
-    turn: dict[str, Any] = {"hypotheses": hypotheses, "scores": scores}
-    turn |= {"system": _text(row.get("system")), "requested": list(map(_label, requested))}
-    turn["method"] = _label(row.get("method")) or None
-    turn |= {"acts": _acts(row.get("system_acts")), "services": _services(row.get("turn_services"))}
-    if (values := _nested(row.get("state"), dict, "the state")) is not None:
+    "Return the keyword arguments of the `Turn` for a row. `before` is the previous state."
+    default_score = None if isinstance(row["user"], list) else 1.0
+    hypotheses, scores = _parse_hypotheses(row["user"], row.get("scores", default_score))
+    requested = _parse_nested(row.get("requested"), list, "the requested slots") or []
+    turn: dict[str, Any] = {
+        "hypotheses": hypotheses,
+        "scores": scores,
+        "system": _cell_text(row.get("system")),
+        "requested": list(map(_label_text, requested)),
+        "method": _label_text(row.get("method")) or None,
+        "acts": _parse_acts(row.get("system_acts")),
+        "services": _parse_services(row.get("turn_services")),
+    }
+    if (values := _parse_nested(row.get("state"), dict, "the state")) is not None:
         turn["spellings"] = {
-            str(slot): list(map(_label, value if isinstance(value, list) else [value]))
+            str(slot): list(map(_label_text, value if isinstance(value, list) else [value]))
             for slot, value in values.items()
         }
         turn["state"] = choose_spellings(turn["spellings"], before)
     return turn
 
-# %% ../../nbs/dialog/05_tables.ipynb #6226d05a
+# %% ../../nbs/dialog/05_tables.ipynb #e2185805
 _COLUMNS = {
     "dialog": ["dialog", "dialog_id", "dialogue_id", "dialogue"],
     "turn": ["turn", "turn_id", "turn_idx"],
@@ -108,7 +119,7 @@ _COLUMNS = {
 
 
 def _find_columns(frame: pd.DataFrame, given: dict[str, str]) -> dict[str, Any]:
-    "The table's name for each kind of column that it has."
+    "Map each standard column name to the column of `frame` that has that role, if there is one."
     keywords = [f"{kind}_col" for kind in _COLUMNS]
     if unknown := given.keys() - keywords:
         raise TypeError(f"from_df has no {min(unknown)}=; columns are named by {keywords}")
@@ -123,37 +134,37 @@ def _find_columns(frame: pd.DataFrame, given: dict[str, str]) -> dict[str, Any]:
     return columns
 
 
-def _rows(data: Any, given: dict[str, str], slot_cols: Sequence[str]) -> list[dict[str, Any]]:
-    "The rows, with each cell under the kind of its column."
+def _read_rows(data: Any, given: dict[str, str], slot_cols: Sequence[str]) -> list[dict[str, Any]]:
+    "Read the table as a list of dicts, whose keys are the standard column names."
     expected = [*given.values(), *slot_cols, *_COLUMNS["dialog"], *_COLUMNS["user"]]
     frame = as_frame(data, other_cols=expected)
-    if isinstance(data, str | PathLike):  # Again, so that an id such as 007 stays as it is
+    if isinstance(data, str | PathLike):  # Reread as text, so that an id such as 007 is kept
         frame = as_frame(data, text_cols=list(frame.columns))
     columns = _find_columns(frame, given)
-    cells = {key: _plain(frame[name].tolist()) for key, name in columns.items()}
+    cells = {key: _to_python(frame[name].tolist()) for key, name in columns.items()}
     if all(score in (None, "") for score in cells.get("scores", ())):
         cells.pop("scores", None)
     if slot_cols:
         slots = frame[[find_column(frame.columns, name) for name in slot_cols]]
-        cells["state"] = _plain(slots.set_axis(list(slot_cols), axis=1).to_dict("records"))
+        cells["state"] = _to_python(slots.set_axis(list(slot_cols), axis=1).to_dict("records"))
     return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
 
-# %% ../../nbs/dialog/05_tables.ipynb #00406177
+# %% ../../nbs/dialog/05_tables.ipynb #bb687c2f
 def table_turns(
-    data: Any,  # As for `as_frame`
-    columns: dict[str, str],  # The caller's names, by keywords such as `user_col`
+    data: Any,  # A table, or the path of one
+    columns: dict[str, str],  # Column names, by keywords such as `user_col`
     slot_cols: Sequence[str] = (),  # Columns that each hold one slot's value
 ) -> dict[str, list[dict[str, Any]]]:  # By id, in the order of the dialogs' first rows
-    "The arguments of each dialog's turns."
+    "Return, for each dialog in a table, the keyword arguments of its `Turn`s in order."
     numbered: dict[str, dict[float, tuple[int, dict[str, Any]]]] = {}
-    for position, row in enumerate(_rows(data, columns, slot_cols)):
+    for position, row in enumerate(_read_rows(data, columns, slot_cols)):
         with located(f"row {position}"):
-            if not (name := _text(row["dialog"]).strip()):
+            if not (name := _cell_text(row["dialog"]).strip()):
                 raise ValueError("the dialog's id is missing")
             if is_total(name) and not row["user"]:
                 raise ValueError(f"{name!r} marks a total, not a dialog; delete the row")
             turns = numbered.setdefault(name, {})
-            number = _text(row.get("turn", position)).strip()
+            number = _cell_text(row.get("turn", position)).strip()
             if not number.replace(".", "", 1).isdecimal():
                 raise ValueError(f"the turn should be a number, not {number!r}")
             if float(number) in turns:

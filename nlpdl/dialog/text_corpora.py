@@ -9,35 +9,35 @@ __all__ = ['woz_turn', 'schema_guided_turns', 'convlab_turns']
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .parsing import as_pair, located, scored_hypotheses, take, take_texts
+from .parsing import as_pair, located, scored_hypotheses, slot_pairs, take, take_texts
 from .records import Turn
 from .schema import service_slot
 from .states import Act, Spellings, as_acts, as_state, choose_spellings, value_text
 
-# %% ../../nbs/dialog/07_text_corpora.ipynb #f498c314
+# %% ../../nbs/dialog/07_text_corpora.ipynb #1d40fd2d
 def _woz_acts(records: list[Any]) -> tuple[Act, ...]:
-    "The system's acts. A request is a slot's name, and a confirmation a slot and value."
+    "Read the system's acts. A string requests that slot, and a pair asks to confirm a value."
     return as_acts(
         ("request", act) if isinstance(act, str) else ("expl-conf", *as_pair(act, "a system act"))
         for act in records
     )
 
 
-def _as_words(act: Act) -> str:
+def _act_text(act: Act) -> str:
     return f"request slot {act.slot}" if act.name == "request" else " ".join(act)
 
 
 def woz_turn(record: Any) -> Turn:
-    "Read one turn of WoZ 2.0."
+    "Read one turn of WoZ 2.0, with its state and requests if it has a `belief_state`."
     heard = [as_pair(item, "a hypothesis") for item in take(record, "asr", list, [])]
     hypotheses, scores = scored_hypotheses(heard or [(take(record, "transcript", str), 1.0)])
     acts = _woz_acts(take(record, "system_acts", list, []))
-    system = take(record, "system_transcript", str, "") or " ".join(map(_as_words, acts))
+    system = take(record, "system_transcript", str, "") or " ".join(map(_act_text, acts))
     turn = Turn(hypotheses, scores, system, acts=acts)
     if "belief_state" in record:
         turn.state = {}
         for act in take(record, "belief_state", list):
-            pairs = [as_pair(item, "an act's slot") for item in take(act, "slots", list)]
+            pairs = slot_pairs(take(act, "slots", list))
             if (name := take(act, "act", str)) == "inform":
                 turn.state |= as_state(pairs)
             elif name == "request":
@@ -46,13 +46,13 @@ def woz_turn(record: Any) -> Turn:
                 raise ValueError(f"an act of 'belief_state' is {name!r}, not inform or request")
     return turn
 
-# %% ../../nbs/dialog/07_text_corpora.ipynb #402f780e
-def _alternating(
+# %% ../../nbs/dialog/07_text_corpora.ipynb #3c485ee9
+def _pair_utterances(
     records: list[Any],
-    read_labels: Callable[[Any, Turn], Spellings | None],  # Sets requests, and returns the state
-    read_acts: Callable[[Any], Iterable[Act]],  # Of an utterance of the system's
+    read_labels: Callable[[Any, Turn], Spellings | None],  # Also sets the turn's requests
+    read_acts: Callable[[Any], Iterable[Act]],  # Reads the acts of a system utterance
 ) -> list[Turn]:
-    "Pair each utterance of the user's with what the system said before it."
+    "Make a `Turn` from each user utterance and the system utterances that come before it."
     turns: list[Turn] = []
     system: list[str] = []
     acts: list[Act] = []
@@ -73,8 +73,9 @@ def _alternating(
             system, acts = [], []
     return turns
 
-# %% ../../nbs/dialog/07_text_corpora.ipynb #3c485ee9
+# %% ../../nbs/dialog/07_text_corpora.ipynb #987edf2b
 def _schema_guided_acts(record: Any) -> Iterator[Act]:
+    "Yield an `Act` for each value of each action in the frames of a system utterance."
     for frame in take(record, "frames", list, []):
         for action in take(frame, "actions", list, []):
             name, slot = take(action, "act", str).lower(), take(action, "slot", str, "")
@@ -112,7 +113,7 @@ def schema_guided_turns(records: list[Any]) -> list[Turn]:
             turn.requested += [service_slot(service, slot) for slot in requested]
         return {slot: values[slot] for values in services.values() for slot in values}
 
-    return _alternating(records, read_labels, _schema_guided_acts)
+    return _pair_utterances(records, read_labels, _schema_guided_acts)
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #24ce8dac
 def _convlab_acts(record: Any) -> Iterator[Act]:
@@ -124,6 +125,7 @@ def _convlab_acts(record: Any) -> Iterator[Act]:
 
 
 def _convlab_labels(record: Any, turn: Turn) -> Spellings | None:
+    "Add the user's requests to `turn`, and return the state's spellings, or None if unlabelled."
     if "frames" in record and "state" not in record:
         raise ValueError("it has 'frames' and no 'state', so its format is \"sgd\"")
     for act in take(take(record, "dialogue_acts", dict, {}), "binary", list, []):
@@ -141,4 +143,4 @@ def _convlab_labels(record: Any, turn: Turn) -> Spellings | None:
 
 def convlab_turns(records: list[Any]) -> list[Turn]:
     "Read the turns of a dialog in ConvLab-3's unified layout."
-    return _alternating(records, _convlab_labels, _convlab_acts)
+    return _pair_utterances(records, _convlab_labels, _convlab_acts)

@@ -26,8 +26,9 @@ from ..plans.batches import Batches
 from ..plans.buckets import as_buckets, best_buckets, bucket_batches, bucket_widths
 from ..plans.cursor import Cursor, Resumable
 
-# %% ../../nbs/dialog/16_turn_iter.ipynb #1e10c5e1
+# %% ../../nbs/dialog/16_turn_iter.ipynb #9c848c51
 def _picked_labels(labels: list[Any], picks: list[int], label_out: int) -> list[float]:
+    "Return the items of `labels` at the indices `picks` as one flat list of `label_out` numbers."
     if not all(-len(labels) <= pick < len(labels) for pick in picks):
         raise ValueError(f"labelIdx picks {picks}, but the turn has {len(labels)} labels")
     numbers: list[Any] = []
@@ -40,10 +41,10 @@ def _picked_labels(labels: list[Any], picks: list[int], label_out: int) -> list[
     return numbers
 
 
-def _read(
+def _read_labelled(
     path: str, picks: list[int], label_out: int, encoding: str
 ) -> tuple[list[Dialog], np.ndarray]:
-    "The dialogs, and the labels of all their turns."
+    "Read StateNet's JSON, and return its dialogs and their labels as `[turns, label_out]`."
     labels = []
 
     def read_turn(record: Any) -> Turn:
@@ -54,7 +55,7 @@ def _read(
     with located(path):
         dialogs = parse_dialogs(content, "statenet", partial(each_turn, read_turn))
         if not dialogs:
-            raise ValueError("it holds no dialogs")
+            raise ValueError("the file holds no dialogs")
     return dialogs, np.array(labels, np.float32).reshape(-1, label_out)
 
 # %% ../../nbs/dialog/16_turn_iter.ipynb #219cab4e
@@ -69,19 +70,11 @@ class TurnBatch:
     label: list[Tensor]  # One float32 `[batch_size, bucket_key, label_out]`
     bucket_key: int  # Turns in each row
     pad: int  # Rows at the end that only fill the batch
-    provide_data: NamedShapes
-    provide_label: NamedShapes
-
-    @classmethod
-    def of(cls, data: list[Tensor], names: list[str], label: Tensor, n_dialogs: int) -> "TurnBatch":
-        "The batch of these tensors, whose first `n_dialogs` rows hold dialogs."
-        n_rows, n_turns, _ = label.shape
-        provide_data = [(name, tuple(part.shape)) for name, part in zip(names, data, strict=True)]
-        provide_label = [("softmax_label", tuple(label.shape))]
-        return cls(data, [label], n_turns, n_rows - n_dialogs, provide_data, provide_label)
+    provide_data: NamedShapes  # The name and shape of each tensor in `data`
+    provide_label: NamedShapes  # The same for `label`
 
 # %% ../../nbs/dialog/16_turn_iter.ipynb #734f412b
-class _TurnBatches(Resumable):
+class _TurnIterator(Resumable):
     "The part of `DSTTurnIter` that plans an epoch and yields its batches."
 
     batch_size: int
@@ -96,7 +89,10 @@ class _TurnBatches(Resumable):
         *data, label = map(torch.from_numpy, self._features.batch(indices, self.batch_size, width))
         data += [torch.zeros(tuple(shape), dtype=torch.float32) for _, shape in self.init_states]
         names = [name for name, _ in self.provide_data]
-        return TurnBatch.of(data, names, label, len(indices))
+        data_shapes = [(name, tuple(part.shape)) for name, part in zip(names, data, strict=True)]
+        label_shapes = [("softmax_label", tuple(label.shape))]
+        n_filler_rows = self.batch_size - len(indices)
+        return TurnBatch(data, [label], width, n_filler_rows, data_shapes, label_shapes)
 
     def _plan(self) -> Batches:
         return bucket_batches(self._widths, self.batch_size, self._cursor.rng())
@@ -114,24 +110,23 @@ class _TurnBatches(Resumable):
         return self._cursor.walk(len(plan), even=True, load=load)
 
     def reset(self) -> None:
-        "End a pass that was left unfinished, so that the next one has a new order."
+        "End an unfinished pass, so that the next pass starts a new epoch with a new order."
         if self._cursor.position > self._cursor.start:
             self._cursor.set_epoch(self._cursor.epoch + 1)
 
 # %% ../../nbs/dialog/16_turn_iter.ipynb #09f805f8
-class DSTTurnIter(_TurnBatches):
-    "Shuffled batches of `batch_size` rows from StateNet's turn JSON. A pass has each dialog once."
+class DSTTurnIter(_TurnIterator):
+    "Yields shuffled batches from StateNet's turn JSON. One pass holds each dialog once."
 
     def __init__(
         self,
         path: str | PathLike[str],
-        labelIdx: int | Sequence[int],  # Which of a turn's labels to give
+        labelIdx: int | Sequence[int],  # Indices into each turn's list of labels
         vocab: AnyVocab,
         buckets: Iterable[int] | None,  # Widths in turns; None chooses them for the data
         batch_size: int,
         init_states: Iterable[tuple[str, tuple[int, ...]]] = (),  # Names and shapes of zero tensors
-        data_components: NamedShapes
-        | None = None,  # Names and shapes of the user and system tensors
+        data_components: NamedShapes | None = None,  # Names and shapes of the two inputs
         label_out: int = 1,  # How many numbers `labelIdx` picks
         *,
         seed: int | None = None,  # If None, drawn once, so fastai's `set_seed` decides it
@@ -143,7 +138,7 @@ class DSTTurnIter(_TurnBatches):
         label_out = whole_number("label_out", label_out)
         self.vocab, self.batch_size, self.label_out = vocab, batch_size, label_out
         picks = [whole_number("labelIdx", pick, -6) for pick in np.ravel(labelIdx).tolist()]
-        dialogs, labels = _read(fspath(path), picks, label_out, encoding)
+        dialogs, labels = _read_labelled(fspath(path), picks, label_out, encoding)
         self._features = featurize(dialogs, vocab, labels)
         lengths = np.maximum(self._features.lengths, 1)
         self.buckets = best_buckets(lengths, batch_size) if buckets is None else as_buckets(buckets)

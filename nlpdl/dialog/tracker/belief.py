@@ -31,7 +31,7 @@ _DROPOUT = {"turn": 0.1, "user": 0.4, "system": 0.1, "hidden": 0.2, "lexical": 0
 
 
 class _BeliefNetwork(nn.Module):
-    "From the evidence of a batch to beliefs of `[bs, turns, slots, classes]`."
+    "Computes beliefs of shape `[bs, turns, slots, classes]` from the evidence of a batch."
 
     special: Tensor  # [slots, classes, 2]: marks the classes dontcare and none
     padding: Tensor  # [slots, classes]: a very low score for the classes that a slot doesn't have
@@ -76,7 +76,7 @@ class _BeliefNetwork(nn.Module):
 
 # %% ../../../nbs/dialog/tracker/02_belief.ipynb #83f2b60c
 def _read_turns(network: _BeliefNetwork, evidence: Evidence) -> tuple[Tensor, Tensor]:
-    "For all turns at once: the context of each slot, and the lexical score of each class."
+    "Return each slot's context vector and each class's lexical score, for all turns at once."
     bs, n_turns, n_slots, n_classes = evidence.salience.shape
     user, system = network.user(evidence.words.user), network.system(evidence.words.system)
     both = network.dropout(torch.cat([user, system], -1))
@@ -105,14 +105,14 @@ def _update_belief(
     context: Tensor,  # [bs, slots, size]
     lexical: Tensor,  # [bs, slots, classes]
 ) -> Tensor:
-    "The belief after one more turn."
+    "Return the belief after one more turn, and update the recurrent state in `memory`."
     shortlist = (salience + belief.detach()).topk(min(_SHORTLIST, belief.shape[-1])).indices
     features = features.take_along_dim(shortlist[..., None], 2)
     special = network.special[None].take_along_dim(shortlist[..., None], 2)
     believed = belief.gather(2, shortlist)[..., None]
     listed_lexical = lexical.gather(2, shortlist)[..., None]
 
-    # The belief so far in what was heard, in what was named, in dontcare and in none
+    # How much of the belief so far is on heard values, on named values, on dontcare and on none
     agreement = (believed * torch.cat([features[..., :2], special], -1)).sum(2)
     context = context + network.from_belief(torch.cat([agreement, believed.amax(2)], -1))
     history = network.history(context.flatten(0, 1), memory.get(network.history))
@@ -131,7 +131,7 @@ def _update_belief(
 
 # %% ../../../nbs/dialog/tracker/02_belief.ipynb #44309788
 class BeliefTracker(OpensEarlierModels):
-    "From a `DialogLoader`'s inputs to log-probabilities of `[bs, turns, slots, classes]`."
+    "Maps a `DialogLoader`'s inputs to log-probabilities, as `[bs, turns, slots, classes]`."
 
     def __init__(
         self,
@@ -139,8 +139,8 @@ class BeliefTracker(OpensEarlierModels):
         ontology: Ontology,  # The slots to track, in the order of the labels
         ngram: int,  # Most words in an n-gram, as in the loader
         n_networks: int,
-        size: int,  # Of the hidden layers
-        dialogs: Iterable[Dialog] = (),  # For training; their labels name the requestable slots
+        size: int,  # The width of the hidden layers
+        dialogs: Iterable[Dialog] = (),  # Training dialogs, for their requests and methods
     ) -> None:
         super().__init__(vocab, ontology)
         self.evidence = ValueEvidence(vocab, ontology, ngram)
@@ -150,6 +150,7 @@ class BeliefTracker(OpensEarlierModels):
         self.requests = Requests(n_words, dialogs, n_networks, size)
 
     def forward(self, user: Tensor, system: Tensor, memory: Memory | None = None) -> Tensor:
+        "Return the log-beliefs. A `memory` from an earlier call continues those dialogs."
         memory = {} if memory is None else memory
         if self.training:
             user = user * (torch.rand_like(user[..., :1]) > _DROPOUT["turn"])

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.hook import summary  # noqa: F401 (adds the method to `Learner`)
 from fastai.callback.progress import ProgressCallback  # noqa: F401 (gives learners their table)
 from fastai.callback.schedule import fit_one_cycle  # noqa: F401 (adds the method to `Learner`)
 from fastai.callback.training import GradientClip
@@ -36,7 +37,7 @@ from ...plans.buckets import bucket_batches
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #384fdae9
 class BeliefLoss:
-    "The mean negative log-probability of the gold classes. Negative labels don't count."
+    "The mean negative log-probability of the gold classes. Negative labels are ignored."
 
     ignore_index = UNKNOWN
 
@@ -85,7 +86,7 @@ class SlotAccuracy(JointGoalAccuracy):
 
     def __init__(
         self,
-        index: int,  # The slot's place among the labels
+        index: int,  # The slot's index in the labels
         slot: str,
     ) -> None:
         super().__init__()
@@ -99,7 +100,7 @@ class SlotAccuracy(JointGoalAccuracy):
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #458111ae
 def _likeliest_state(beliefs: Tensor, ontology: Ontology) -> TrackedState:
-    "The state for one turn's probabilities of `[slots, classes]`."
+    "Return the most probable state, with confidences, from one turn's `[slots, classes]`."
     confidence, labels = beliefs.max(-1)
     state = TrackedState(decode_state(labels.tolist(), ontology) or {})
     state.confidence = dict(zip(ontology, confidence.tolist(), strict=True))
@@ -116,7 +117,7 @@ class DialogLearner(OpensEarlierRuns):
         wd: float = 0.3,
         **kwargs: Any,  # For `fit_one_cycle`, such as `cbs`
     ) -> None:
-        "Train with the recommended settings. Validation scores are shown, but decide nothing."
+        "Train with the recommended one-cycle settings. Validation scores don't affect training."
         if n_epoch is None:
             n_epoch = min(max(900 // max(len(self.dls.train), 1), 10), 30)
         self.fit_one_cycle(n_epoch, lr_max, wd=wd, **kwargs)
@@ -134,7 +135,7 @@ class DialogLearner(OpensEarlierRuns):
         return [states[index] for index in range(len(dialogs))]
 
     def conversation(self) -> Conversation:
-        "Start a live conversation. Its `step` takes one turn, and agrees with `track`."
+        "Start a live conversation, whose `step` takes one turn and returns the state after it."
         return Conversation(self._advance)
 
     def _advance(self, turn: Turn, memory: Memory) -> TrackedState:
@@ -142,7 +143,7 @@ class DialogLearner(OpensEarlierRuns):
 
     @torch.no_grad()
     def _track(self, dialogs: list[Dialog], memory: Memory) -> list[list[TrackedState]]:
-        "The states of one batch of dialogs, whose earlier turns are summed up in `memory`."
+        "Predict the states of one batch of dialogs, whose turns follow those in `memory`."
         dl, model, lengths = self.dls.train, get_model(self.model), list(map(len, dialogs))
         inputs = [bags.to(next(model.parameters()).device) for bags in dl.inputs_of(dialogs)]
         was_training = model.training
@@ -151,14 +152,14 @@ class DialogLearner(OpensEarlierRuns):
             [_likeliest_state(turn, dl.tracked) for turn in turns[:length]]
             for turns, length in zip(beliefs, lengths, strict=True)
         ]
-        if hasattr(model, "requests"):  # A user may have put another model in its place.
+        if hasattr(model, "requests"):  # A user's own model may lack it.
             model.requests.annotate(states, model.evidence.words(*inputs), memory)
         model.train(was_training)
         return states
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #61cf09be
 class MatchStress(Callback):
-    "Give each loader that is validated the `stress` setting of the training loader."
+    "Gives each validated loader the `stress` setting of the training loader."
 
     order = -30
 
@@ -168,6 +169,7 @@ class MatchStress(Callback):
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #ac137128
 def _check_labels(dl: DialogLoader) -> None:
+    "Check that the training loader has labels and slots, and that each slot can be learned."
     require_labels(dl.dataset)
     if not dl.slots:
         raise ValueError("there is no slot to track: the states are empty and there is no ontology")
@@ -189,6 +191,7 @@ def _check_labels(dl: DialogLoader) -> None:
 
 
 def _check_loaders(dls: DataLoaders) -> None:
+    "Check that all loaders are `DialogLoader`s that encode dialogs in the same way."
     for dl in dls.loaders:
         if not isinstance(dl, DialogLoader):
             raise TypeError(f"dialog_learner needs DialogLoaders, not a {type(dl).__name__}")
@@ -202,10 +205,10 @@ def _check_loaders(dls: DataLoaders) -> None:
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #4d723c63
 def dialog_learner(
-    dls: DataLoaders,  # Of `DialogLoader`s
+    dls: DataLoaders,  # `DialogLoader`s for training and validation
     *,
     n_networks: int = 4,  # Networks in the ensemble; training time grows with their number
-    size: int = 64,  # Of the hidden layers
+    size: int = 64,  # The width of the hidden layers
     **kwargs: Any,  # For `Learner`. `metrics` replaces the joint goal and each slot's accuracy
 ) -> DialogLearner:
     "Make a learner with a small recurrent tracker for the slots of `dls`."

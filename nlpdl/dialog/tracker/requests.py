@@ -22,9 +22,9 @@ from ..states import TrackedState
 from .evidence import BagEmbedding, Bags, Words
 from ...plans.batches import IGNORED
 
-# %% ../../../nbs/dialog/tracker/03_requests.ipynb #82d0de65
+# %% ../../../nbs/dialog/tracker/03_requests.ipynb #c41d9e02
 class _RequestNetwork(nn.Module):
-    "For every turn, the logit of each requestable slot and then of each method."
+    "Computes each turn's logits: one for each requestable slot, each method, and no method."
 
     def __init__(self, n_words: int, n_slots: int, n_methods: int, size: int) -> None:
         super().__init__()
@@ -47,14 +47,14 @@ class _RequestNetwork(nn.Module):
         return torch.cat([requests, methods], -1)
 
     def _largest_cues(self, bags: Bags) -> Tensor:
-        "For each turn and slot, the largest cue among the turn's words, and at least 0."
+        "Return, for each turn and slot, the largest cue among the turn's words, or at least 0."
         cues = self.cues[bags.columns] * bags.weights[:, None]
         entries = torch.arange(len(cues), device=cues.device)
         turns = torch.searchsorted(bags.offsets, entries, right=True) - 1
         best = cues.new_zeros(len(bags.offsets), self.cues.shape[1])
         return best.scatter_reduce(0, turns[:, None].expand_as(cues), cues, "amax")
 
-# %% ../../../nbs/dialog/tracker/03_requests.ipynb #c41d9e02
+# %% ../../../nbs/dialog/tracker/03_requests.ipynb #e95f4323
 class Requests(nn.Module):
     "Predicts the requested slots and the method in every turn."
 
@@ -67,19 +67,19 @@ class Requests(nn.Module):
         self.networks = nn.ModuleList(_RequestNetwork(*sizes) for _ in range(n_networks))
 
     def _logits(self, words: Words, memory: Memory) -> tuple[Tensor, ...]:
-        "`[bs, turns, slots, networks]`, and `[bs, turns, methods + 1, networks]` with none last."
+        "Return request and method logits, each `[bs, turns, n, networks]`. No method is last."
         logits = torch.stack([network(words, memory) for network in self.networks], -1)
         return logits.tensor_split([len(self.slots)], -2)
 
     def _labels(self, turn: Turn | None) -> list[int]:
-        "A flag for each slot, and then the number of the method."
+        "Return a 0 or 1 for each slot, then the method's index. Unlabelled turns get `IGNORED`."
         if turn is None or turn.state is None:
             return [IGNORED] * (len(self.slots) + 1)
         method = [*self.methods, None].index(turn.method if turn.method in self.methods else None)
         return [*(slot in turn.requested for slot in self.slots), method]
 
     def loss(self, words: Words, dialogs: Sequence[Dialog]) -> Tensor:
-        "The mean loss over the networks and over the labelled turns of `dialogs`."
+        "Return the mean loss over the networks and over the labelled turns of `dialogs`."
         requests, methods = self._logits(words, {})
         rows = [[*dialog.turns, *[None] * (words.shape[1] - len(dialog))] for dialog in dialogs]
         labels = torch.tensor([list(map(self._labels, row)) for row in rows], device=methods.device)
@@ -97,15 +97,15 @@ class Requests(nn.Module):
             return
         requests, methods = (logits.mean(-1) for logits in self._logits(words, memory))
         are_requested, chosen = (requests > 0).tolist(), methods.argmax(-1).tolist()
-        for row, of_dialog in enumerate(states):
-            for number, state in enumerate(of_dialog):
+        for row, dialog_states in enumerate(states):
+            for number, state in enumerate(dialog_states):
                 if self.slots:
                     state.requested = list(compress(self.slots, are_requested[row][number]))
                 state.method = [*self.methods, None][chosen[row][number]]
 
-# %% ../../../nbs/dialog/tracker/03_requests.ipynb #62a77a3c
+# %% ../../../nbs/dialog/tracker/03_requests.ipynb #66427a35
 class LearnRequests(Callback):
-    "Add the loss of the tracker's request model on the dialogs of each batch."
+    "Adds the loss of the tracker's request model to the loss of each training batch."
 
     order, run_valid = -20, False
 

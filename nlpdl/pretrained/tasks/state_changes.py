@@ -9,41 +9,41 @@ __all__ = ['StateChanges']
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pandas as pd
 from fastai.learner import Learner
 
 from ...dialog.conversation import Advance, Memory
-from ...dialog.records import Dialog, Turn
+from ...dialog.records import Dialog, Turn, best_hypothesis
 from ...dialog.schema import Schema
 from ...dialog.states import NONE, State, TrackedState, as_state
 from .seq2seq import Seq2Seq
 
-# %% ../../../nbs/pretrained/tasks/09_state_changes.ipynb #343fcfab
-def _phrases(slots: Iterable[str]) -> dict[str, str]:
+# %% ../../../nbs/pretrained/tasks/09_state_changes.ipynb #997abb8a
+def _slot_phrases(slots: Iterable[str]) -> dict[str, str]:
+    "Map each slot to its name in plain words, or to itself if those words aren't unique."
     plain = {slot: " ".join(re.split(r"[-_\s]+", slot.lower())).strip() for slot in slots}
     phrases = list(plain.values())
     return {slot: phrase if phrases.count(phrase) == 1 else slot for slot, phrase in plain.items()}
 
 
 class StateChanges(Seq2Seq):
-    "Write how each turn changes the state."
+    "The task of generating, as text, the changes that each turn makes to the state."
 
     def __init__(self, slots: Iterable[str], unknown: str = "error") -> None:
         super().__init__("source", "target", unknown=unknown)
-        self.phrases = _phrases(slots)
+        self.phrases = _slot_phrases(slots)
 
-    def _written(self, state: State) -> str:
+    def _format_state(self, state: State) -> str:
         known = [slot for slot in self.phrases if slot in state]
         return "; ".join(f"{self.phrases[slot]} = {state[slot]}" for slot in known)
 
     def source(self, turn: Turn, before: State) -> str:
-        "What the model reads. A cut for length takes the state before it takes the words."
-        user = turn.hypotheses[int(np.argmax(turn.scores))] if turn.hypotheses else ""
-        return f"user: {user.strip()} system: {turn.system} state: {self._written(before)}"
+        "Return the model's input for a turn. The state comes last, so truncation cuts it first."
+        user = best_hypothesis(turn).strip()
+        return f"user: {user} system: {turn.system} state: {self._format_state(before)}"
 
     def table(self, dialogs: Iterable[Dialog]) -> pd.DataFrame:
-        "A source and a target for each labelled turn."
+        "Return a table with a source text and a target text for each labelled turn."
         rows = []
         for dialog in dialogs:
             before: State = {}
@@ -51,23 +51,25 @@ class StateChanges(Seq2Seq):
                 if turn.state is not None:
                     after = dict.fromkeys(before, NONE) | turn.state
                     changes = dict(after.items() - before.items())
-                    rows.append((self.source(turn, before), self._written(changes)))
+                    rows.append((self.source(turn, before), self._format_state(changes)))
                     before = turn.state
         return pd.DataFrame(rows, columns=["source", "target"])
 
-    def changed(self, before: State, written: str) -> TrackedState:
-        "The state after the changes that the model wrote. Slots that it made up are left out."
+    def apply_changes(self, before: State, generated: str) -> TrackedState:
+        "Apply the changes in a generated text to `before`. Unknown slots are ignored."
         slots = {phrase: slot for slot, phrase in self.phrases.items()}
-        pairs = (change.partition("=") for change in re.split(r";(?=[^;]*=)", written))
+        pairs = (change.partition("=") for change in re.split(r";(?=[^;]*=)", generated))
         changes = {slots.get(phrase.strip()): value.strip() for phrase, _, value in pairs}
         known = {slot: value for slot, value in changes.items() if slot and value}
         return TrackedState(as_state((before | known).items()))
 
     def tracker(self, learn: Learner, schema: Schema) -> Advance:
+        "Return a function that generates the next state of several dialogs, without sampling."
+
         def advance(turns: list[Turn], memories: list[Memory]) -> list[TrackedState]:
             before = [memory.get("state", {}) for memory in memories]
             texts = learn.generate(list(map(self.source, turns, before)), do_sample=False)
-            states = list(map(self.changed, before, texts))
+            states = list(map(self.apply_changes, before, texts))
             for memory, state in zip(memories, states, strict=True):
                 memory["state"] = dict(state)
             return states

@@ -53,8 +53,8 @@ from nlpdl.pretrained.tracking.pointers import (
 _ENOUGH_UNCHANGED = 20_000
 
 
-def _outside_sample(answers: Iterable[list[Answer]], seed: int) -> np.ndarray:
-    "A mask of the frames to leave out of training."
+def _left_out_mask(answers: Iterable[list[Answer]], seed: int) -> np.ndarray:
+    "Mark the frames to leave out of training: those without changes that aren't in the sample."
     is_unchanged = np.array([not any(answer.is_change for answer in own) for own in answers], bool)
     n_kept = max(_ENOUGH_UNCHANGED, np.count_nonzero(~is_unchanged) // 3)
     left_out = np.random.default_rng(seed).permutation(np.flatnonzero(is_unchanged))[n_kept:]
@@ -70,6 +70,7 @@ def _frame_batch(examples: Examples, windows: RowWindows) -> FrameBatch:
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #5cc35820
 def _check_dialogs(dialogs: Dialogs, schema: Schema) -> None:
+    "Check the labels against the schema. If the dialogs have none, warn of unknown slots."
     if dialogs.schema:
         for dialog in dialogs:
             check_labels(dialog, schema)
@@ -78,7 +79,7 @@ def _check_dialogs(dialogs: Dialogs, schema: Schema) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-class _FrameReader(Task):
+class _RowMethods(Task):
     "The methods of `StateChoices` that turn dialogs into rows."
 
     input_cols, target_cols = ("frame",), ("answers",)
@@ -91,11 +92,11 @@ class _FrameReader(Task):
 
     @property
     def carries_within(self) -> bool:
-        "Whether a value may come from a slot of the same service, as it must if there is no other."
+        "Whether a slot may copy a value from its own service, which is so if there is only one."
         return len(self.schema) == 1
 
     def table(self, dialogs: Dialogs, sample_seed: int | None = None) -> pd.DataFrame:
-        "A row for each labelled frame. A `sample_seed` marks some to be left out of training."
+        "Return a row for each labelled frame. With `sample_seed`, mark the rows to leave out."
         schema = dialogs.schema or self.schema
         _check_dialogs(dialogs, schema)
         rows = [
@@ -104,10 +105,11 @@ class _FrameReader(Task):
             for frame, answers in labelled_frames(dialog, schema, self.carries_within)
         ]
         table = pd.DataFrame(rows, columns=["frame", "answers", "dialog", "schema"])
-        is_left_out = sample_seed is not None and _outside_sample(table.answers, sample_seed)
+        is_left_out = sample_seed is not None and _left_out_mask(table.answers, sample_seed)
         return table.assign(is_left_out=is_left_out)
 
     def read(self, data: Data, labelled: bool, **options: Any) -> pd.DataFrame:
+        "Return the table of frames for dialogs or their path. Such a table is returned as it is."
         if isinstance(data, pd.DataFrame) and "frame" in data:
             return data
         if not labelled:
@@ -115,19 +117,21 @@ class _FrameReader(Task):
         return self.table(dialogs_in(data, "validation"))
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
+        "Tokenize each frame's system and user text as a pair. Entries are tokenized by batch."
         self.tokenizer.check_offsets()
         systems, users = [x.system for x in table.frame], [x.user for x in table.frame]
         pairs = self.tokenizer.encode_pairs(systems, users, offsets=True)
-        # By these checksums, a loader's saved state notices other entries or other labels.
+        # The checksums let a loader refuse a state that was saved with other entries or labels.
         rows = zip(table.frame, table.answers, strict=True) if labelled else range(len(table))
         checksums = np.array([zlib.crc32(repr(row).encode()) for row in rows], np.int64)
         return Examples(table, pairs, None, labelled, [checksums])
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #ae7e9d54
-class _FrameData(_FrameReader):
+class _BatchMethods(_RowMethods):
     "The methods of `StateChoices` that make batches."
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
+        "Return a mask of the rows to leave out for each reason: not sampled, or too long."
         is_left_out = np.array(examples.column("is_left_out") if examples.labelled else False, bool)
         reasons = {"no change, and not in the sample": is_left_out}
         if self.too_long == "truncate":
@@ -136,6 +140,7 @@ class _FrameData(_FrameReader):
         return reasons | self.check_lengths(examples, lengths, skip=too_long == "skip")
 
     def windows(self, examples: Examples, training: bool) -> RowWindows:
+        "Cut each exchange so that it fits into `max_len` together with the frame's entries."
         return examples.pairs.cut(self.tokenizer.max_len - _n_entries(examples))
 
     def costs(self, examples: Examples, windows: RowWindows) -> np.ndarray:
@@ -158,6 +163,7 @@ class _FrameData(_FrameReader):
     def targets(
         self, examples: Examples, windows: RowWindows, inputs: Arrays, rng: Any
     ) -> np.ndarray:
+        "Return the target positions. In training, also hide some cues in `inputs`, in place."
         batch = _frame_batch(examples, windows)
         if rng is not None:
             hide_cues(inputs, batch, self.tokenizer.pad_id, rng)
@@ -167,6 +173,7 @@ class _FrameData(_FrameReader):
         return self._text_of(ids[0])
 
     def show_row_targets(self, ids: np.ndarray, targets: np.ndarray) -> str:
+        "Format the slots that don't keep their value as `slot=value, slot=value`."
         changes = []
         for own, last, first, *_ in targets.tolist():
             if first != own:
@@ -178,7 +185,7 @@ class _FrameData(_FrameReader):
         return str(self.tokenizer.own.decode(ids[ids != self.tokenizer.pad_id])).strip()
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #e4c9923b
-class _FrameTracker(_FrameData):
+class _TrackingMethods(_BatchMethods):
     "The methods of `StateChoices` that track dialogs."
 
     def tracker(self, learn: Learner, schema: Schema) -> Advance:
@@ -187,6 +194,7 @@ class _FrameTracker(_FrameData):
     def _advance(
         self, learn: Learner, schema: Schema, turns: list[Turn], memories: list[Memory]
     ) -> list[TrackedState]:
+        "Predict the state after one more turn of each dialog, and update each dialog's memory."
         if self.needs_services and len(schema) > 1 and not all(turn.services for turn in turns):
             raise ValueError(
                 "this tracker must know which services a turn concerns; pass services= with each "
@@ -200,8 +208,8 @@ class _FrameTracker(_FrameData):
         ]
         table = pd.DataFrame(rows, columns=["turn", "frame", "confidence"])
         decided: list[dict[str, Decision]] = [{} for _ in turns]
-        of_frames = learn.for_each_row(table, partial(self._decide, learn))
-        for number, decisions in zip(table.turn, of_frames, strict=True):
+        frame_decisions = learn.for_each_row(table, partial(self._decide, learn))
+        for number, decisions in zip(table.turn, frame_decisions, strict=True):
             decided[number] |= decisions
         return list(map(History.add_decisions, histories, turns, decided))
 
@@ -215,6 +223,7 @@ class _FrameTracker(_FrameData):
         return decide_frames(frames, self._logits(learn, batch), confidences)
 
     def choices(self, learn: Learner, batch: RowBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        "Return the pointers' probabilities, and the likeliest choices in the targets' layout."
         logits, ids = self._logits(learn, batch), batch.inputs["input_ids"].cpu()
         is_own = batch.inputs["choices"][: len(logits)].cpu() == OWN_ENTRY
         own, (first, last) = is_own.int().argmax(2), logits.argmax(1).unbind(2)
@@ -223,20 +232,22 @@ class _FrameTracker(_FrameData):
         return logits.softmax(1), chosen.masked_fill(~is_own.any(2, keepdim=True), IGNORED)
 
     def report(self, learn: Learner, dl: Any) -> pd.DataFrame:
+        "Track the loader's dialogs from their first turn, and return their `score_dialogs`."
         table = dl.dataset.items
         distinct = {id(dialog): dialog for dialog in table.dialog}
         dialogs = Dialogs(distinct.values(), schema=table.schema.iloc[0])
         return pd.DataFrame([score_dialogs(dialogs, learn.track(dialogs))], ["all"])
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #f6c7b093
-def _sees_ahead(model: Model) -> bool:
+def _is_bidirectional(model: Model) -> bool:
+    "Tell whether the model's output at the first position depends on the second token."
     ids = torch.tensor([[0, 1], [0, 2]], device=model.device)
     first, second = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[:, 0]
     return not torch.allclose(first, second, rtol=0, atol=1e-6)
 
 
-class StateChoices(_FrameTracker):
-    "For each slot of a schema, choose its value after a turn."
+class StateChoices(_TrackingMethods):
+    "The task of choosing, for each slot of a schema, its value after a turn."
 
     head, adapter_type, n_outputs = "TokenClassification", "TOKEN_CLS", N_OUTPUTS
 
@@ -244,7 +255,7 @@ class StateChoices(_FrameTracker):
         if model.config.is_encoder_decoder:
             raise TypeError("for an encoder-decoder, pass generative=True to for_dialogs")
         super().prepare_model(model)
-        if not _sees_ahead(model):
+        if not _is_bidirectional(model):
             raise TypeError("a tracker needs an encoder, such as MiniLM, and not a causal model")
 
     def forward(self, model: Model, inputs: Inputs) -> torch.Tensor:
@@ -258,7 +269,7 @@ class StateChoices(_FrameTracker):
 
     def recipe(self, learn: Learner) -> Recipe:
         recipe = usual_recipe(learn, epochs=(1, 10), rate_factor=2.5, metric=choice_accuracy)
-        recipe.may_keep_start = False  # A new head knows nothing.
+        recipe.may_keep_start = False  # The head starts at random, so the start is never best.
         return recipe
 
     def settings(self, learn: Learner) -> dict[str, Any]:
