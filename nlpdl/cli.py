@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from .commands import corpus
-from .commands.messages import is_foreseen, report
+from .commands.messages import is_expected, report
 from .commands.options import Parser
 from .commands.predict import add_predict, predict
 from .commands.train import add_train, train
@@ -31,7 +31,8 @@ _COMMANDS = {
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="nlpdl", description="Text and dialogs into training batches for fastai.")
+    "Return the parser of the `nlpdl` command, with a subcommand for each of `_COMMANDS`."
+    parser = Parser(prog="nlpdl", description="Train models on text, and prepare corpora.")
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, (run, add_options, summary) in _COMMANDS.items():
@@ -40,7 +41,7 @@ def _parser() -> Parser:
         add_options(command)
         if name in ("prepare", "vocab", "info"):
             command.add_argument(
-                "--no-progress", dest="progress", action="store_false", help="no bar"
+                "--no-progress", dest="progress", action="store_false", help="show no progress bar"
             )
     return parser
 
@@ -48,7 +49,7 @@ def _parser() -> Parser:
 def main(
     argv: Sequence[str] | None = None,  # The arguments; by default, those of this process
 ) -> int:  # The exit status
-    "Run the `nlpdl` command."
+    "Run the `nlpdl` command, and return its exit status."
     parser, argv = _parser(), sys.argv[1:] if argv is None else argv
     args = parser.parse_args(argv)
     if args.version:
@@ -60,17 +61,17 @@ def main(
         parser.error("choose a command: " + ", ".join(_COMMANDS))
     if getattr(args, "reserved", None) and args.reserve:
         parser.error("pass --reserved or --reserve, not both")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Whose encoding may lack a token's letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack some characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     keywords = [*vars(args), *(["format"] if hasattr(args, "source_format") else [])]
     tell = partial(report, argv=argv, keywords=keywords)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # Meant for fastai's authors
+        warnings.simplefilter("ignore", FutureWarning)  # These concern fastai's code, not the user.
         warnings.showwarning = lambda message, *where, **more: tell("warning", message)
         try:
             args.run(args)
         except Exception as error:
-            if not is_foreseen(error):
+            if not is_expected(error):
                 raise
             tell("error", error)
             return 1

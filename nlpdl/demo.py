@@ -33,13 +33,13 @@ from .ulmfit.dataloaders import TextDataLoaders
 from .ulmfit.generation import generate
 
 # %% ../nbs/80_demo.ipynb #3cd1d0de
-_SAMPLE = 500_000  # Characters to train on
+_TRAINING_CHARACTERS = 500_000
 _PASSAGE = re.compile(r"\S.{0,400}\S{0,100}", re.DOTALL)
 _ROWS, _WINDOW = 16, 40  # Of a batch
 
 
 def _python_prose() -> list[str]:
-    "The paragraphs of the language reference that comes with Python."
+    "Return the distinct paragraphs of the language reference that comes with Python."
     paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
     return list(
         dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs if paragraph.strip())
@@ -47,8 +47,8 @@ def _python_prose() -> list[str]:
 
 
 def _passages(texts: Iterable[str]) -> list[str]:
-    "The start of `texts`, cut into passages of a few hundred characters."
-    passages, left = [], _SAMPLE
+    "Return the start of `texts`, cut into passages of a few hundred characters."
+    passages, left = [], _TRAINING_CHARACTERS
     for text in texts:
         passages += _PASSAGE.findall(text, 0, left)
         left -= len(text)
@@ -58,7 +58,7 @@ def _passages(texts: Iterable[str]) -> list[str]:
 
 # %% ../nbs/80_demo.ipynb #e9475eab
 class _Report(Callback):
-    "One line for each epoch, in place of bars and tables."
+    "Prints the metrics in one line after each epoch."
 
     order = 70  # After fastai's recorder
 
@@ -67,7 +67,8 @@ class _Report(Callback):
         print(f"  epoch {self.epoch + 1} of {self.n_epoch}: {results}", flush=True)
 
 
-def _quietly(learn: Learner) -> Learner:
+def _with_plain_output(learn: Learner) -> Learner:
+    "Replace the learner's bars and tables with one line for each epoch, and return it."
     learn.remove_cb(learn.progress)
     learn.logger = noop
     return learn.add_cb(_Report())
@@ -91,7 +92,7 @@ def language_model_demo(
     texts: Iterable[str] | None = None,  # Read twice; by default, Python's language reference
     n_epochs: int = 6,
 ) -> Learner:
-    "Tokenize `texts`, train a small AWD-LSTM on them, and print what it writes."
+    "Tokenize `texts`, train a small AWD-LSTM on them, print a sample, and return the learner."
     set_seed(0)
     texts = _python_prose() if texts is None else texts
     _tokenize_all(texts)
@@ -114,26 +115,26 @@ def language_model_demo(
     learn = language_model_learner(
         dls, AWD_LSTM, config=config, drop_mult=0.3, pretrained=False, metrics=TokenPerplexity()
     )
-    _quietly(learn).fit_one_cycle(n_epochs, 2e-2)
+    _with_plain_output(learn).fit_one_cycle(n_epochs, 2e-2)
     print(f"\nValidation perplexity: {learn.metrics[0].value:.1f}")
     print(f"Generated: {generate(learn, '', 40, temperature=0.7).strip()!r}")
     return learn
 
 # %% ../nbs/80_demo.ipynb #b6727f06
 def dialog_demo(n_dialogs: int = 500, n_epochs: int = 6) -> Learner:
-    "Train a tracker on synthetic restaurant dialogs, and follow one that it hasn't seen."
+    "Train a tracker on synthetic dialogs, show it on an unseen dialog, and return the learner."
     set_seed(0)
     dialogs = synthetic_dialogs(n_dialogs, seed=0)
     train, valid = dialogs[n_dialogs // 5 :], dialogs[: n_dialogs // 5]
     print(f"Training on {len(train)} synthetic dialogs with simulated speech errors:")
-    learn = _quietly(
+    learn = _with_plain_output(
         dialog_learner(DialogDataLoaders.from_files(train, valid, bs=16), n_networks=1)
     )
     learn.fit_default(n_epochs)
     rows = [
         [
             " ".join(turn.hypotheses[:1]),
-            _describe(state),
+            _state_as_text(state),
             "right" if state == turn.state else "wrong",
         ]
         for turn, state in zip(valid[0].turns, learn.track(valid[:1])[0], strict=True)
@@ -143,5 +144,5 @@ def dialog_demo(n_dialogs: int = 500, n_epochs: int = 6) -> Learner:
     return learn
 
 
-def _describe(state: dict[str, str]) -> str:
+def _state_as_text(state: dict[str, str]) -> str:
     return ", ".join(f"{slot}={value}" for slot, value in state.items())

@@ -270,9 +270,9 @@ def test_opening_during_a_replacement_gives_the_new_store(folder, monkeypatch):
     def replace_then_open(*args):
         monkeypatch.undo()
         TokenCorpus.from_ids([[2]]).save(folder)
-        return store._open_files(*args)
+        return store.StoreContents(*args)
 
-    monkeypatch.setattr(store, "_open_files", replace_then_open)
+    monkeypatch.setattr(store, "StoreContents", replace_then_open)
     assert as_lists(TokenCorpus.open(folder)) == [[2]]
 
 

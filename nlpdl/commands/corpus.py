@@ -11,13 +11,19 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .messages import VOCAB_FORMATS, announce
 from .options import add_file_options, column, file_options
 
+if TYPE_CHECKING:
+    from nlpdl.io.sources import FileSource
+    from nlpdl.text.tokenize import Tokenize
+    from nlpdl.text.vocab import Vocab
+
 # %% ../../nbs/commands/03_corpus.ipynb #4fb5b6c0
-def _read(args: argparse.Namespace) -> Any:
+def _open_sources(args: argparse.Namespace) -> "FileSource":
+    "Return the texts that SOURCE and the reading options describe. Refuse an empty source."
     from nlpdl.io.options import ReadOptions
     from nlpdl.io.readers import find_files
     from nlpdl.io.sources import FileSource
@@ -40,28 +46,31 @@ def _read(args: argparse.Namespace) -> Any:
     return texts
 
 
-def _tokenizer(args: argparse.Namespace) -> Any:
+def _tokenizer(args: argparse.Namespace) -> "Tokenize":
+    "Return the `Tokenize` that the tokenizing options describe."
     from nlpdl.text.tokenize import Tokenize
 
     if args.token_delimiter is not None and not (args.token_delimiter and args.tok == "space"):
-        raise ValueError("--token-delimiter needs --tok space, and a text that isn't empty")
+        raise ValueError("--token-delimiter needs --tok space, and must not be empty")
     rules: dict[str, Any] = {"rules": [], "post_rules": []} if args.no_rules else {}
     delimiter = "\t" if args.token_delimiter == r"\t" else args.token_delimiter
     return Tokenize(args.tok, lang=args.lang, delimiter=delimiter, **rules)
 
 
-def _load_vocab(path: str, format: str | None) -> Any:
+def _load_vocab(path: str, format: str | None) -> "Vocab":
+    "Load a vocab file, with errors that suit the command line."
     from nlpdl.text.vocab import Vocab
 
     try:
         return Vocab.load(path, format)
-    except ValueError as error:  # --encoding is that of the sources, so it would be no help
+    except ValueError as error:  # --encoding applies only to the sources, so don't suggest it.
         raise ValueError(
             re.sub("pass its encoding[^;]*$", "save it as UTF-8", str(error))
         ) from None
 
 
 def _work_options(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, Any]:
+    "Return the keywords for workers and vocab limits. `cleanup` closes any Dask client."
     options = {"n_workers": args.n_workers, "progress": args.progress}
     if args.scheduler:
         try:
@@ -73,10 +82,10 @@ def _work_options(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, Any
 
 # %% ../../nbs/commands/03_corpus.ipynb #5eb570f3
 def prepare(args: argparse.Namespace) -> None:
-    "Run `nlpdl prepare`."
+    "Run `nlpdl prepare`: tokenize the sources into a store."
     from nlpdl.corpus.core import TokenCorpus
 
-    texts, vocab = _read(args), None
+    texts, vocab = _open_sources(args), None
     if args.vocab and os.path.isdir(args.vocab):
         vocab = TokenCorpus.open(args.vocab).vocab
         if vocab is None:
@@ -90,9 +99,9 @@ def prepare(args: argparse.Namespace) -> None:
         )
     announce(f"{args.out}: {len(corpus):,} documents, {corpus.n_tokens:,} tokens")
 
-
-def _check_is_no_source(out: str, sources: list[str], files: list[str]) -> None:
-    "Refuse an OUT that is a source, as in `nlpdl vocab *.txt` with OUT forgotten."
+# %% ../../nbs/commands/03_corpus.ipynb #5211db93
+def _check_out_is_not_a_source(out: str, sources: list[str], files: list[str]) -> None:
+    "Raise an error if OUT is a folder, is one of the source files, or looks like one."
     if os.path.isdir(out):
         raise IsADirectoryError(f"{out} is a folder; OUT is the vocab file to write")
     if not os.path.exists(out):
@@ -105,11 +114,11 @@ def _check_is_no_source(out: str, sources: list[str], files: list[str]) -> None:
 
 
 def build_vocab(args: argparse.Namespace) -> None:
-    "Run `nlpdl vocab`."
+    "Run `nlpdl vocab`: count the tokens of the sources, and write a vocab file."
     from nlpdl.text.vocab import Vocab
 
-    texts = _read(args)
-    _check_is_no_source(args.out, args.source, texts.paths)
+    texts = _open_sources(args)
+    _check_out_is_not_a_source(args.out, args.source, texts.paths)
     reserved = _load_vocab(args.reserved, None) if args.reserved else args.reserve
     special = {"reserved": reserved, "unk": args.unk, "pad": args.pad}
     with ExitStack() as cleanup:
@@ -117,9 +126,9 @@ def build_vocab(args: argparse.Namespace) -> None:
     vocab.save(args.out, args.vocab_format)
     announce(f"{args.out}: {len(vocab):,} tokens")
 
-
+# %% ../../nbs/commands/03_corpus.ipynb #ce7aa776
 def info(args: argparse.Namespace) -> None:
-    "Run `nlpdl info`."
+    "Run `nlpdl info`: print the summary of a store, first checking every byte if asked to."
     from nlpdl.corpus.core import TokenCorpus
     from nlpdl.corpus.store import verify_store
 
@@ -131,7 +140,7 @@ def info(args: argparse.Namespace) -> None:
 
 
 def export(args: argparse.Namespace) -> None:
-    "Run `nlpdl export`."
+    "Run `nlpdl export`: write the ids of a store in another trainer's format."
     from nlpdl.corpus.core import TokenCorpus
 
     corpus = TokenCorpus.open(args.store)
@@ -140,74 +149,82 @@ def export(args: argparse.Namespace) -> None:
 
 
 def demo(args: argparse.Namespace) -> None:
-    "Run `nlpdl demo`."
+    "Run `nlpdl demo`: train a small language model or dialog state tracker."
     if args.dialog and args.source:
         raise ValueError("--dialog uses its own dialogs, and takes no SOURCE")
-    texts = _read(args) if args.source else None
+    texts = _open_sources(args) if args.source else None
     import torch
 
     from nlpdl.demo import dialog_demo, language_model_demo
 
-    torch.set_num_threads(1)  # On a busy machine, threads slow models this small many times over
+    torch.set_num_threads(1)  # On a busy machine, more threads make such small models slower.
     if args.dialog:
         dialog_demo()
     else:
         language_model_demo(texts)
 
-# %% ../../nbs/commands/03_corpus.ipynb #5211db93
+# %% ../../nbs/commands/03_corpus.ipynb #6b1a3610
 def _add_reading(parser: argparse.ArgumentParser, n_sources: str) -> None:
+    "Add SOURCE, with `n_sources` as its `nargs`, and the options for reading it."
     kinds = (
         "a text, CSV, TSV, JSON Lines or Parquet file (also .gz, .zst or .zip), a folder or a "
-        "glob, here or at a URL"
+        "glob, local or at a URL"
     )
     parser.add_argument("source", metavar="SOURCE", nargs=n_sources, help=kinds)
     add = parser.add_argument_group("reading").add_argument
-    which = 'name or position (default: "text", or the only text column)'
+    which = 'the name or position of the text column (default: "text", or the only text column)'
     add("--text-col", type=column, metavar="COLUMN", help=which)
-    unit = "what a document is in plain text (default: a line; in a folder, a file)"
+    unit = "what one document is in plain text (default: a line, or a file for a folder)"
     add("--unit", choices=["line", "paragraph", "file"], help=unit)
-    blank = "whether blank lines are documents too (default: no, with a warning)"
+    blank = "keep blank lines as documents (default: drop them, with a warning)"
     add("--keep-blank", action=argparse.BooleanOptionalAction, help=blank)
-    add("--missing", choices=["error", "skip"], default="error", help="for rows with no text")
-    broken = "for broken JSON or text; skipped rows are counted in a warning"
+    missing = "what to do with a row that has no text (default: error)"
+    add("--missing", choices=["error", "skip"], default="error", help=missing)
+    broken = "what to do with broken JSON or text; skip warns with a count (default: error)"
     add("--on-error", choices=["error", "skip"], default="error", help=broken)
     add_file_options(add)
     formats = ["text", "csv", "tsv", "jsonl", "parquet"]
-    add("--source-format", choices=formats, help="where the extension doesn't tell")
+    add(
+        "--source-format", choices=formats, help="the files' format (default: from their extension)"
+    )
 
 
 def _add_tokenizing(parser: argparse.ArgumentParser, tok: str) -> None:
+    "Add the options for the tokenizer and the workers. `tok` is the default tokenizer."
     add = parser.add_argument_group("tokenizing").add_argument
     toks = (
-        "spacy (fastai's tokens), space, char, a tokenizer.json, a SentencePiece .model, a "
-        "model's folder, or a hub name such as openai-community/gpt2 (default: %(default)s)"
+        "the tokenizer: spacy (fastai's tokens), space, char, a tokenizer.json, a SentencePiece "
+        ".model, a model's folder, or a hub name such as openai-community/gpt2 "
+        "(default: %(default)s)"
     )
     add("--tok", default=tok, help=toks)
     add("--lang", default="en", help="spaCy's language (default: %(default)s)")
     add("--no-rules", action="store_true", help="leave out fastai's rules, such as xxmaj")
-    add("--token-delimiter", metavar="TEXT", help="with --tok space, split at this instead")
-    add("--n-workers", type=int, metavar="N", help="0 for one thread (default: the usable cores)")
-    add("--scheduler", metavar="ADDRESS", help="work on a Dask cluster that sees the same files")
+    add("--token-delimiter", metavar="TEXT", help="with --tok space, split tokens at this text")
+    workers = "the number of workers, or 0 for a single thread (default: the usable cores)"
+    add("--n-workers", type=int, metavar="N", help=workers)
+    add("--scheduler", metavar="ADDRESS", help="use this Dask cluster, which must see the files")
 
 
 def _add_limits(parser: argparse.ArgumentParser, min_freq: int, max_vocab: int | None) -> Callable:
+    "Add the vocab's limits with these defaults, and return their group's `add_argument`."
     add = parser.add_argument_group("vocab").add_argument
-    least = "least count of a token that is kept (default: %(default)s)"
+    least = "keep only tokens that occur at least this often (default: %(default)s)"
     add("--min-freq", type=int, default=min_freq, metavar="N", help=least)
-    most = f"most tokens (default: {max_vocab or 'all'})"
+    most = f"the most tokens in the vocab (default: {max_vocab or 'all'})"
     add("--max-vocab", type=int, default=max_vocab, metavar="N", help=most)
     return add
 
-# %% ../../nbs/commands/03_corpus.ipynb #ce7aa776
+# %% ../../nbs/commands/03_corpus.ipynb #08d22385
 def add_prepare(parser: argparse.ArgumentParser) -> None:
     "Add the options of `nlpdl prepare`."
     _add_reading(parser, "+")
-    parser.add_argument("out", metavar="OUT", help="the store's folder; finished work is kept")
+    parser.add_argument("out", metavar="OUT", help="the folder of the store to write or update")
     parser.add_argument("--eos", action="store_true", help="end each document with the end token")
     _add_tokenizing(parser, "spacy")
     add = _add_limits(parser, 3, 60000)
     add("--vocab", metavar="PATH", help="use this vocab file, or this store's vocab")
-    add("--vocab-format", choices=VOCAB_FORMATS, help="needed for a file of tokens with counts")
+    add("--vocab-format", choices=VOCAB_FORMATS, help="the format of --vocab, if it has counts")
 
 
 def add_vocab(parser: argparse.ArgumentParser) -> None:
@@ -216,11 +233,12 @@ def add_vocab(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="the vocab file to write")
     _add_tokenizing(parser, "space")
     add = _add_limits(parser, 1, None)
-    add("--reserved", metavar="FILE", help="a vocab file whose tokens come first")
-    add("--reserve", action="append", default=[], metavar="TOKEN", help="or one such; repeatable")
+    add("--reserved", metavar="FILE", help="a vocab file whose tokens get the first ids")
+    reserve = "a token that gets one of the first ids; repeat the option for several"
+    add("--reserve", action="append", default=[], metavar="TOKEN", help=reserve)
     add("--unk", metavar="TOKEN", help="the token for unknown words")
     add("--pad", metavar="TOKEN", help="the token for padding")
-    formats = "of OUT (default: json for a name in .json, else lines)"
+    formats = "the format of OUT (default: json if its name ends in .json, otherwise lines)"
     add("--format", "--vocab-format", dest="vocab_format", choices=VOCAB_FORMATS, help=formats)
 
 
@@ -234,9 +252,10 @@ def add_export(parser: argparse.ArgumentParser) -> None:
     "Add the options of `nlpdl export`."
     parser.add_argument("store", metavar="STORE", help="a folder that prepare wrote")
     parser.add_argument("prefix", metavar="PREFIX", help="the path to write, without .bin or .idx")
-    formats, about = ["megatron", "fairseq", "nanogpt"], "whose files (default: %(default)s)"
+    formats = ["megatron", "fairseq", "nanogpt"]
+    about = "the trainer whose format to write (default: %(default)s)"
     parser.add_argument("--format", choices=formats, default="megatron", help=about)
-    parser.add_argument("--drop-fields", action="store_true", help="write the ids without fields")
+    parser.add_argument("--drop-fields", action="store_true", help="leave out fields such as tags")
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:

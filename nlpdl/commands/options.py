@@ -35,19 +35,19 @@ class Parser(argparse.ArgumentParser):
 
 # %% ../../nbs/commands/02_options.ipynb #34f499e6
 def column(value: str) -> str | int:
-    "A column's position if `value` is a whole number, and else its name."
+    "Return `value` as a column's position if it is a whole number, or else as a column's name."
     return int(value) if re.fullmatch(r"-?\d+", value) else value
 
 
 def integer(value: str) -> int:
-    "A whole number that numpy and torch can hold."
+    "Return `value` as an integer. Refuse one that is too large for numpy and torch."
     if abs(number := int(value)) >= 2**62:
         raise argparse.ArgumentTypeError(f"{value} is too large")
     return number
 
 
 def device(value: str) -> str:
-    "`value`, if it names a device on which torch can compute here."
+    "Return `value`, after checking that torch can compute on the device that it names."
     import torch
 
     try:
@@ -56,8 +56,9 @@ def device(value: str) -> str:
         raise argparse.ArgumentTypeError(f"torch can't use the device {value!r} here") from None
     return value
 
-
+# %% ../../nbs/commands/02_options.ipynb #ec6f542c
 def _header(value: str) -> str | int | None:
+    "Convert the value of `--header` to the library's `header` argument."
     return None if value.lower() == "none" else column(value)
 
 
@@ -67,13 +68,17 @@ _QUOTING = {"auto": csv.QUOTE_MINIMAL, "all": csv.QUOTE_ALL, "none": csv.QUOTE_N
 
 def add_file_options(add: Callable[..., object]) -> None:
     "Add the `FILE_OPTIONS` through `add`, which is a parser's `add_argument`."
-    add("--encoding", default="utf-8-sig", metavar="NAME", help="such as cp1252 (default: UTF-8)")
-    add("--delimiter", metavar="TEXT", help="between a CSV's cells (default: as in its header)")
-    add("--header", type=_header, default="infer", metavar="ROW", help='from 0, or "none"')
-    add("--quoting", choices=_QUOTING, default="auto", help="none: quotes are plain text")
+    encoding = "the files' encoding, such as cp1252 (default: UTF-8)"
+    add("--encoding", default="utf-8-sig", metavar="NAME", help=encoding)
+    delimiter = "the separator between a CSV file's cells (default: detected from its header)"
+    add("--delimiter", metavar="TEXT", help=delimiter)
+    header = 'the number of the row with the column names, from 0, or "none" (default: detected)'
+    add("--header", type=_header, default="infer", metavar="ROW", help=header)
+    quoting = "how CSV cells are quoted; with none, quotes are ordinary text (default: auto)"
+    add("--quoting", choices=_QUOTING, default="auto", help=quoting)
 
 
 def file_options(args: argparse.Namespace) -> dict[str, Any]:
-    "The `FILE_OPTIONS` as the library's keywords."
+    "Return the parsed `FILE_OPTIONS` as keyword arguments for the library."
     given = {name: getattr(args, name) for name in FILE_OPTIONS}
     return given | {"quoting": _QUOTING[args.quoting]}

@@ -23,26 +23,28 @@ if TYPE_CHECKING:
 def add_predict(parser: argparse.ArgumentParser) -> None:
     "Add the options of `nlpdl predict`."
     add = parser.add_argument
-    add("folder", metavar="FOLDER", help="a saved model, or the name of a fine-tuned one")
-    add("data", metavar="DATA", help="a file, a folder or a glob, here or at a URL")
+    add("folder", metavar="FOLDER", help="a saved model's folder, or a fine-tuned model's hub name")
+    add("data", metavar="DATA", help="a file, a folder or a glob, local or at a URL")
     add("out", metavar="OUT", help="the .csv, .jsonl or .parquet file to write")
-    columns = "the column that the model reads, or both of a pair (default: as in training)"
+    columns = "the text column, or both columns of a pair of texts (default: as in training)"
     add("--text-col", nargs="+", type=column, metavar="COLUMN", help=columns)
-    missing = "skip leaves a row without a text unanswered"
+    missing = "what to do with a row that has no text; skip gives it no prediction (default: error)"
     add("--missing", choices=["error", "skip"], default="error", help=missing)
-    add("--prefix", default="", metavar="TEXT", help="before the names of the new columns")
-    add("--device", type=device, metavar="NAME", help="such as cpu or cuda:1 (default: any GPU)")
+    add("--prefix", default="", metavar="TEXT", help="a prefix for the names of the new columns")
+    devices = "the device to run on, such as cpu or cuda:1 (default: a GPU if there is one)"
+    add("--device", type=device, metavar="NAME", help=devices)
     add_file_options(add)
 
 # %% ../../nbs/commands/05_predict.ipynb #033365a1
 def _predictions(args: argparse.Namespace) -> Iterator["pd.DataFrame"]:
+    "Load the model, and yield each piece of the data with the columns of its predictions."
     from nlpdl.progress import Progress
 
     quieten_transformers()
     learn = nlpdl.load_pretrained(args.folder, device=args.device)
     own = list(learn.task.input_cols)
     if args.text_col and len(args.text_col) != len(own):
-        raise ValueError(f"the model reads the columns {own}; give --text-col as many")
+        raise ValueError(f"the model reads the columns {own}; give --text-col one name for each")
     learn.task.input_cols = args.text_col or own
     with Progress(None, unit="rows") as progress:
         for piece in learn.task.pieces(args.data, **file_options(args)):
@@ -51,13 +53,13 @@ def _predictions(args: argparse.Namespace) -> Iterator["pd.DataFrame"]:
 
 
 def _is_among(out: Path, data: str) -> bool:
-    "Whether `out` is one of the local files that `data` names, or lies in a folder that it names."
+    "Return whether `out` exists, and is a local file that `data` names or is in such a folder."
     named = {Path(name).resolve() for name in (data, *glob(data, recursive=True))}
     return out.exists() and not named.isdisjoint([out, *out.parents])
 
 
 def predict(args: argparse.Namespace) -> None:
-    "Run `nlpdl predict`."
+    "Run `nlpdl predict`: write the rows of a file with a model's predictions."
     from nlpdl.io.writing import write_pieces
 
     if _is_among(Path(args.out).resolve(), args.data):

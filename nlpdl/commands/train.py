@@ -34,7 +34,7 @@ _NO_OPTIONS = {"task", "data", "tok", "dls", "model", "path", "kwargs", *FILE_OP
 
 
 def _keywords(*functions: Callable) -> Iterator[tuple[inspect.Parameter, str]]:
-    "The parameters that become options, each with its comment."
+    "Yield the parameters of `functions` that become options, each with its comment."
     from fastcore.docments import docments
 
     for function in functions:
@@ -45,6 +45,7 @@ def _keywords(*functions: Callable) -> Iterator[tuple[inspect.Parameter, str]]:
 
 
 def _number_or_text(value: str) -> float | str:
+    "Return `value` as a float if it is a number, and otherwise unchanged."
     try:
         return float(value)
     except ValueError:
@@ -58,8 +59,8 @@ class _OneOrMore(argparse.Action):
         setattr(namespace, self.dest, values[0] if len(values) == 1 else values)
 
 
-def _reading(annotation: object) -> dict[str, Any]:
-    "How argparse should read a value of this type."
+def _parsing_options(annotation: object) -> dict[str, Any]:
+    "Return the keywords with which `add_argument` parses a value of this annotated type."
     kinds = set(re.findall(r"\w+", str(annotation)))
     if "Sequence" in kinds:
         return {"nargs": "+", "metavar": "NAME"}
@@ -74,40 +75,45 @@ def _reading(annotation: object) -> dict[str, Any]:
         return {"type": integer if "int" in kinds else float, "metavar": "N"}
     return {"type": _number_or_text if "Any" in kinds else str, "metavar": "VALUE"}
 
-
+# %% ../../nbs/commands/04_train.ipynb #e2d3da6d
 def _add_keywords(add: Callable[..., object], *functions: Callable) -> None:
+    "Add an option for each keyword of `functions` through `add`, a parser's `add_argument`."
     for parameter, comment in _keywords(*functions):
         is_required = parameter.default is parameter.empty
         default = None if is_required else parameter.default
         about = comment if default in (None, "") else f"{comment} (default: {default})"
         own = {"default": default, "required": is_required, "help": about.replace("%", "%%")}
-        add(f"--{parameter.name.replace('_', '-')}", **own, **_reading(parameter.annotation))
+        add(
+            f"--{parameter.name.replace('_', '-')}", **own, **_parsing_options(parameter.annotation)
+        )
 
 
-def _given(args: argparse.Namespace, *functions: Callable) -> dict[str, Any]:
+def _keyword_values(args: argparse.Namespace, *functions: Callable) -> dict[str, Any]:
+    "Return the parsed values of the keywords of `functions`, by name."
     return {parameter.name: getattr(args, parameter.name) for parameter, _ in _keywords(*functions)}
 
 # %% ../../nbs/commands/04_train.ipynb #04bee931
 TASKS = {
-    "labels": "a class, several labels or numbers for each text or pair",
-    "tags": "entities, or any other tag for each word",
-    "seq2seq": "a text to write for each text",
-    "lm": "a causal or a masked language model",
-    "chats": "the assistant's replies in chats",
-    "answers": "the part of a text that answers a question",
-    "embeddings": "vectors that lie close together for texts that belong together",
+    "labels": "predict a class, several labels or numbers for each text or pair of texts",
+    "tags": "find entities, or predict any other tag for each word",
+    "seq2seq": "write a text for each text, such as a translation or a summary",
+    "lm": "predict the next or the masked tokens of a text",
+    "chats": "write the assistant's replies in chats",
+    "answers": "find the part of a text that answers a question",
+    "embeddings": "give similar vectors to texts that belong together",
 }
 
 
 def _factories(task: str) -> tuple[Callable, Callable]:
-    "The factory of `task`, and the one to which it passes its other keywords."
+    "Return the factory of `task`, and `from_task`, which receives its other keywords."
     loaders = nlpdl.TransformerDataLoaders
     return getattr(loaders, f"for_{task}"), loaders.from_task
 
 
 def _add_task(task: str, parser: argparse.ArgumentParser) -> None:
+    "Add the arguments of `nlpdl train TASK` for this task. This imports fastai."
     add = parser.add_argument
-    add("data", metavar="DATA", help="a file, a folder or a glob, here or at a URL")
+    add("data", metavar="DATA", help="a file, a folder or a glob, local or at a URL")
     add("out", metavar="OUT", help="the folder for the trained model")
     add("--model", required=True, metavar="NAME", help="a pretrained model's name or folder")
     own, shared = _factories(task)
@@ -116,24 +122,25 @@ def _add_task(task: str, parser: argparse.ArgumentParser) -> None:
     _add_keywords(add, shared)
     add_file_options(add)
     add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=integer, metavar="N", help="by default as many as suit the amount of data")
-    every = "batches between checkpoints (default: %(default)s)"
+    epochs = "the number of epochs (default: chosen from the amount of data)"
+    add("--epochs", type=integer, metavar="N", help=epochs)
+    every = "the number of batches between checkpoints (default: %(default)s)"
     add("--save-every", type=integer, default=100, metavar="N", help=every)
     _add_keywords(add, nlpdl.transformer_learner)
     parser.set_defaults(seed=0)
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
-    "Add a parser for each task."
+    "Add a subcommand of `nlpdl train` for each task."
     tasks: Any = parser.add_subparsers(title="tasks", metavar="TASK", dest="task", required=True)
     for task, summary in TASKS.items():
-        options = {"help": summary, "description": f"Learn {summary}."}
+        options = {"help": summary, "description": f"Train a model to {summary}."}
         options["usage"] = "%(prog)s DATA OUT --model NAME [options]"
         tasks.add_parser(task, add_options=partial(_add_task, task), **options)
 
 # %% ../../nbs/commands/04_train.ipynb #71848bc3
 def _check_out(out: Path) -> None:
-    "Refuse at once what would fail after training, or would write over other files."
+    "Raise an error unless `out` is a new or empty folder, or holds a whole model from nlpdl."
     if out.exists() and not out.is_dir():
         raise NotADirectoryError(f"{out} is a file; OUT is the folder for the model")
     has_visible_files = any(out.glob("[!.]*"))
@@ -148,9 +155,9 @@ def _log_epoch(recorder: "Recorder", cells: list) -> None:
     texts = (f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells)
     announce(", ".join(map("{} {}".format, recorder.metric_names, texts)))
 
-# %% ../../nbs/commands/04_train.ipynb #ac274017
+# %% ../../nbs/commands/04_train.ipynb #144461b8
 def train(args: argparse.Namespace) -> None:
-    "Run `nlpdl train`."
+    "Run `nlpdl train`: fine-tune a model, save it, and print its validation scores."
     from fastai.torch_core import set_seed
 
     from nlpdl.checks import whole_number
@@ -160,10 +167,12 @@ def train(args: argparse.Namespace) -> None:
     quieten_transformers()
     set_seed(args.seed)
     factories = _factories(args.task)
-    keywords = _given(args, *factories) | file_options(args)
+    keywords = _keyword_values(args, *factories) | file_options(args)
     dls = factories[0](args.data, args.model, **keywords)
     announce(dls.describe().to_string())
-    learn = nlpdl.transformer_learner(dls, args.model, **_given(args, nlpdl.transformer_learner))
+    learn = nlpdl.transformer_learner(
+        dls, args.model, **_keyword_values(args, nlpdl.transformer_learner)
+    )
     if not sys.stdout.isatty():  # fastai would draw its bars into a log file too.
         learn.remove_cb(learn.progress).logger = partial(_log_epoch, learn.recorder)
 

@@ -14,11 +14,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from .build import Build, Lookup
+from .build import Build, Lookup, build_in_memory, build_on_disk
 from .contents import Contents, field_array, flat_contents, flatten
 from .export import export
 from .indexed import open_pair
-from .joined import end_to_end, join
+from .joined import concat_rows, join
 from .sampling import is_first, is_held_out, mixture
 from .store import as_folder, open_store, scratch_folder, write_store
 from .views import View, rows_at, runs_of
@@ -32,10 +32,244 @@ from ..text.tokens import TokenBatch
 from ..text.vocab import Vocab, as_vocab, check_limits
 
 # %% ../../nbs/corpus/12_core.ipynb #08332481
+class _FromTexts(View):
+    "The methods of `TokenCorpus` that make a corpus from texts or tokens."
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Any,  # A path, a list of `Path`s, `read_texts(...)`, a column or any iterable of str
+        tok: Any = "spacy",  # A `Tokenize`, or a name or a tokenizer that `Tokenize` accepts
+        *,
+        vocab: Iterable[str] | None = None,  # By default fastai's, or the tokenizer's own
+        min_freq: int = 3,  # Least count of a token in a new vocab
+        max_vocab: int | None = 60000,  # Most tokens in a new vocab, before the `xxfake` padding
+        path: str | os.PathLike | None = None,  # A store to write, or to reuse if it is up to date
+        eos: bool = False,  # End each document with the tokenizer's end token, unless it has it
+        cache_key: str | None = None,  # Your name for this version of your own rules or tokenizer
+        n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
+        executor: Executor | None = None,  # Other workers, which must see the files and `path`
+        progress: bool = True,  # Show a progress bar for long work
+    ) -> Self:
+        "Tokenize `texts` into a corpus. The result is the same with any workers and any `path`."
+        check_limits(min_freq, max_vocab)
+        if not isinstance(eos, bool):
+            raise TypeError(
+                f"eos must be True or False, not {eos!r}; the tokenizer picks the token"
+            )
+        folder, tok = None if path is None else as_folder(path), as_tokenize(tok)
+        source = as_source(list(texts) if tok.needs_fit and isinstance(texts, Iterator) else texts)
+        tok.fit(source)
+        fixed = tok.vocab if vocab is None else as_vocab(vocab)
+        build = Build(
+            source, tok, fixed, min_freq, max_vocab, eos, cache_key, n_workers, executor, progress
+        )
+        return cls(build_in_memory(build) if folder is None else build_on_disk(build, folder))
+
+    @classmethod
+    def from_batch(
+        cls,
+        batch: TokenBatch,  # From `Tokenize.batch`
+        vocab: Iterable[str],
+        tok: Tokenize | None = None,  # The tokenizer, for `decode` and `special_ids`
+    ) -> Self:
+        "Make a corpus from tokenized texts, by looking up their tokens in `vocab`."
+        vocab = as_vocab(vocab)
+        return cls(Contents(Lookup(vocab, may_be_final=True)(batch), batch.offsets, vocab, tok))
+
+# %% ../../nbs/corpus/12_core.ipynb #4722c7f1
+class _Decoding(View):
+    "The members of `TokenCorpus` that concern its tokenizer."
+
+    @property
+    def tokenizer(self) -> Tokenize | None:
+        "The `Tokenize` that made the ids, or None if it is unknown or couldn't be stored."
+        contents = self._contents
+        if contents.tokenizer is None and contents.settings is not None:
+            contents.tokenizer = Tokenize.from_settings(contents.settings)
+        return contents.tokenizer
+
+    @property
+    def special_ids(self) -> SpecialIds:
+        "The ids `pad`, `bos`, `eos`, `unk` and `mask`, with `None` for each that the vocab lacks."
+        return self._contents.decoder.special_ids
+
+    @property
+    def eos(self) -> bool:
+        "Whether the corpus was built with `eos=True`, so that new texts need the end token too."
+        return self._contents.eos
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        "Whether the corpus is from a store that couldn't keep its tokenizer, a user's own code."
+        return self.tokenizer is None and self._contents.settings is not None
+
+    def decode(self, i: int) -> str:
+        "Return document `i` as text, including its special tokens."
+        ids, vocab = self[operator.index(i)], self.vocab
+        if vocab is None:
+            raise ValueError("this corpus has no vocab to decode with; make it with vocab=")
+        if len(stray := ids[(ids < 0) | (ids >= len(vocab))]):
+            raise ValueError(
+                f"document {i:,} has the id {stray[0]:,}, but the vocab has {len(vocab):,} tokens;"
+                " the vocab is the wrong one, or the files are damaged"
+            )
+        return self._contents.decoder.splitter.join(list(map(vocab.__getitem__, ids.tolist())))
+
+# %% ../../nbs/corpus/12_core.ipynb #40b9cad1
+def _optional_vocab(vocab: Iterable[str] | None) -> Vocab | None:
+    return None if vocab is None else as_vocab(vocab)
+
+
+def _check_aligned(name: str, found: np.ndarray, lengths: np.ndarray) -> None:
+    "Raise an error unless the field `name`, of lengths `found`, has a value for each token."
+    if len(found) != len(lengths):
+        raise ValueError(f"{name} has {len(found):,} rows for {len(lengths):,} documents")
+    for row in np.flatnonzero(found != lengths)[:1]:
+        raise ValueError(f"document {row:,} has {lengths[row]:,} tokens, but {found[row]:,} {name}")
+
+
+class _FromIds(View):
+    "The methods of `TokenCorpus` that copy existing ids and fields into a corpus."
+
+    @classmethod
+    def from_ids(
+        cls,
+        docs: Iterable[Any],  # A list, array or tensor of ids for each document
+        vocab: Iterable[str] | None = None,  # Needed only to decode
+        *,
+        fields: Mapping[str, Iterable[Any]] | None = None,  # As for `with_fields`
+    ) -> Self:
+        "Make a corpus from a sequence of ids for each document. The ids are copied."
+        corpus = cls.from_flat(*flatten(docs), vocab)
+        return corpus.with_fields(**fields) if fields else corpus
+
+    @classmethod
+    def from_flat(
+        cls,
+        ids: Integers,  # Of all documents, end to end
+        lengths: Integers,  # Tokens in each document
+        vocab: Iterable[str] | None = None,  # By default the tokenizer's own, if it has one
+        *,
+        tok: Any = None,  # The tokenizer, for `decode` and `special_ids`
+        fields: Mapping[str, Integers] | None = None,  # By name, an integer for each of `ids`
+    ) -> Self:
+        "Make a corpus from one flat sequence of ids and the documents' lengths, by copying them."
+        tok = None if tok is None else as_tokenize(tok)
+        vocab = tok.vocab if vocab is None and tok is not None else _optional_vocab(vocab)
+        return cls(flat_contents(ids, lengths, vocab, tok, fields or {}))
+
+    def with_fields(
+        self,
+        **fields: Iterable[Any],  # For each document, an integer for each of its tokens
+    ) -> Self:
+        "Return a copy in memory with more fields, such as a tag for each token."
+        self._contents.verify()  # The copy has no checksums, so damage must be found now.
+        rows = np.arange(len(self))
+        arrays = {name: self.gather(rows, field=name) for name in self.fields}
+        for name, docs in fields.items():
+            values, lengths = flatten(docs)
+            _check_aligned(name, lengths, self.lengths)
+            arrays[name] = field_array(values, name, self.n_tokens)
+        ids = self.ids if self._is_whole else self.gather(rows)
+        text = self.vocab, self._contents.tokenizer
+        contents = Contents(ids, offsets_of(self.lengths), *text, dict(sorted(arrays.items())))
+        contents.settings, contents.eos = self._contents.settings, self._contents.eos
+        return type(self)(contents)
+
+# %% ../../nbs/corpus/12_core.ipynb #8e35ce59
+class _Sampling(View):
+    "The methods of `TokenCorpus` that choose documents from one or several corpora."
+
+    _sources: Sequence[tuple[int, int]] = ()  # For each corpus of a mixture: tokens used, and held
+
+    def unique(self) -> Self:
+        "Return a view without the documents whose ids equal those of an earlier document."
+        return self[is_first(self)]
+
+    def split(
+        self,
+        valid: float = 0.01,  # The chance that a document is held out
+        *,
+        seed: int = 0,  # Another seed holds out other documents
+    ) -> tuple[Self, Self]:  # Training and validation
+        """Return a training view and a validation view. A hash of a document's tokens decides its
+        side, so the document stays on that side when the corpus grows."""
+        is_valid = is_held_out(self, valid, seed)
+        return self[~is_valid], self[is_valid]
+
+    @classmethod
+    def concat(cls, corpora: Iterable["TokenCorpus"]) -> Self:
+        "Return a view of these corpora, one after another. They must have the same vocab."
+        contents, rows = join(list(corpora))
+        return cls(contents, concat_rows(rows))
+
+    @classmethod
+    def mix(
+        cls,
+        corpora: Iterable["TokenCorpus"],  # With the same vocab
+        weights: Sequence[float],  # Their shares of the tokens; only the ratios matter
+        *,
+        n_tokens: int | None = None,  # Tokens in the mixture; by default, those of all corpora
+        seed: int = 0,  # Decides which documents are drawn, and in which order
+    ) -> Self:
+        """Return a view that interleaves whole documents from `corpora` evenly, in the given
+        shares. A document repeats only after all others of its corpus have been drawn."""
+        corpora = list(corpora)
+        contents, rows = join(corpora)
+        drawn, order, used = mixture(corpora, weights, n_tokens, seed)
+        chosen = [rows_at(own, picks) for own, picks in zip(rows, drawn, strict=True)]
+        mixed = cls(contents, np.concatenate(chosen).take(order))
+        held = [corpus.n_tokens for corpus in corpora]
+        mixed._sources = list(zip(used.tolist(), held, strict=True))
+        return mixed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"_sources": self._sources}
+
+# %% ../../nbs/corpus/12_core.ipynb #2f5c98fd
+class _Files(View):
+    "The methods of `TokenCorpus` that read and write files."
+
+    @classmethod
+    def open(cls, path: str | os.PathLike) -> Self:
+        "Memory-map the store at `path`. This takes the same time for a store of any size."
+        return cls(open_store(as_folder(path)))
+
+    @classmethod
+    def open_indexed(
+        cls,
+        prefix: str | os.PathLike,  # The path without `.bin` or `.idx`
+        vocab: Iterable[str] | None = None,  # Needed only to decode
+    ) -> Self:
+        "Memory-map the `.bin` and `.idx` files of a fairseq or Megatron-LM dataset."
+        return cls(open_pair(as_folder(prefix), _optional_vocab(vocab)))
+
+    def save(self, path: str | os.PathLike) -> None:
+        "Write these documents as a store, atomically. `path` may be new, empty or another store."
+        contents, fields = self._contents, self.fields
+        settings = contents.tokenizer.settings() if contents.tokenizer else contents.settings
+        contents.verify()
+        with scratch_folder(as_folder(path)) as scratch:
+            runs, dtype = runs_of(self, list(fields)), contents.types[None]
+            write_store(scratch, runs, dtype, self.vocab, settings, fields, contents.eos)
+
+    def export(
+        self,
+        prefix: str | os.PathLike,  # The path without `.bin` or `.idx`
+        format: str = "megatron",  # Or "fairseq", or "nanogpt"
+        *,
+        drop_fields: bool = False,  # Leave out the fields, instead of raising an error
+    ) -> None:
+        "Write these documents' ids in the files that Megatron-LM, fairseq or nanoGPT trains from."
+        export(self, as_folder(prefix), format, drop_fields)
+
+# %% ../../nbs/corpus/12_core.ipynb #83430ecd
 _COVERAGE_TOKENS = 2 * 10**7  # Past this size, coverage is measured on evenly spaced documents
 
 
-def _coverage(corpus: "TokenCorpus", unk_idx: int) -> str:
+def _coverage(corpus: View, unk_idx: int) -> str:
+    "Return a phrase with the share of tokens that aren't `unk_idx`, from a sample if need be."
     step = corpus.n_tokens // _COVERAGE_TOKENS + 1
     sample = corpus[::step]
     n_unknown = sum(np.count_nonzero(ids == unk_idx) for ids, *_ in runs_of(sample))
@@ -43,7 +277,8 @@ def _coverage(corpus: "TokenCorpus", unk_idx: int) -> str:
     return f"{share:.2%} of tokens are in the vocab{' (in a sample)' if step > 1 else ''}"
 
 
-def _facts(corpus: "TokenCorpus") -> Iterator[tuple[str, str]]:
+def _facts(corpus: _Sampling) -> Iterator[tuple[str, str]]:
+    "Yield the name and the text of each row of a corpus's summary."
     lengths, vocab, dtype = corpus.lengths, corpus.vocab, corpus._contents.types[None]
     yield "documents", f"{len(corpus):,}"
     yield "tokens", f"{corpus.n_tokens:,}"
@@ -60,227 +295,18 @@ def _facts(corpus: "TokenCorpus") -> Iterator[tuple[str, str]]:
         use = f"{share:.1%} of tokens, {passes:,.2f} passes over its {n_held:,}"
         yield f"source {position}", use
 
-# %% ../../nbs/corpus/12_core.ipynb #e82001e8
-def _optional_vocab(vocab: Iterable[str] | None) -> Vocab | None:
-    return None if vocab is None else as_vocab(vocab)
-
-
-def _check_aligned(name: str, found: np.ndarray, lengths: np.ndarray) -> None:
-    if len(found) != len(lengths):
-        raise ValueError(f"{name} has {len(found):,} rows for {len(lengths):,} documents")
-    for row in np.flatnonzero(found != lengths)[:1]:
-        raise ValueError(f"document {row:,} has {lengths[row]:,} tokens, but {found[row]:,} {name}")
-
-# %% ../../nbs/corpus/12_core.ipynb #b6dae141
-class TokenCorpus(View):
+# %% ../../nbs/corpus/12_core.ipynb #d8d6e5bf
+class TokenCorpus(_FromTexts, _Decoding, _FromIds, _Sampling, _Files):
     "A read-only sequence of documents. Make one with `from_texts`, `from_ids` or `open`."
 
-    _sources: Sequence[tuple[int, int]] = ()  # Of a mixture: the tokens used, and those held
-
-    @classmethod
-    def from_texts(
-        cls,
-        texts: Any,  # A path, a list of `Path`s, `read_texts(...)`, a column or any iterable of str
-        tok: Any = "spacy",  # A `Tokenize`, or anything that it takes
-        *,
-        vocab: Iterable[str] | None = None,  # By default fastai's, or the tokenizer's own
-        min_freq: int = 3,  # Least count of a token in a new vocab
-        max_vocab: int | None = 60000,  # Most tokens in a new vocab, before the `xxfake` padding
-        path: str | os.PathLike | None = None,  # Stream into a store here, or reuse an equal one
-        eos: bool = False,  # End each document with the tokenizer's end token, unless it has it
-        cache_key: str | None = None,  # Your name for this version of your own rules or tokenizer
-        n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
-        executor: Executor | None = None,  # Its workers must see the source's files and `path`
-        progress: bool = True,
-    ) -> Self:
-        "Tokenize `texts`, in order. The result doesn't depend on the workers or on `path`."
-        check_limits(min_freq, max_vocab)
-        if not isinstance(eos, bool):
-            raise TypeError(
-                f"eos must be True or False, not {eos!r}; the tokenizer picks the token"
-            )
-        folder, tok = None if path is None else as_folder(path), as_tokenize(tok)
-        source = as_source(list(texts) if tok.needs_fit and isinstance(texts, Iterator) else texts)
-        tok.fit(source)
-        fixed = tok.vocab if vocab is None else as_vocab(vocab)
-        build = Build(
-            source, tok, fixed, min_freq, max_vocab, eos, cache_key, n_workers, executor, progress
-        )
-        return cls(build.in_memory() if folder is None else build.on_disk(folder))
-
-    @classmethod
-    def from_ids(
-        cls,
-        docs: Iterable[Any],  # A list, array or tensor of ids for each document
-        vocab: Iterable[str] | None = None,  # Needed only to decode
-        *,
-        fields: Mapping[str, Iterable[Any]] | None = None,  # As for `with_fields`
-    ) -> Self:
-        "Copy documents that are ids already."
-        corpus = cls.from_flat(*flatten(docs), vocab)
-        return corpus.with_fields(**fields) if fields else corpus
-
-    @classmethod
-    def from_flat(
-        cls,
-        ids: Integers,  # Of all documents, end to end
-        lengths: Integers,  # Tokens in each document
-        vocab: Iterable[str] | None = None,  # By default the tokenizer's own, if it has one
-        *,
-        tok: Any = None,  # Decodes documents, and knows the special ids
-        fields: Mapping[str, Integers] | None = None,  # By name, an integer for each of `ids`
-    ) -> Self:
-        "Copy documents that are flat ids already, with any other values for each token."
-        tok = None if tok is None else as_tokenize(tok)
-        vocab = tok.vocab if vocab is None and tok is not None else _optional_vocab(vocab)
-        return cls(flat_contents(ids, lengths, vocab, tok, fields or {}))
-
-    @classmethod
-    def from_batch(
-        cls,
-        batch: TokenBatch,  # From `Tokenize.batch`
-        vocab: Iterable[str],
-        tok: Tokenize | None = None,  # Decodes documents
-    ) -> Self:
-        "Look up texts that are tokenized already."
-        vocab = as_vocab(vocab)
-        return cls(Contents(Lookup(vocab, may_be_own=True)(batch), batch.offsets, vocab, tok))
-
-    @classmethod
-    def open(cls, path: str | os.PathLike) -> Self:
-        "Map a store, in the same time at any size."
-        return cls(open_store(as_folder(path)))
-
-    @classmethod
-    def open_indexed(
-        cls,
-        prefix: str | os.PathLike,  # The path without `.bin` or `.idx`
-        vocab: Iterable[str] | None = None,  # Needed only to decode
-    ) -> Self:
-        "Map a dataset of fairseq or Megatron-LM."
-        return cls(open_pair(as_folder(prefix), _optional_vocab(vocab)))
-
-    @classmethod
-    def concat(cls, corpora: Iterable["TokenCorpus"]) -> Self:
-        "A view of these corpora one after another. They must have the same vocab."
-        contents, rows = join(list(corpora))
-        return cls(contents, end_to_end(rows))
-
-    @classmethod
-    def mix(
-        cls,
-        corpora: Iterable["TokenCorpus"],  # With the same vocab
-        weights: Sequence[float],  # Their shares of the tokens; only the ratios matter
-        *,
-        n_tokens: int | None = None,  # By default the sum of theirs
-        seed: int = 0,  # Decides each corpus's order, and which documents a part of a pass takes
-    ) -> Self:
-        "A view that interleaves whole documents evenly. A corpus repeats only once it is used up."
-        corpora = list(corpora)
-        contents, rows = join(corpora)
-        drawn, order, used = mixture(corpora, weights, n_tokens, seed)
-        chosen = [rows_at(own, picks) for own, picks in zip(rows, drawn, strict=True)]
-        mixed = cls(contents, np.concatenate(chosen).take(order))
-        held = [corpus.n_tokens for corpus in corpora]
-        mixed._sources = list(zip(used.tolist(), held, strict=True))
-        return mixed
-
-    def split(
-        self,
-        valid: float = 0.01,  # The chance that a document is held out
-        *,
-        seed: int = 0,
-    ) -> tuple[Self, Self]:  # Training and validation
-        "Two views. A document's tokens decide its side, so it keeps that as the corpus grows."
-        is_valid = is_held_out(self, valid, seed)
-        return self[~is_valid], self[is_valid]
-
-    def unique(self) -> Self:
-        "A view of the first of each set of documents with equal ids, in order."
-        return self[is_first(self)]
-
     def windows(self, seq_len: int) -> Windows:
-        "A dataset of `input_ids` and equal `labels`: each whole window of the joined documents."
+        """Return a dataset with `input_ids` and equal `labels` for each window of `seq_len` tokens
+        of the joined documents. The tokens after the last whole window are left out."""
         return Windows(self, seq_len)
 
-    def save(self, path: str | os.PathLike) -> None:
-        "Write a store, whole or not at all. It may replace another store, but nothing else."
-        contents, fields = self._contents, self.fields
-        settings = contents.tokenizer.settings() if contents.tokenizer else contents.settings
-        contents.verify()
-        with scratch_folder(as_folder(path)) as scratch:
-            runs = runs_of(self, list(fields))
-            write_store(scratch, runs, contents.types[None], self.vocab, settings, fields, self.eos)
-
-    def export(
-        self,
-        prefix: str | os.PathLike,  # The path without `.bin` or `.idx`
-        format: str = "megatron",  # Or "fairseq", or "nanogpt"
-        *,
-        drop_fields: bool = False,  # Allow a corpus with fields, which no format holds
-    ) -> None:
-        "Write these documents' ids in another trainer's files, a little at a time."
-        export(self, as_folder(prefix), format, drop_fields)
-
-    @property
-    def tokenizer(self) -> Tokenize | None:
-        "What tokenized the texts, if known. A store doesn't keep a user's own functions."
-        contents = self._contents
-        if contents.tokenizer is None and contents.settings is not None:
-            contents.tokenizer = Tokenize.from_settings(contents.settings)
-        return contents.tokenizer
-
-    @property
-    def special_ids(self) -> SpecialIds:
-        "The ids `pad`, `bos`, `eos`, `unk` and `mask`, with `None` for each that the vocab lacks."
-        return self._contents.special_ids
-
-    @property
-    def eos(self) -> bool:
-        "Whether it was built with `eos=True`, so that new texts need the end token too."
-        return self._contents.eos
-
-    @property
-    def lacks_tokenizer(self) -> bool:
-        "Whether this came from a store whose tokenizer was a user's code, which it can't keep."
-        return self.tokenizer is None and self._contents.settings is not None
-
-    def with_fields(
-        self,
-        **fields: Iterable[Any],  # For each document, an integer for each of its tokens
-    ) -> Self:
-        "These documents in memory, with more values for each token, such as tags."
-        self._contents.verify()  # The copy has no checksums to tell later.
-        rows = np.arange(len(self))
-        arrays = {name: self.gather(rows, field=name) for name in self.fields}
-        for name, docs in fields.items():
-            values, lengths = flatten(docs)
-            _check_aligned(name, lengths, self.lengths)
-            arrays[name] = field_array(values, name, self.n_tokens)
-        ids = self.ids if self._is_whole else self.gather(rows)
-        text = self.vocab, self._contents.tokenizer
-        contents = Contents(ids, offsets_of(self.lengths), *text, dict(sorted(arrays.items())))
-        contents.settings, contents.eos = self._contents.settings, self.eos
-        return type(self)(contents)
-
-    def decode(self, i: int) -> str:
-        "Document `i` as text, special tokens included."
-        ids, vocab = self[operator.index(i)], self.vocab
-        if vocab is None:
-            raise ValueError("this corpus has no vocab to decode with; make it with vocab=")
-        if len(stray := ids[(ids < 0) | (ids >= len(vocab))]):
-            raise ValueError(
-                f"document {i:,} has the id {stray[0]:,}, but the vocab has {len(vocab):,} tokens;"
-                " the vocab is the wrong one, or the files are damaged"
-            )
-        return self._contents.splitter.join(list(map(vocab.__getitem__, ids.tolist())))
-
     def summary(self) -> Table:
-        "The size, the lengths, the vocab's coverage, and how a mixture uses its sources."
+        "Return a table of the size, the lengths, the vocab's coverage and a mixture's shares."
         return Table(list(_facts(self)), caption="TokenCorpus")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return *super().__reduce__(), {"_sources": self._sources}
 
     def __repr__(self) -> str:
         return f"TokenCorpus of {len(self):,} documents and {self.n_tokens:,} tokens"

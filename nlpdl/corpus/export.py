@@ -24,6 +24,7 @@ _WIDE_FROM = 65_500  # Tokens in the vocab
 
 
 def _write_ids(stream: BinaryIO, view: View, dtype: np.dtype, format: str) -> None:
+    "Write the ids of `view` as `dtype`. Refuse an id that doesn't fit."
     for ids, _ in runs_of(view):
         for extreme in (int(ids.min(initial=0)), int(ids.max(initial=0))):
             if not 0 <= extreme <= np.iinfo(dtype).max:
@@ -35,6 +36,7 @@ def _write_ids(stream: BinaryIO, view: View, dtype: np.dtype, format: str) -> No
 
 # %% ../../nbs/corpus/10_export.ipynb #7a550282
 def _write_files(view: View, stem: str, dtype: np.dtype, format: str) -> None:
+    "Write `stem.bin`, and `stem.idx` if the format has an index, replacing any earlier files."
     with ExitStack() as renames:  # In reverse order
         if format != "nanogpt":
             index = renames.enter_context(atomic_write(f"{stem}.idx", sole_writer=True))
@@ -52,7 +54,7 @@ def _sync(stream: BinaryIO) -> None:
 
 
 def export(view: View, prefix: Path, format: str, drop_fields: bool) -> None:
-    "The work of `TokenCorpus.export`. After an error, any earlier files are as they were."
+    "Write `view` in another trainer's `format`. After an error, earlier files are unchanged."
     if format not in _WIDE_TYPES:
         raise ValueError(f'format={format!r} must be "megatron", "fairseq" or "nanogpt"')
     if view.fields and not drop_fields:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .contents import Contents, array_digest, data_fingerprint, map_array
+from .contents import MappedContents, array_digest, data_fingerprint, map_array
 from ..ragged import offsets_of
 from ..text.vocab import Vocab
 
@@ -26,7 +26,7 @@ _FAIRSEQ_TYPES = _MEGATRON_TYPES | {9: "<u4", 10: "<i8"}
 
 
 def _read_header(file: Path, content: np.ndarray) -> tuple[int, int]:
-    "The type code and the number of sequences."
+    "Check the header of an index, and return its type code and its number of sequences."
     head = content[: _HEADER.size].tobytes()
     if head.startswith(b"TNTIDX"):
         raise ValueError(
@@ -41,7 +41,7 @@ def _read_header(file: Path, content: np.ndarray) -> tuple[int, int]:
 
 
 def _layout(file: Path, content: np.ndarray, n: int) -> tuple[int, dict[int, str]]:
-    "Where the lengths start, and what the type codes mean."
+    "Tell the tool from the index's size. Return where its lengths start, and its type codes."
     if len(content) == _HEADER.size + 12 * n:
         return _HEADER.size, _FAIRSEQ_TYPES
     start = _HEADER.size + 8
@@ -59,7 +59,7 @@ def _layout(file: Path, content: np.ndarray, n: int) -> tuple[int, dict[int, str
 
 # %% ../../nbs/corpus/06_indexed.ipynb #de912dce
 def read_index(file: Path) -> tuple[np.dtype, np.ndarray]:
-    "The type of the ids, and the offsets of the sequences, with every entry checked."
+    "Read and check an index. Return the dtype of the ids, and the offsets of the sequences."
     content = map_array(file, np.dtype(np.uint8))
     code, n = _read_header(file, content)
     start, types = _layout(file, content, n)
@@ -81,7 +81,7 @@ def read_index(file: Path) -> tuple[np.dtype, np.ndarray]:
 def write_index(
     stream: BinaryIO, lengths: np.ndarray, dtype: np.dtype, has_documents: bool
 ) -> None:
-    "Write fairseq's index or, with the boundaries of documents, Megatron-LM's."
+    "Write Megatron-LM's index if `has_documents` is True, and otherwise fairseq's."
     if lengths.max(initial=0) >= 2**31:
         raise ValueError(f"document {lengths.argmax():,} is too long for an index's 32-bit lengths")
     code = next(code for code, name in _FAIRSEQ_TYPES.items() if np.dtype(name) == dtype)
@@ -94,8 +94,8 @@ def write_index(
         stream.write(np.arange(len(lengths) + 1, dtype="<i8").data)
 
 # %% ../../nbs/corpus/06_indexed.ipynb #76250d57
-def open_pair(prefix: str | os.PathLike, vocab: Vocab | None) -> Contents:
-    "Map `prefix.bin`, as described by `prefix.idx`. The path of either file works too."
+def open_pair(prefix: str | os.PathLike, vocab: Vocab | None) -> MappedContents:
+    "Memory-map `prefix.bin` as `prefix.idx` describes it. `prefix` may include either suffix."
     stem = os.fspath(prefix)
     if stem.endswith((".idx", ".bin")) and not os.path.exists(f"{stem}.idx"):
         stem = stem[:-4]
@@ -111,7 +111,8 @@ def open_pair(prefix: str | os.PathLike, vocab: Vocab | None) -> Contents:
             f"{data_file} has the id {first.max():,}, but the vocab has {len(vocab):,} tokens;"
             ' load a fairseq dictionary with format="fairseq"'
         )
-    contents = Contents(ids, offsets, vocab, origin=(open_pair, stem, vocab))
+    contents = MappedContents(ids, offsets, vocab)
+    contents.name, contents.origin = stem, (open_pair, stem, vocab)
     contents.short_fingerprint = data_fingerprint(array_digest(first), array_digest(offsets))
     contents.stamp = data_fingerprint(contents.short_fingerprint, str(data_file.stat().st_mtime_ns))
     return contents

@@ -19,7 +19,7 @@ from ..io.files import STORE_MANIFEST
 from ..legacy.formats import upgrade_manifest
 from ..text.vocab_files import check_version, parse_json
 
-# %% ../../nbs/corpus/02_manifest.ipynb #b8ea2ec9
+# %% ../../nbs/corpus/02_manifest.ipynb #81aa8839
 Manifest = dict[str, Any]
 
 _FORMAT, _VERSION = "nlpdl-store", 2
@@ -29,7 +29,7 @@ DATA_FILE = re.compile(rf"({_KIND})-[0-9a-f]{{16}}\.(bin|json)")
 
 
 def file_names(manifest: Manifest) -> dict[str, str]:
-    "The name of each of the store's files, by its kind."
+    "Return the name of each of the store's files, by the file's kind."
     return {
         kind: f"{kind}-{digest[:16]}.{'json' if kind in _JSON_KINDS else 'bin'}"
         for kind, digest in manifest["sha256"].items()
@@ -37,34 +37,35 @@ def file_names(manifest: Manifest) -> dict[str, str]:
 
 
 def damaged(file: Path, fault: str) -> ValueError:
-    "The error for a file that isn't what the manifest says."
+    "Return the error for a store whose `file` has this `fault`."
     return ValueError(f"the store is damaged: {file} {fault}; copy it or build it again")
 
-# %% ../../nbs/corpus/02_manifest.ipynb #759cc530
+# %% ../../nbs/corpus/02_manifest.ipynb #b8ea2ec9
 def as_json(data: Any) -> bytes:
-    "`data` as JSON with sorted keys, so that equal data gives equal bytes."
+    "Encode `data` as JSON with sorted keys, so that equal data gives equal bytes."
     return json.dumps(data, indent=1, sort_keys=True).encode()
 
 
-def _sealed(manifest: Manifest) -> Manifest:
+def _with_checksum(manifest: Manifest) -> Manifest:
+    "Return `manifest` with a checksum that is computed from its other entries."
     others = {name: value for name, value in manifest.items() if name != "checksum"}
     return others | {"checksum": hashlib.sha256(as_json(others)).hexdigest()}
 
 
 def write_manifest(folder: Path, entries: Manifest) -> None:
-    "Make `folder` the store that these entries describe, in one step."
+    "Write the manifest of `folder` atomically, adding the format, the version and a checksum."
     with atomic_write(folder / STORE_MANIFEST) as stream:
-        stream.write(as_json(_sealed({"format": _FORMAT, "version": _VERSION} | entries)))
+        stream.write(as_json(_with_checksum({"format": _FORMAT, "version": _VERSION} | entries)))
 
 
 def is_as_written(folder: Path) -> bool:
-    "Whether the manifest has the very bytes that `write_manifest` gives its entries."
+    "Return whether the manifest's bytes are formatted exactly as `write_manifest` writes them."
     content = (folder / STORE_MANIFEST).read_bytes()
     return content == as_json(json.loads(content))
 
 
 def check_not_newer(file: Path) -> None:
-    "Refuse to replace a store that a later release wrote. A damaged one may be replaced."
+    "Raise an error if the manifest in `file` has a newer version than this release writes."
     try:
         manifest = json.loads(file.read_bytes())
         is_newer = manifest["version"] > _VERSION
@@ -73,11 +74,12 @@ def check_not_newer(file: Path) -> None:
     if is_newer:
         check_version(manifest, _FORMAT, _VERSION, file)
 
-# %% ../../nbs/corpus/02_manifest.ipynb #3ad11025
+# %% ../../nbs/corpus/02_manifest.ipynb #759cc530
 _TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
 
 
 def _is_well_formed(manifest: Manifest) -> bool:
+    "Return whether the manifest's sizes, dtypes, field names and digests are all valid."
     digests, fields = manifest.get("sha256"), manifest["fields"]
     return (
         isinstance(digests, dict)
@@ -91,7 +93,7 @@ def _is_well_formed(manifest: Manifest) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    "The manifest of the store in `folder`, checked."
+    "Read and check the manifest of the store in `folder`, upgrading an older version."
     file = folder / STORE_MANIFEST
     if not folder.exists():
         raise FileNotFoundError(f"there is no store at {folder}: the folder doesn't exist")
@@ -101,6 +103,6 @@ def read_manifest(folder: Path) -> Manifest:
     check_version(manifest, _FORMAT, _VERSION, file)
     if not _is_well_formed(upgrade_manifest(manifest)):
         raise damaged(file, "has missing or invalid fields")
-    if manifest != _sealed(manifest):
+    if manifest != _with_checksum(manifest):
         raise damaged(file, "doesn't match its checksum")
     return upgrade_manifest(manifest)

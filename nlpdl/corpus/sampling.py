@@ -18,8 +18,9 @@ from .views import View, runs_of
 from ..kernels import compiled
 from ..ragged import divide_up, offsets_of
 
-# %% ../../nbs/corpus/09_sampling.ipynb #bc589432
+# %% ../../nbs/corpus/09_sampling.ipynb #5303c0c7
 def _hash(keys: np.ndarray, lengths: np.ndarray, seed: int, hashes: np.ndarray) -> None:
+    "Write a hash of each document's `keys`, which are one integer per token, into `hashes`."
     odd, half, start = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), 0
     for row in range(len(lengths)):
         state = np.uint64(seed) * odd + odd
@@ -32,7 +33,7 @@ def _hash(keys: np.ndarray, lengths: np.ndarray, seed: int, hashes: np.ndarray) 
 
 
 def document_hashes(view: View, seed: int) -> np.ndarray:
-    "A uint64 for each document, which only its tokens and the seed decide."
+    "Return a uint64 hash for each document, which depends only on its tokens and the seed."
     hashes, done = np.empty(len(view), np.uint64), 0
     tokens = (token.encode(errors="surrogatepass") for token in view.vocab or ())
     checksums = np.fromiter(map(zlib.crc32, tokens), np.int64)
@@ -44,7 +45,7 @@ def document_hashes(view: View, seed: int) -> np.ndarray:
 
 
 def is_held_out(view: View, share: float, seed: int) -> np.ndarray:
-    "A mask that is true for about this share of the documents."
+    "Return a mask that selects about `share` of the documents for validation, by their hashes."
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) <= 1:
         raise ValueError(f"valid must be a share from 0 to 1, not {share!r}")
     hashes = document_hashes(view, whole_number("seed", seed, least=0))
@@ -56,8 +57,9 @@ def is_held_out(view: View, share: float, seed: int) -> np.ndarray:
         )
     return mask
 
-# %% ../../nbs/corpus/09_sampling.ipynb #0ea62194
+# %% ../../nbs/corpus/09_sampling.ipynb #750671ee
 def _are_equal(view: View, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    "Return whether each document in `rows` has the same ids as its counterpart in `others`."
     equal = view.lengths[rows] == view.lengths[others]
     lengths = view.lengths[rows] * equal
     for start, stop in cut_into_runs(lengths):
@@ -69,7 +71,7 @@ def _are_equal(view: View, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def is_first(view: View) -> np.ndarray:
-    "A mask that is true for each document that equals no earlier one."
+    "Return a mask that is true for each document that doesn't equal an earlier one."
     keep, rows, seed = np.zeros(len(view), bool), np.arange(len(view)), 0
     while len(rows):
         hashes = document_hashes(view[rows], seed)
@@ -83,10 +85,11 @@ def is_first(view: View) -> np.ndarray:
     return keep
 
 # %% ../../nbs/corpus/09_sampling.ipynb #65011641
-_CANDIDATES = 10_000  # Documents from which the last few are picked
+_CANDIDATES = 10_000  # The last few documents are chosen among this many
 
 
 def _shuffled_passes(n_rows: int, n_passes: int, rng: np.random.Generator) -> np.ndarray:
+    "Return `n_passes` random permutations of the row numbers, end to end."
     keys = rng.bit_generator.random_raw((n_passes, n_rows))
     keys <<= n_rows.bit_length()
     keys |= np.arange(n_rows, dtype=np.uint64)
@@ -96,7 +99,7 @@ def _shuffled_passes(n_rows: int, n_passes: int, rng: np.random.Generator) -> np
 
 
 def _best_fits(sizes: np.ndarray, wanted: int) -> list[int]:
-    "The positions of some sizes whose sum is near `wanted`."
+    "Greedily choose some `sizes` whose sum is near `wanted`, and return their positions."
     sizes, picked = sizes.astype(np.int64), []
     while len(sizes) and 0 < sizes[best := int(np.abs(sizes - wanted).argmin())] < 2 * wanted:
         picked.append(best)
@@ -105,9 +108,9 @@ def _best_fits(sizes: np.ndarray, wanted: int) -> list[int]:
 
 
 def _draw(view: View, wanted: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    "The rows and lengths of documents that hold as nearly as possible this number of tokens."
+    "Draw random documents with about `wanted` tokens in all. Return their rows and lengths."
     rows = _shuffled_passes(len(view), divide_up(wanted, max(view.n_tokens, 1)), rng)
-    narrow = view.lengths.astype(np.min_scalar_type(view.lengths.max(initial=0)))  # For the caches
+    narrow = view.lengths.astype(np.min_scalar_type(view.lengths.max(initial=0)))  # Fits the caches
     totals = offsets_of(sizes := narrow.take(rows))
     n_whole = int(totals.searchsorted(wanted, "right")) - 1
     fits = _best_fits(sizes[n_whole : n_whole + _CANDIDATES], wanted - totals[n_whole])
@@ -118,6 +121,7 @@ def _draw(view: View, wanted: int, rng: np.random.Generator) -> tuple[np.ndarray
 
 # %% ../../nbs/corpus/09_sampling.ipynb #6ef63621
 def _shares(weights: Sequence[float], views: Sequence[View]) -> np.ndarray:
+    "Check a user's `weights`, and return them scaled to sum to 1."
     shares = np.asarray(weights)
     if shares.shape != (len(views),) or shares.dtype.kind not in "iuf":
         raise ValueError(f"weights must be a list of {len(views):,} numbers, not {weights!r:.80}")
@@ -130,6 +134,7 @@ def _shares(weights: Sequence[float], views: Sequence[View]) -> np.ndarray:
 
 
 def _check_shares(supplied: np.ndarray, shares: np.ndarray) -> None:
+    "Raise an error if a corpus's `supplied` tokens miss its share by over 1% of that share."
     found = supplied / max(supplied.sum(), 1)
     for position in np.flatnonzero(np.abs(found - shares) > shares / 100)[:1]:
         raise ValueError(
@@ -141,7 +146,8 @@ def _check_shares(supplied: np.ndarray, shares: np.ndarray) -> None:
 def mixture(
     views: Sequence[View], weights: Sequence[float], n_tokens: int | None, seed: int
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    "The documents drawn from each view, the order of them all, and each view's tokens."
+    """Return the positions of the documents drawn from each view, the permutation that interleaves
+    all of them, and the number of tokens drawn from each view."""
     shares, seed = _shares(weights, views), whole_number("seed", seed, least=0)
     total = sum(view.n_tokens for view in views) if n_tokens is None else n_tokens
     wanted = shares * whole_number("n_tokens", total)

@@ -22,27 +22,27 @@ import pyarrow as pa
 from ..atomic import atomic_write
 from .contents import Run, cut_into_runs
 from .manifest import Manifest, file_names, read_manifest
-from .store import checked_digest, open_store, read_small
+from .store import Head, checked_digest, open_store, read_json_file
 from ..io.columns import Skipped
 from ..text.engine.arrays import pooled, translate
 from ..text.tokens import TokenBatch
 
-# %% ../../nbs/corpus/04_shards.ipynb #6623fc68
-_RARE = 2**16 - 1
+# %% ../../nbs/corpus/04_shards.ipynb #e35f80ef
+_RARE = 2**16 - 1  # Stands for any provisional id from this one up
 
 
 class Block(NamedTuple):
-    "The ids of a batch of texts. If the vocab isn't known yet, also their tokens and counts."
+    "The ids of a batch of texts. Provisional ids come with their tokens and counts."
 
     ids: np.ndarray
     lengths: np.ndarray
     tokens: pa.Array = pa.array([], pa.large_string())
     counts: np.ndarray = np.empty(0, np.int64)
-    rare: np.ndarray = np.empty(0, np.int32)  # If there are any: the id for each `_RARE` in `ids`
+    rare: np.ndarray = np.empty(0, np.int32)  # The true id for each `_RARE` in `ids`
 
     @classmethod
     def provisional(cls, batch: TokenBatch) -> Self:
-        "The block of a batch that numbers its own tokens, with two bytes for nearly every id."
+        "Return the block for a batch with provisional ids, which it narrows to two bytes."
         ids = pooled(len(batch.ids), np.uint16)
         np.minimum(batch.ids, _RARE, out=ids, dtype=np.int32, casting="unsafe")
         block = cls(ids, batch.lengths, batch.strings, batch.counts)
@@ -50,7 +50,7 @@ class Block(NamedTuple):
         return block._replace(rare=batch.ids[ids == _RARE]) if has_rare else block
 
     def translated(self, table: np.ndarray) -> np.ndarray:
-        "The entry of `table` for each id."
+        "Return the final ids, given a `table` with the final id for each provisional one."
         ids = translate(table, self.ids)
         if len(self.rare):
             ids[self.ids == _RARE] = table[self.rare]
@@ -58,13 +58,13 @@ class Block(NamedTuple):
 
 
 class FinishedPart(NamedTuple):
-    "The record of a part of the source that has been tokenized."
+    "A part that has been tokenized: its key, its size, and the bad records that were skipped."
 
     key: str
     n_documents: int
     skipped: dict[str, Any]
 
-# %% ../../nbs/corpus/04_shards.ipynb #95053ff2
+# %% ../../nbs/corpus/04_shards.ipynb #6623fc68
 def _mapped(file: str | Path) -> pa.Buffer:
     with pa.memory_map(str(file)) as stream:
         return stream.read_buffer()
@@ -77,7 +77,7 @@ def _checksum(content: pa.Buffer) -> bytes:
 def write_shard(
     file: Path, blocks: Iterable[Block], dtype: np.dtype, skipped: Skipped
 ) -> FinishedPart:
-    "Write `blocks`, and then the records that were skipped while they were read."
+    "Write `blocks` to a shard, followed by the records that were skipped in reading them."
     types = [pa.from_numpy_dtype(dtype), pa.int64(), pa.large_string(), pa.int64(), pa.int32()]
     schema = pa.schema(zip(Block._fields, map(pa.large_list, types), strict=True))
     n_documents = 0
@@ -93,9 +93,9 @@ def write_shard(
         stream.write(_checksum(_mapped(stream.name)))
     return FinishedPart(file.stem, n_documents, json.loads(json.dumps(skipped)))
 
-# %% ../../nbs/corpus/04_shards.ipynb #200717c0
+# %% ../../nbs/corpus/04_shards.ipynb #95053ff2
 def _read_shard(file: Path) -> Iterator[Block]:
-    "The blocks, mapped and not copied."
+    "Yield the blocks of a shard, memory-mapped and not copied."
     reader = pa.ipc.open_file(_mapped(file)[:-4])
     for index in range(reader.num_record_batches - 1):
         ids, lengths, tokens, *others = (column.values for column in reader.get_batch(index))
@@ -103,7 +103,8 @@ def _read_shard(file: Path) -> Iterator[Block]:
 
 
 def finished_shard(file: Path, verify: bool = True) -> FinishedPart | None:
-    "The part in `file`, if there is such a file and it is whole. `verify` reads every byte."
+    """Describe the shard in `file`, or return None if it is missing or damaged. Without `verify`,
+    its checksum isn't compared."""
     with suppress(FileNotFoundError, pa.ArrowInvalid):
         content = _mapped(file)
         if verify and _checksum(content[:-4]) != content[-4:].to_pybytes():
@@ -116,7 +117,7 @@ def finished_shard(file: Path, verify: bool = True) -> FinishedPart | None:
 
 
 def read_back(scratch: Path, parts: Iterable[FinishedPart]) -> Iterator[Block]:
-    "The blocks of these parts, if their shards hold as many documents as the workers reported."
+    "Yield the blocks of the shards of `parts`. Refuse a shard that differs from its report."
     for part in parts:
         file = scratch / f"{part.key}.shard"
         if finished_shard(file, verify=False) != part:
@@ -126,7 +127,7 @@ def read_back(scratch: Path, parts: Iterable[FinishedPart]) -> Iterator[Block]:
 # %% ../../nbs/corpus/04_shards.ipynb #cdcd8a74
 @lru_cache(1)
 def listed_parts(file: Path) -> dict[str, FinishedPart]:
-    "The parts that a store holds, by key. Workers use this to skip those parts."
+    "Return the parts in a store's `parts` file, by key. Workers skip those parts."
     return {entry[0]: FinishedPart(*entry) for entry in json.loads(file.read_bytes())}
 
 
@@ -134,7 +135,7 @@ class OldStore:
     "A verified store whose parts a build can use again."
 
     def __init__(self, folder: Path, manifest: Manifest, progress: bool) -> None:
-        listing, self.parts_file = read_small(folder, manifest, "parts")
+        listing, self.parts_file = read_json_file(folder, manifest, "parts")
         self.parts = [FinishedPart(*entry) for entry in json.loads(listing)]
         firsts = accumulate((part.n_documents for part in self.parts), initial=0)
         self._first_rows = {part.key: row for part, row in zip(self.parts, firsts, strict=False)}
@@ -144,7 +145,7 @@ class OldStore:
 
     @classmethod
     def find(cls, folder: Path, settings: str, progress: bool) -> Self | None:
-        "The store in `folder`, if it is sound and its parts were tokenized with these settings."
+        "Return the store in `folder` if it is undamaged, lists parts, and has these `settings`."
         with suppress(FileNotFoundError, ValueError):
             manifest = read_manifest(folder)
             if "parts" in manifest["sha256"] and manifest.get("settings") == settings:
@@ -155,14 +156,14 @@ class OldStore:
         return part.key in self._first_rows
 
     def runs(self, part: FinishedPart) -> Iterator[Run]:
-        "The documents of `part`."
+        "Yield the documents of `part`, in runs."
         first = self._first_rows[part.key]
         offsets = self._contents.offsets[first : first + part.n_documents + 1]
         for start, stop in cut_into_runs(lengths := np.diff(offsets)):
             yield self._contents.ids[offsets[start] : offsets[stop]], lengths[start:stop]
 
-    def lend_ids(self, scratch: Path) -> tuple[np.ndarray, Any] | None:
-        "Hard-link the ids into `scratch` if possible, and give the `head` for `write_arrays`."
+    def link_ids(self, scratch: Path) -> Head | None:
+        "Hard-link the ids into `scratch`, and return `write_arrays`'s `head`, or else None."
         with suppress(OSError):
             if self._ids_file.stat().st_nlink == 1:
                 os.truncate(self._ids_file, self._contents.ids.nbytes)  # After a killed append
@@ -172,6 +173,7 @@ class OldStore:
 
 # %% ../../nbs/corpus/04_shards.ipynb #b9902221
 def _runs(scratch: Path, old: OldStore | None, parts: Iterable[FinishedPart]) -> Iterator[Run]:
+    "Yield the documents of each part, from the old store if it has them, or else from a shard."
     for part in parts:
         if old and part in old:
             yield from old.runs(part)
@@ -181,8 +183,8 @@ def _runs(scratch: Path, old: OldStore | None, parts: Iterable[FinishedPart]) ->
 
 def assemble(
     scratch: Path, old: OldStore | None, parts: Iterator[FinishedPart]
-) -> tuple[Iterator[Run], tuple[np.ndarray, Any] | None]:
-    "The `runs` and the `head` with which `write_arrays` makes a store of these parts."
+) -> tuple[Iterator[Run], Head | None]:
+    "Return the `runs` and the `head` from which `write_arrays` makes a store of `parts`."
     first = list(islice(parts, len(old.parts) if old else 0))
-    head = old.lend_ids(scratch) if old and first == old.parts else None
+    head = old.link_ids(scratch) if old and first == old.parts else None
     return _runs(scratch, old, parts if head else chain(first, parts)), head

@@ -30,21 +30,21 @@ RowNumbers = range | np.ndarray
 
 
 def row_array(rows: RowNumbers) -> np.ndarray:
-    "`rows` as int64."
+    "Return `rows` as an array of integers."
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
 def rows_at(rows: RowNumbers, positions: np.ndarray) -> np.ndarray:
-    "`rows[positions]`, for positions that are known to be valid."
+    "Return `rows[positions]`. The positions must be in range and not negative."
     return rows.start + rows.step * positions if isinstance(rows, range) else rows[positions]
 
 
-def _out_of_range(index: Any, n_documents: int) -> IndexError:
+def _out_of_range(index: int, n_documents: int) -> IndexError:
     return IndexError(f"there is no document {index:,} in a corpus of {n_documents:,}")
 
 
 def _select(rows: RowNumbers, chosen: np.ndarray) -> np.ndarray:
-    "The `rows` at the `chosen` positions, or where that mask is true."
+    "Check a user's positions or mask, and return the `rows` that they choose."
     n_rows = len(rows)
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iub"):
         raise TypeError("index a corpus with an integer, a slice, a list of integers or a mask")
@@ -60,8 +60,8 @@ def _select(rows: RowNumbers, chosen: np.ndarray) -> np.ndarray:
     return rows_at(rows, chosen)
 
 # %% ../../nbs/corpus/07_views.ipynb #b8f8995e
-class View:
-    "A read-only sequence of documents."
+class _Documents:
+    "A read-only sequence of some documents of a `Contents`, with their vocab and fields."
 
     def __init__(self, contents: Contents, rows: RowNumbers | None = None) -> None:
         if not isinstance(contents, Contents):
@@ -70,7 +70,57 @@ class View:
         self._contents, self._rows = contents, every_row if rows is None else rows
         self._is_whole = isinstance(self._rows, range) and self._rows == every_row
 
+    @property
+    def vocab(self) -> Vocab | None:
+        "The vocab, which gives the token of each id, or None if the corpus has none."
+        return self._contents.vocab
+
+    @property
+    def fields(self) -> dict[str, np.dtype]:
+        "The name and dtype of each field, which is an array with a value for each token."
+        return {name: dtype for name, dtype in self._contents.types.items() if name is not None}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self._contents.document, self._rows)
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
+    def __getitem__(self, index: Any) -> Any:
+        "Return one document's ids as a new int64 array, or several documents as a view."
+        if isinstance(index, slice):
+            return type(self)(self._contents, self._rows[index])
+        if not isinstance(index, int | np.integer) and (chosen := np.asarray(index)).ndim:
+            return type(self)(self._contents, _select(self._rows, chosen))
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise _out_of_range(position, len(self))
+        return self._contents.document(self._rows[position])
+
+    def fingerprint(self) -> str:
+        "Return a short digest of the documents, vocab and fields. It is equal in every process."
+        halves = [self._contents.short_fingerprint, self._contents.fingerprint]
+        if not self._is_whole:
+            halves = [data_fingerprint(half, self._rows_digest) for half in halves]
+        return "-".join(halves)
+
+    @cached_property
+    def _rows_digest(self) -> str:
+        return array_digest(row_array(self._rows))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._contents, self._rows)
+
+# %% ../../nbs/corpus/07_views.ipynb #dcd2f488
+class View(_Documents):
+    "Some documents of a corpus, whose lengths and ids can be read as flat arrays."
+
     def _at_rows(self, values: np.ndarray) -> np.ndarray:
+        "Return this view's entries of an array that has one for each document of the contents."
         return read_only(values if self._is_whole else values.take(row_array(self._rows)))
 
     @cached_property
@@ -105,71 +155,27 @@ class View:
         # Reading the lengths checks the offsets.
         return self._at_rows(self._contents.offsets[: len(self._contents.lengths)])
 
-    @property
-    def vocab(self) -> Vocab | None:
-        "The token of each id."
-        return self._contents.read_vocab()
-
-    @property
-    def fields(self) -> dict[str, np.dtype]:
-        "The names and types of the other values that each token has."
-        return {name: dtype for name, dtype in self._contents.types.items() if name is not None}
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return map(self._contents.document, self._rows)
-
-    @overload
-    def __getitem__(self, index: int) -> np.ndarray: ...
-    @overload
-    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
-    def __getitem__(self, index: Any) -> Any:
-        "One document as a new int64 array, or several as a view that copies no ids."
-        if isinstance(index, slice):
-            return type(self)(self._contents, self._rows[index])
-        if not isinstance(index, int | np.integer) and (chosen := np.asarray(index)).ndim:
-            return type(self)(self._contents, _select(self._rows, chosen))
-        position = operator.index(index)
-        if not -len(self) <= position < len(self):
-            raise _out_of_range(position, len(self))
-        return self._contents.document(self._rows[position])
-
     def gather(
         self,
-        rows: Integers,  # Documents, in any order and any number of times
-        starts: Integers | int = 0,  # Where in its document each stretch begins
-        lengths: Integers | int | None = None,  # Of the stretches; by default up to the end
-        field: str | None = None,  # By default the ids
-    ) -> np.ndarray:  # New and flat, in the narrow type that the corpus keeps
-        "A stretch of each of some documents, end to end."
+        rows: Integers,  # The documents, in any order and any number of times
+        starts: Integers | int = 0,  # Where in its document each slice begins
+        lengths: Integers | int | None = None,  # Of the slices; by default up to the end
+        field: str | None = None,  # The field to read; by default the ids
+    ) -> np.ndarray:  # A new flat array, in the corpus's own narrow dtype
+        "Return one slice from each of these documents, end to end."
         if field not in self._contents.types:
             raise KeyError(f"the corpus has no field {field!r}; it has {list(self.fields)}")
         rows, starts = as_integers(rows, "rows"), np.asarray(starts, np.int64)
         room = self.lengths.take(rows) - starts
         lengths = room if lengths is None else np.full(room.shape, lengths, np.int64)
+        # The bitwise or of some integers is negative if any of them is.
         if len(room) and ((room - lengths) | lengths | starts).min() < 0:
-            raise IndexError("each stretch must lie within its document")
+            raise IndexError("each slice must lie within its document")
         return self._contents.take(self._firsts.take(rows) + starts, lengths, field)
-
-    def fingerprint(self) -> str:
-        "A short digest that tells this data from other data, in any process."
-        halves = [self._contents.short_fingerprint, self._contents.fingerprint]
-        if not self._is_whole:
-            halves = [data_fingerprint(half, self._rows_digest) for half in halves]
-        return "-".join(halves)
-
-    @cached_property
-    def _rows_digest(self) -> str:
-        return array_digest(row_array(self._rows))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._contents, self._rows)
 
 # %% ../../nbs/corpus/07_views.ipynb #b58b308d
 def runs_of(view: View, fields: Sequence[str] = (), progress: bool = True) -> Iterator[Run]:
-    "The ids, the lengths and these fields of consecutive documents."
+    "Yield the ids, the lengths and these `fields` for each run of consecutive documents."
     with Progress(view.n_tokens, progress and view.n_tokens > 10**6, "tokens") as bar:
         for start, stop in cut_into_runs(view.lengths):
             rows = np.arange(start, stop)

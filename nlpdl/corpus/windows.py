@@ -15,9 +15,9 @@ from ..checks import whole_number
 from .views import View
 from ..ragged import offsets_of
 
-# %% ../../nbs/corpus/11_windows.ipynb #8b2d5f99
+# %% ../../nbs/corpus/11_windows.ipynb #86b5f1a6
 class Windows:
-    "Windows of the joined documents. The tokens after the last whole window are left out."
+    "A dataset of consecutive windows of tokens. Those after the last whole window are left out."
 
     def __init__(self, corpus: View, seq_len: int) -> None:
         self.corpus, self.seq_len = corpus, whole_number("seq_len", seq_len)

@@ -19,10 +19,9 @@ from ..ragged import join_ranges, offsets_of
 IGNORED = -100  # The target that PyTorch's losses leave out
 
 # %% ../../nbs/plans/03_batches.ipynb #605eac43
-def longest_first(
-    lengths: np.ndarray,  # None negative
-) -> tuple[np.ndarray, np.ndarray]:  # The indices, and the offsets of the runs among them
-    "Sort from longest to shortest. Items of equal length keep their order."
+def longest_first(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices from longest to shortest, and the offsets of the runs of equal length.
+    Items of equal length keep their order."""
     # Flipping the bits of unsigned keys reverses their order.
     keys = ~lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
     order = np.argsort(keys, kind="stable")
@@ -33,14 +32,14 @@ def longest_first(
 
 # %% ../../nbs/plans/03_batches.ipynb #34bc2178
 class Batches(Sequence[np.ndarray]):
-    "A sequence of index arrays. A slice or an array of positions gives those batches."
+    "A sequence with an array of item indices for each batch. A slice gives new `Batches`."
 
     def __init__(
         self,
         order: np.ndarray,  # Dataset indices, batch after batch
         offsets: np.ndarray,  # Batch `i` is `order[offsets[i] : offsets[i + 1]]`
         widths: np.ndarray,  # The length that each batch is padded to
-        rows: np.ndarray | None = None,  # Rows in each batch, with filler; by default its items
+        rows: np.ndarray | None = None,  # Of each batch, filler included; by default one per item
     ) -> None:
         self.order, self.offsets, self.widths = order, offsets, widths
         self.rows = np.diff(offsets) if rows is None else rows
@@ -49,7 +48,7 @@ class Batches(Sequence[np.ndarray]):
     def of_size(
         cls, order: np.ndarray, bs: int, width: int = 1, *, drop_last: bool = False
     ) -> Self:
-        "Cut `order` into batches of `bs` items."
+        "Cut `order` into batches of `bs` items. `drop_last` drops a last batch that is smaller."
         n_items = len(order) - len(order) % bs if drop_last else len(order)
         offsets = np.append(np.arange(0, n_items, bs), n_items)
         return cls(order[:n_items], offsets, np.full(len(offsets) - 1, width))

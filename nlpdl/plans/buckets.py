@@ -20,7 +20,7 @@ def best_buckets(
     lengths: np.ndarray,  # Turns of each item
     bs: int,  # Items in a full batch
 ) -> list[int]:  # Ascending; the last is the greatest length
-    "The cheapest buckets for `lengths`. Time is quadratic in the number of distinct lengths."
+    "Return the cheapest buckets. The time is quadratic in the number of distinct lengths."
     widths, counts = np.unique(lengths, return_counts=True)
     before = offsets_of(counts)
     costs, cuts = np.zeros(len(widths) + 1), [0]
@@ -37,7 +37,7 @@ def best_buckets(
 
 # %% ../../nbs/plans/09_buckets.ipynb #ac1e7713
 def as_buckets(buckets: Iterable[int]) -> list[int]:
-    "A checked, sorted copy of `buckets`."
+    "Check a user's buckets, and return the distinct ones in ascending order."
     widths = sorted({whole_number("a bucket", width) for width in buckets})
     if not widths:
         raise ValueError("buckets is empty; give the numbers of turns that batches may have")
@@ -47,9 +47,9 @@ def as_buckets(buckets: Iterable[int]) -> list[int]:
 def bucket_widths(
     lengths: np.ndarray,  # Turns of each item
     buckets: list[int],  # Ascending
-    name: Callable[[int], str] = str,  # An item's name, for the error
+    name: Callable[[int], str] = str,  # Gives the name of an item's index, for the error
 ) -> np.ndarray:
-    "The smallest bucket that holds each item."
+    "Return the smallest bucket that holds each item. Refuse an item that no bucket holds."
     places = np.searchsorted(buckets, lengths)
     if (places == len(buckets)).any():
         longest = int(lengths.argmax())
@@ -65,7 +65,7 @@ def bucket_batches(
     bs: int,  # Most items in a batch
     rng: np.random.Generator | None = None,  # Seeded for this epoch; without it, narrowest first
 ) -> Batches:
-    "Every item once, in batches that each come from one bucket."
+    "Return batches that hold every item once, each with items from only one bucket."
     order = np.arange(len(widths)) if rng is None else rng.permutation(len(widths))
     order = order[np.argsort(widths[order], kind="stable")]
     ascending = widths[order]
@@ -78,8 +78,8 @@ def bucket_batches(
 def ordered_batches(
     widths: np.ndarray,  # Each item's bucket
     bs: int,  # Most items in a batch
-    order: np.ndarray,  # The items to serve
+    order: np.ndarray,  # The indices of the items to batch
 ) -> Batches:
-    "Batches in the given `order`, each as wide as its widest item's bucket."
+    "Return batches of the items in `order`, each as wide as the largest bucket of its items."
     starts = np.arange(0, len(order), bs)
     return Batches(order, np.append(starts, len(order)), np.maximum.reduceat(widths[order], starts))

@@ -22,10 +22,10 @@ def _cut_by_budget(
     max_tokens: int,
     max_rows: int,
     multiple: int,
-    offsets: np.ndarray,  # Filled in, from the second entry
-    widths: np.ndarray,  # Filled in
+    offsets: np.ndarray,  # Output: where each batch ends, from the second entry on
+    widths: np.ndarray,  # Output: the longest item of each batch
 ) -> int:  # The number of batches. Cutting stops at the first item that no batch can hold.
-    "Fill each batch with the next items of `order` until a limit is reached."
+    "Fill each batch with the next items of `order`, up to the limits on tokens and rows."
     start = n_batches = 0
     while start < len(order):
         # `room` is the most rows that fit at the batch's width so far.
@@ -56,7 +56,7 @@ NumTokens = Callable[[int], int] | Integers
 
 
 def lengths_in_order(order: np.ndarray, num_tokens: NumTokens) -> np.ndarray:
-    "The length of each item of `order`."
+    "Return the length of each item in `order`. Refuse unknown indices and negative lengths."
     if callable(num_tokens):
         lengths = as_integers([num_tokens(index) for index in order.tolist()], "num_tokens")
     else:
@@ -72,7 +72,7 @@ def lengths_in_order(order: np.ndarray, num_tokens: NumTokens) -> np.ndarray:
 
 def batch_by_size(
     indices: Integers,  # Dataset indices, in the order to keep
-    num_tokens: NumTokens,  # A function of a dataset index, or an array indexed by it
+    num_tokens: NumTokens,  # Each item's length: an array, or a function of the item's index
     max_tokens: int | None = None,  # In a batch, padding included; None or below 1 for no limit
     max_sentences: int | None = None,  # Most rows; None or below 1 for no limit
     bsz_mult: int = 1,  # A batch of more rows than this is cut back to a multiple of it

@@ -23,7 +23,7 @@ from ..legacy.formats import upgrade_state_settings
 
 # %% ../../nbs/plans/01_cursor.ipynb #af430fe4
 def process_group() -> ModuleType | None:
-    "`torch.distributed`, if this process has joined a group. It never imports torch."
+    "Return `torch.distributed` if this process is in a group, else None. Never import torch."
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed
@@ -31,7 +31,7 @@ def process_group() -> ModuleType | None:
 
 
 def _shared_seed(distributed: ModuleType, drawn: int) -> int:
-    "The seed that rank 0 drew first, from the process group's store."
+    "Return the first seed that rank 0 drew. Other ranks wait until rank 0 has stored it."
     store = distributed.distributed_c10d._get_default_store()
     if distributed.get_rank() == 0:
         store.compare_set("nlpdl/seed", "", str(drawn))
@@ -42,11 +42,13 @@ _STATE_VERSION = 1
 
 
 def digest(values: np.ndarray) -> str:
-    "A short hash of an array, to store in a state."
+    "Return a short hash of an array, by which a saved state identifies its data."
     return hashlib.sha256(np.ascontiguousarray(values).tobytes()).hexdigest()[:16]
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    "Return `settings` with only JSON's types: arrays become lists, and enums their names."
+
     def plain(value: Any) -> Any:
         return value.name if isinstance(value, Enum) else np.asarray(value).tolist()
 
@@ -54,7 +56,7 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_state(state: Any, settings: Mapping[str, Any]) -> None:
-    "Raise a `ValueError` unless `state` is whole, and was saved with these `settings`."
+    "Raise a `ValueError` unless `state` is complete and was saved with these `settings`."
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a loader's state: pass what state_dict() returned")
     if whole_number("the state's version", state["version"]) > _STATE_VERSION:
@@ -80,7 +82,7 @@ def _check_state(state: Any, settings: Mapping[str, Any]) -> None:
 
 # %% ../../nbs/plans/01_cursor.ipynb #aa0398d9
 class _Rank:
-    "One of several processes, and the batches of a plan that it takes."
+    "The number of this process among all processes, and its share of a plan's batches."
 
     def __init__(self, rank: int | None, world_size: int | None, split: bool) -> None:
         self.fixed_rank = None if rank is None else whole_number("rank", rank, 0)
@@ -93,7 +95,7 @@ class _Rank:
 
     @property
     def world_size(self) -> int:
-        "The number of processes. It can change, since fastai joins the group after loaders exist."
+        "The number of processes. It can change, as fastai joins a group after making loaders."
         group = process_group()
         return self.fixed_size or (group.get_world_size() if group else 1)
 
@@ -107,17 +109,17 @@ class _Rank:
 
     @property
     def stride(self) -> int:
-        "Batches of the plan that all ranks together take in one step."
+        "The number of the plan's batches that all ranks together take in one step."
         return self.world_size if self.split else 1
 
     def share(
         self,
         n_batches: int,  # In the whole plan
         *,
-        even: bool,  # Give all ranks as many steps, by repeating the epoch's first batches
+        even: bool,  # Repeat the epoch's first batches until all ranks have equally many
         start: int = 0,
     ) -> list[int]:
-        "This rank's batches from `start` on, as indices into the plan."
+        "Return the indices of the plan's batches that this rank takes, from batch `start` on."
         if start > n_batches:
             raise ValueError(f"the state is at batch {start:,} of an epoch that has {n_batches:,}")
         n_repeated = (start - n_batches) % self.stride if even else 0
@@ -125,7 +127,7 @@ class _Rank:
         return (np.arange(first, n_batches + n_repeated, self.stride) % max(n_batches, 1)).tolist()
 
     def n_steps(self, n_batches: int, *, even: bool) -> int:
-        "This rank's steps in a whole epoch."
+        "Return the number of batches that this rank takes in a whole epoch."
         first = self.rank if self.split and not even else 0
         return len(range(first, n_batches, self.stride))
 
@@ -143,7 +145,7 @@ class _Seeded(_Rank):
 
     @property
     def seed(self) -> int:
-        "The same on all ranks. Ranks with no seed and no process group to share one use 0."
+        "The seed of all ranks. It is 0 for several ranks with no seed and no process group."
         if self.fixed_seed is None and self.world_size > 1:
             if not (group := process_group()):
                 return 0
@@ -151,17 +153,17 @@ class _Seeded(_Rank):
         return self.drawn_seed if self.fixed_seed is None else self.fixed_seed
 
     def rng(self) -> np.random.Generator:
-        "A new generator that depends on the seed and the epoch alone."
+        "Return a new generator that depends only on the seed and the epoch."
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[self.epoch]))
 
     def batch_seeds(self, *, training: bool) -> list[int]:
-        "The seeds for `batch_generators`. Those for validation are the same in every epoch."
+        "Return the seeds for `batch_generators`. In validation, every epoch has the same ones."
         rank = 0 if self.split else self.rank
         return [1, rank, self.epoch, self.seed] if training else [0, rank]
 
 # %% ../../nbs/plans/01_cursor.ipynb #87929c58
 class Cursor(_Seeded):
-    "A seed, an epoch and a position in that epoch's plan, for one of several processes."
+    "The position of one process in training: a seed, an epoch and a batch of that epoch."
 
     def __init__(
         self,
@@ -172,27 +174,27 @@ class Cursor(_Seeded):
         split: bool = True,  # Share the batches among ranks; if False, each rank takes them all
     ) -> None:
         super().__init__(seed, rank, world_size, split)
-        self.start = 0  # Where the next pass begins: above 0 while a resume is pending
-        self.position = 0  # Batches handed out, by all ranks together
+        self.start = 0  # The batch at which the next pass begins; above 0 after loading a state
+        self.position = 0  # The batches that all ranks together have yielded in this epoch
 
     def set_epoch(self, epoch: int) -> None:
-        "Go to the start of `epoch`. A loaded state of that same epoch is kept."
+        "Go to the start of `epoch`, or to the loaded position if a state of `epoch` was loaded."
         if whole_number("epoch", epoch, 0) != self.epoch:
             self.epoch, self.start = int(epoch), 0
         self.position = self.start
 
     def rewind(self) -> None:
-        "Go to the start of this epoch, and forget a pending resume."
+        "Go to the start of this epoch, and forget the position of any loaded state."
         self.start = self.position = 0
 
     def walk(
         self,
-        n_batches: int,
+        n_batches: int,  # In the whole plan
         *,
-        even: bool,
-        load: Callable[[list[int]], Iterable[Any]] = iter,  # Indices to batches; may read ahead
+        even: bool,  # As for `share`
+        load: Callable[[list[int]], Iterable[Any]] = iter,  # Loads the batches at some indices
     ) -> Iterator[Any]:
-        "Yield one pass and count its batches. Move to the next epoch if it runs to its end."
+        "Yield this rank's batches and count them. After the last one, go to the next epoch."
         indices = self.share(n_batches, even=even, start=self.start)
         epoch, start, stride = self.epoch, self.start, self.stride
         self.position = start
@@ -211,32 +213,32 @@ class Cursor(_Seeded):
         self,
         settings: Mapping[str, Any],  # What the plan depends on, with a fingerprint of the data
     ) -> dict[str, Any]:
-        "The seed, the epoch and the position of the latest pass, as plain JSON data."
+        "Return the seed, the epoch, the position and `settings` as plain JSON data."
         place = {"seed": self.seed, "epoch": self.epoch, "batches": self.position}
         return {"version": _STATE_VERSION, **place, "settings": _as_json(settings)}
 
     def load_state_dict(self, state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-        "Take the seed, epoch and position of `state`. Refuse it if its `settings` differ."
+        "Restore the seed, epoch and position from `state`. Its settings must equal `settings`."
         _check_state(state, settings)
         self.fixed_seed, self.epoch = int(state["seed"]), int(state["epoch"])
         self.start = self.position = int(state["batches"])
 
 # %% ../../nbs/plans/01_cursor.ipynb #c9d1142b
 class Resumable(ABC):
-    "The methods that save and restore the position of an object with a `_cursor`."
+    "A base class that saves and restores the position of an iterator with a `_cursor`."
 
     _cursor: Cursor
 
     @abstractmethod
     def _state_settings(self) -> Mapping[str, Any]:
-        "What the plan depends on, with a fingerprint of the data."
+        "Return the settings that the plan depends on, including a fingerprint of the data."
 
     def set_epoch(self, epoch: int) -> None:
-        "Make the next pass that of `epoch`. A loaded state of that same epoch is kept."
+        "Choose the epoch of the next pass. A state that was loaded for `epoch` still applies."
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        "The seed, the epoch and how many batches were handed out, as plain JSON data."
+        "Return the seed, the epoch and the number of batches yielded, as plain JSON data."
         return self._cursor.state_dict(self._state_settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -245,7 +247,8 @@ class Resumable(ABC):
 
 # %% ../../nbs/plans/01_cursor.ipynb #6ebff313
 def batch_generators(seeds: Sequence[int]) -> Callable[[int], np.random.Generator]:
-    "A function from a batch's number to its generator, which is valid until the next call."
+    """Return a function that gives the random generator for a batch's number. Each call resets the
+    same generator, so use it before the next call."""
     bits = np.random.Philox(seeds)
     generator, counter = np.random.Generator(bits), [0, 0, 0, 0]
     state: Any = bits.state

@@ -23,17 +23,17 @@ from ..ragged import Integers, as_lengths, divide_up
 # %% ../../nbs/plans/06_epochs.ipynb #6c14eb31
 @dataclass(frozen=True)
 class Budget:
-    "The limits on a batch."
+    "The limits on the tokens, the rows and the shape of a batch. None means no limit."
 
     max_tokens: int | None = None  # Most tokens, padding included
     bs: int | None = None  # Most items
     bsz_mult: int = 1  # A batch of more rows than this has a multiple of it
     shapes: list[Shape] | None = None  # The only shapes allowed, narrowest first
-    segment: int | None = None  # Widths are a multiple of this
+    segment: int | None = None  # For fastai's classifier: widths are a multiple of this
 
     @property
     def longest(self) -> int | None:
-        "The most tokens that an item may have."
+        "The most tokens that an item may have, or None if there is no limit."
         if self.shapes:
             return self.shapes[-1][1]
         if self.max_tokens is None:
@@ -42,13 +42,13 @@ class Budget:
 
     @property
     def full_batch(self) -> int:
-        "The items in a complete batch if `bs` is the only limit, and otherwise 1."
+        "The number of items in a complete batch if `bs` is the only limit, and otherwise 1."
         if not self.bs or self.longest is not None:
             return 1
         return self.bs if self.bs < self.bsz_mult else self.bs - self.bs % self.bsz_mult
 
     def widths(self, lengths: np.ndarray) -> np.ndarray:
-        "The narrowest width that holds each length."
+        "Return the narrowest allowed width that holds each of `lengths`."
         if self.shapes:
             allowed = np.array(self.shapes)[:, 1]
             return allowed[np.searchsorted(allowed, lengths)]
@@ -65,7 +65,7 @@ class Budget:
         return batch_by_size(positions, widths, self.max_tokens, self.bs, self.bsz_mult).offsets
 
     def batches(self, order: np.ndarray, offsets: np.ndarray, widths: np.ndarray) -> Batches:
-        "`Batches` of these arrays, each in a declared shape if there are any."
+        "Return `Batches` of these arrays, each fitted to a declared shape if there are any."
         batches = Batches(order, offsets, widths)
         return fit_shapes(batches, self.shapes) if self.shapes else batches
 
@@ -77,7 +77,7 @@ def make_budget(
     shapes: Iterable[Sequence[int]] | None = None,
     segment: int | None = None,
 ) -> Budget:
-    "A `Budget` from a user's arguments, which must agree with each other."
+    "Return a `Budget` from a user's arguments. Refuse limits that contradict each other."
     max_tokens, bs = as_limit("max_tokens", max_tokens), as_limit("bs", bs)
     bsz_mult = whole_number("bsz_mult", bsz_mult)
     declared = None if shapes is None else as_shapes(shapes)
@@ -98,7 +98,7 @@ def make_budget(
 
 # %% ../../nbs/plans/06_epochs.ipynb #0f9dfb42
 def _count_too_long(lengths: np.ndarray, budget: Budget, too_long: str) -> int:
-    "Count the items that no batch can hold, and raise or warn as `too_long` says."
+    "Return how many items no batch can hold. If there are any, raise or warn as `too_long` says."
     if too_long not in ("error", "truncate", "skip"):
         raise ValueError(f'too_long must be "error", "truncate" or "skip", not {too_long!r}')
     if budget.longest is None or lengths.max(initial=0) <= budget.longest:
@@ -146,9 +146,25 @@ def _pool_firsts(
         previous = width
     return np.array(firsts, np.int64)
 
+
+def _sort_into_pools(
+    lengths: np.ndarray,
+    budget: Budget,
+    n_skipped: int,  # Leave out this many of the longest items
+    shuffle: bool,  # If False, each run of equal lengths is a pool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    "Return the items from longest to shortest, the pools' offsets, and each pool's width."
+    order, runs = longest_first(lengths)
+    order, runs = order[n_skipped:], runs[runs >= n_skipped] - n_skipped
+    widths = budget.widths(lengths[order[runs[:-1]]])
+    if not shuffle:
+        return order, runs, widths
+    firsts = _pool_firsts(runs[:-1], widths, budget)
+    return order, np.append(runs[firsts], len(order)), widths[firsts]
+
 # %% ../../nbs/plans/06_epochs.ipynb #a831317b
 def _cut_without_single_rows(widths: np.ndarray, budget: Budget) -> np.ndarray:
-    "Like `budget.cut`, but every batch has at least two rows."
+    "Return offsets as `budget.cut` does, but with at least two rows in every batch."
     if budget.max_tokens:
         widths = np.minimum(widths, max(budget.max_tokens // 2, 1))
     if budget.bs == 1:
@@ -165,7 +181,7 @@ def _shuffle_pools(
     offsets: np.ndarray,  # Of the batches, which may hold fewer items than there are
     rng: np.random.Generator,
 ) -> np.ndarray:
-    "The item for each row of the batches. Items that don't fit are dropped at random."
+    "Return `order` with each pool shuffled. If the batches have too few rows, drop random items."
     dropped = np.sort(rng.choice(len(order), len(order) - offsets[-1], replace=False))
     order = np.delete(order, dropped) if len(dropped) else order.copy()
     pools = np.unique(pools - np.searchsorted(dropped, pools))
@@ -180,30 +196,30 @@ def _shuffle_pools(
             pool[:] = pool[np.argsort(rng.permutation(numbers), kind="stable")]
     return order
 
-
+# %% ../../nbs/plans/06_epochs.ipynb #63b3b3d2
 def _costliest_first(batches: Batches, rng: np.random.Generator) -> Batches:
-    "The batch with the most padded tokens, and then the others in random order."
+    "Return `batches` in random order, but starting with one that has the most padded tokens."
     order = rng.permutation(len(batches))
     padded = batches.rows * batches.widths
-    # Among equals the widest is the costliest, as it is for attention.
+    # Of batches with equally many tokens, attention costs the most in the widest.
     costliest = int(np.where(padded == padded.max(), batches.widths, 0)[order].argmax())
     order[[0, costliest]] = order[[costliest, 0]]
     return batches[order]
 
-# %% ../../nbs/plans/06_epochs.ipynb #63b3b3d2
-def _cut_before_wider_rows(offsets: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    "`offsets`, with a further cut before each row that is wider than the one before."
-    return np.union1d(offsets, np.flatnonzero(np.diff(widths) > 0) + 1)
-
-
-def _widest_first_in_batches(offsets: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    "The permutation that sorts each batch's rows from widest to narrowest."
-    batch_of_row = np.repeat(offsets[:-1], np.diff(offsets))
-    return np.lexsort((-widths, batch_of_row))
-
 # %% ../../nbs/plans/06_epochs.ipynb #7cc8664d
-class _SortedItems:
-    "The part of `BudgetPlanner` that is the same in every epoch."
+def _widest_rows_first(
+    order: np.ndarray, offsets: np.ndarray, widths: np.ndarray, single_rows: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    "Return an order and offsets with which no row of a batch is wider than the row before it."
+    if single_rows:
+        wider_rows = np.flatnonzero(np.diff(widths) > 0) + 1
+        return order, np.union1d(offsets, wider_rows)
+    batch_of_row = np.repeat(offsets[:-1], np.diff(offsets))
+    return order[np.lexsort((-widths, batch_of_row))], offsets
+
+# %% ../../nbs/plans/06_epochs.ipynb #6ee58993
+class BudgetPlanner:
+    "Plans epochs that all have the same number of batches. It holds a few integers per item."
 
     def __init__(
         self,
@@ -221,10 +237,10 @@ class _SortedItems:
         self.lengths = np.minimum(lengths, budget.longest or 0) if truncate else lengths
         self.budget, self._shuffle, self._single_rows = budget, shuffle, single_rows
         self._n_skipped = 0 if truncate else self.n_too_long
-        self._step = budget.full_batch if drop_last else 1  # Divides the items of an epoch
+        self._step = budget.full_batch if drop_last else 1  # Epochs have a multiple of this
 
     def _cut(self, widths: np.ndarray) -> np.ndarray:
-        "The offsets of the batches, without the items that `drop_last` drops."
+        "Return the offsets of the batches, leaving out the items that `drop_last` drops."
         widths = widths[: len(widths) - len(widths) % self._step]
         if self._single_rows:
             return self.budget.cut(widths)
@@ -232,24 +248,16 @@ class _SortedItems:
 
     @cached_property
     def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        "The items, longest first, and the offsets of the pools and of the batches among them."
-        order, runs = longest_first(self.lengths)
-        order, runs = order[self._n_skipped :], runs[runs >= self._n_skipped] - self._n_skipped
-        widths = self.budget.widths(self.lengths[order[runs[:-1]]])
-        if self._shuffle:
-            firsts = _pool_firsts(runs[:-1], widths, self.budget)
-            runs, widths = np.append(runs[firsts], len(order)), widths[firsts]
-        return order, runs, self._cut(widths.repeat(np.diff(runs)))
+        "The items from longest to shortest, the pools' offsets and the batches' offsets."
+        lengths, budget = self.lengths, self.budget
+        order, pools, widths = _sort_into_pools(lengths, budget, self._n_skipped, self._shuffle)
+        return order, pools, self._cut(widths.repeat(np.diff(pools)))
 
     def __len__(self) -> int:
         return len(self._layout[2]) - 1
 
-# %% ../../nbs/plans/06_epochs.ipynb #6ee58993
-class BudgetPlanner(_SortedItems):
-    "Plans epochs that all have the same number of batches. Holds a few integers for each item."
-
     def plan(self, rng: np.random.Generator) -> Batches:
-        "One epoch, each batch with its longest item first."
+        "Return the batches of one epoch. The first item of each batch is its longest."
         order, pools, offsets = self._layout
         if self._shuffle:
             order = _shuffle_pools(order, self.lengths, pools, offsets, rng)
@@ -258,14 +266,12 @@ class BudgetPlanner(_SortedItems):
         return _costliest_first(batches, rng) if self._shuffle and batches else batches
 
     def plan_in_order(self, order: np.ndarray) -> Batches:
-        "Batches of the items of `order`, in that order except where a batch must be sorted."
+        "Return batches of the items in `order`. Only a classifier's batch may be sorted within."
         if self._n_skipped:
             order = order[self.lengths[order] <= self.budget.longest]
         widths = self.budget.widths(self.lengths[order])
         offsets = self._cut(widths)
         order, widths = order[: offsets[-1]], widths[: offsets[-1]]
-        if self.budget.segment and self._single_rows:
-            offsets = _cut_before_wider_rows(offsets, widths)
-        elif self.budget.segment:
-            order = order[_widest_first_in_batches(offsets, widths)]
+        if self.budget.segment:
+            order, offsets = _widest_rows_first(order, offsets, widths, self._single_rows)
         return self.budget.batches(order, offsets, np.maximum.reduceat(widths, offsets[:-1]))

@@ -22,12 +22,14 @@ from ..ragged import Integers, as_lengths, divide_up, offsets_of
 # %% ../../nbs/plans/07_packing.ipynb #937c2035
 @dataclass(frozen=True)
 class _Pieces:
-    firsts: np.ndarray  # The number of each document's first piece, and then of all pieces
+    "The pieces that documents are cut into, each of at most `seq_len` tokens."
+
+    firsts: np.ndarray  # Document `i` has the pieces `firsts[i] : firsts[i + 1]`
     lengths: np.ndarray  # Of each piece
     seq_len: int
 
     def describe(self, pieces: np.ndarray) -> np.ndarray:
-        "The `(doc, start, length)` of each of these pieces."
+        "Return a `(doc, start, length)` row for each of these piece numbers."
         docs = np.searchsorted(self.firsts, pieces, side="right") - 1
         starts = (pieces - self.firsts[docs]) * self.seq_len
         return np.stack([docs, starts, self.lengths[pieces]], axis=1)
@@ -44,7 +46,7 @@ def _split(lengths: np.ndarray, seq_len: int) -> _Pieces:
 
 # %% ../../nbs/plans/07_packing.ipynb #af80a2e1
 class PackedRows(Sequence[np.ndarray]):
-    "A sequence of rows, each an array of `(doc, start, length)`."
+    "A sequence of packed rows. Each is an array with the `(doc, start, length)` of its pieces."
 
     def __init__(
         self,
@@ -55,17 +57,17 @@ class PackedRows(Sequence[np.ndarray]):
 
     @property
     def n_tokens(self) -> int:
-        "The tokens in all rows."
+        "The number of tokens in all rows, without padding."
         return int(self.lengths.sum())
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        "The tokens in each row."
+        "The number of tokens in each row, without padding."
         tokens_before = offsets_of(self._pieces.lengths[self._rows.order])
         return np.diff(tokens_before[self._rows.offsets])
 
     def pieces(self) -> np.ndarray:
-        "The `(doc, start, length)` of all pieces, row after row."
+        "Return the `(doc, start, length)` of all pieces, row after row."
         return self._pieces.describe(self._rows.order)
 
     def __len__(self) -> int:
@@ -93,13 +95,14 @@ class _OpenRows:
         self.groups: dict[int, list[np.ndarray]] = {}
 
     def put(self, rows: np.ndarray, room: int) -> None:
+        "Add a group of rows that each have `room` tokens left."
         if len(rows):
             if room not in self.groups:
                 insort(self.rooms, room)
             self.groups.setdefault(room, []).append(rows)
 
     def take_fullest(self, length: int) -> tuple[np.ndarray, int]:
-        "A group with the least room that holds `length`, and that room."
+        "Remove a group with the least room for a piece of `length`. Return it and its room."
         place = bisect_left(self.rooms, length)
         room = self.rooms[place]
         rows = self.groups[room].pop()
@@ -129,7 +132,7 @@ def _best_fit(
 
 # %% ../../nbs/plans/07_packing.ipynb #1e0efa53
 def _fill_rows(order: np.ndarray, steps: list[tuple[np.ndarray, int]], seq_len: int) -> Batches:
-    "Put the pieces of `order` into rows, by the steps of `_best_fit`."
+    "Return the pieces of each row, taking them from `order` as the steps of `_best_fit` say."
     sizes = np.zeros(max((rows.max() + 1 for rows, _ in steps), default=0), np.int64)
     for rows, each in steps:
         sizes[rows] += each
@@ -149,7 +152,7 @@ def pack_sequences(
     *,
     rng: np.random.Generator | None = None,  # To shuffle the rows, and documents of equal length
 ) -> PackedRows:  # Every token once; the number of rows doesn't depend on `rng`
-    "Pack documents into rows by best fit, longest first."
+    "Pack documents into rows of at most `seq_len` tokens. Only longer documents are split."
     seq_len = whole_number("seq_len", seq_len)
     pieces = _split(as_lengths(lengths), seq_len)
     order, runs = longest_first(pieces.lengths)

@@ -17,7 +17,7 @@ from ..ragged import divide_up, join_ranges
 # %% ../../nbs/plans/10_row_windows.ipynb #473456e7
 @dataclass(frozen=True, eq=False)
 class RowWindows:
-    "Windows over rows of tokens. A slice or an array of positions gives those windows."
+    "Windows over rows of tokens. Indexing with a slice or an array selects some windows."
 
     rows: np.ndarray  # The row of each window
     starts: np.ndarray  # `[windows, spans]`: where each span starts in the row
@@ -43,35 +43,35 @@ class RowWindows:
         return bool((np.diff(self.rows) == 0).any())
 
     def real(self) -> np.ndarray:
-        "A mask `[windows, width]` that is true for tokens, and false for padding."
+        "Return a mask of shape `[windows, width]` that is true for tokens, false for padding."
         return np.arange(self.lengths.max(initial=1)) < self.lengths[:, None]
 
     def positions(self) -> np.ndarray:
-        "For each token of a batch, its position in its row. Padding gets -1."
+        "Return each token's position in its row, as `[windows, width]`, with -1 for padding."
         real = self.real()
         positions = np.full(real.shape, -1)
         positions[real] = join_ranges(self.starts.ravel(), self.sizes.ravel())
         return positions
 
     def counted(self) -> np.ndarray:
-        "Which tokens of a batch count in their window."
+        "Return a mask of shape `[windows, width]` that is true for the tokens that count."
         positions = self.positions()
         return (self.count_from[:, None] <= positions) & (positions < self.count_to[:, None])
 
     def numbers_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The numbers of the windows of `rows`, in that order, and how many each row has."
+        "Return the indices of the windows of `rows`, in order, and how many each row has."
         firsts = np.searchsorted(self.rows, rows)
         counts = np.searchsorted(self.rows, rows, side="right") - firsts
         return join_ranges(firsts, counts), counts
 
     def of_rows(self, rows: np.ndarray) -> Self:
-        "The windows of `rows`, with those rows numbered from 0, as they are in a batch."
+        "Return the windows of `rows`, with those rows renumbered from 0, as in a batch."
         numbers, counts = self.numbers_of(rows)
         return replace(self[numbers], rows=np.arange(len(rows)).repeat(counts))
 
 # %% ../../nbs/plans/10_row_windows.ipynb #ca0620ed
 def whole_rows(lengths: np.ndarray) -> RowWindows:
-    "One window for each row, with all of its tokens."
+    "Return one window for each row, with all of the row's tokens."
     zeros = np.zeros_like(lengths)
     return RowWindows(np.arange(len(lengths)), zeros[:, None], lengths[:, None], zeros, lengths)
 
@@ -83,7 +83,7 @@ def cut_rows(
     n_last: int = 0,  # Tokens at the end that are always kept
     keep_end: bool = False,  # Drop tokens from the beginning of the text instead of its end
 ) -> RowWindows:
-    "One window for each row, of at most `max_len` tokens."
+    "Return one window for each row, truncated to at most `max_len` tokens."
     is_cut = lengths > max_len
     head = np.where(is_cut, n_first if keep_end else max_len - n_last, lengths)
     tail = np.where(is_cut, max_len - head, 0)
@@ -97,7 +97,7 @@ def cut_rows(
 
 # %% ../../nbs/plans/10_row_windows.ipynb #f5e1a75b
 def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    "For each window: its row, its number within that row, and how many windows the row has."
+    "Return each window's row, its number within that row, and that row's number of windows."
     rows = np.arange(len(counts)).repeat(counts)
     return rows, join_ranges(np.zeros_like(counts), counts), counts[rows]
 
@@ -111,7 +111,7 @@ def split_rows(
     before: int = 0,  # Tokens of context in front of those that count
     after: int = 0,  # Tokens of context behind them
 ) -> RowWindows:
-    "Windows of at most `max_len` tokens, in which each token of a row counts once."
+    "Divide each long row into windows of at most `max_len` tokens. Each token counts once."
     is_long = lengths > max_len
     head, tail = np.where(is_long, n_first, 0), np.where(is_long, n_last, 0)
     body = lengths - head - tail  # The tokens that are divided among the windows
@@ -137,9 +137,10 @@ def overlapping_windows(
     max_len: int,
     n_first: np.ndarray,  # For each row, the tokens at its start that every window repeats
     n_last: int,  # Tokens at the end that every window repeats
-    overlaps: np.ndarray,  # For each row, fewer tokens than a window has room for
+    overlaps: np.ndarray,  # For each row, the tokens that neighbouring windows share
 ) -> RowWindows:
-    "Full windows, and a last one with the rest. All positions of a row count in each window."
+    """Return overlapping windows of `max_len` tokens. The last window of a row may be shorter.
+    Every token counts in each window that holds it."""
     body, room = lengths - n_first - n_last, max_len - n_first - n_last
     steps = np.maximum(room - overlaps, 1)
     rows, number, _ = _numbered(1 + divide_up(np.maximum(body - room, 0), steps))
@@ -158,7 +159,8 @@ def pair_windows(
     split: bool,  # Otherwise each pair is cut to one window
     keep_end: bool = False,  # A cut drops the beginning of a text instead of its end
 ) -> RowWindows:
-    "Windows over pairs of texts. All positions of a row count in each of its windows."
+    """Return windows of at most `max_len` tokens over rows that each hold a pair of texts. Every
+    token counts in each window that holds it."""
     room = np.reshape(max_len - sum(added), (-1, 1))
     if (room < 2).any():
         raise ValueError("max_len leaves no room for both texts of a pair; raise it")

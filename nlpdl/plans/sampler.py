@@ -18,15 +18,15 @@ from ..ragged import Integers
 
 # %% ../../nbs/plans/08_sampler.ipynb #9d1fc350
 class _UnderAccelerate(Resumable):
-    "Notices when accelerate prepares the loader, and then refuses a resume that would be wrong."
+    "Detects that accelerate has prepared the loader, and then refuses to resume wrongly."
 
-    _prepared = False  # By accelerate
-    _loaded = False  # A state was loaded, and no pass has begun since.
+    _prepared = False  # Whether accelerate has prepared the loader
+    _loaded = False  # Whether a state was loaded, and no pass has begun since
     _ADVICE = "leave the DataLoader out of accelerator.prepare, since the sampler splits itself"
 
     @property
     def sampler(self) -> Self:
-        "This object. accelerate asks for it when it prepares a loader, and to call `set_epoch`."
+        "This object. accelerate reads it when it prepares a loader, and to call `set_epoch`."
         accelerate = sys.modules.get("accelerate.state")
         self._prepared = accelerate is not None and accelerate.is_initialized()
         if self._prepared and self._cursor.fixed_size is None:
@@ -34,7 +34,7 @@ class _UnderAccelerate(Resumable):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        "Make the next pass that of `epoch`. A loaded state of that same epoch is kept."
+        "Choose the epoch of the next pass. A state that was loaded for `epoch` still applies."
         if self._prepared and self._loaded and epoch != self._cursor.epoch:
             raise ValueError(
                 f"accelerate starts epoch {epoch}, which would discard the state of epoch "
@@ -44,8 +44,8 @@ class _UnderAccelerate(Resumable):
         super().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        "The seed, the epoch and how many batches were handed out, as plain JSON data."
-        # A StatefulDataLoader asks at every step, and itself allows for the batches read ahead.
+        "Return the seed, the epoch and the number of batches yielded, as plain JSON data."
+        # torchdata calls this at every step, and corrects for the batches that were read ahead.
         for_torchdata = sys._getframe(1).f_globals.get("__name__", "").startswith("torchdata.")
         if self._prepared and self._cursor.position > self._cursor.start and not for_torchdata:
             raise ValueError(
@@ -61,14 +61,14 @@ class _UnderAccelerate(Resumable):
 
 # %% ../../nbs/plans/08_sampler.ipynb #0716d5ff
 class TokenBudgetSampler(_UnderAccelerate):
-    "Lists of indices, in batches under a token budget. Holds a few integers for each item."
+    "A batch sampler that groups items of similar length, up to `max_tokens` tokens a batch."
 
     def __init__(
         self,
         lengths: Integers,  # Tokens in each item of the dataset
         max_tokens: int | None = None,  # Most tokens in a batch, padding included
         *,
-        bs: int | None = None,  # Most rows
+        bs: int | None = None,  # Most rows in a batch
         bsz_mult: int = 1,  # A batch of more rows than this has a multiple of it
         shapes: Iterable[Sequence[int]] | None = None,  # Each batch fits one of these (rows, width)
         too_long: str = "error",  # Or "skip", which warns with the number of such items
@@ -98,7 +98,7 @@ class TokenBudgetSampler(_UnderAccelerate):
 
     @property
     def n_too_long(self) -> int:
-        "How many items are skipped."
+        "The number of items that are skipped because no batch can hold them."
         return self._planner.n_too_long
 
     @property

@@ -21,7 +21,7 @@ Shape = tuple[int, int]
 
 
 def as_shapes(shapes: Iterable[Sequence[int]]) -> list[Shape]:
-    "The distinct `(rows, width)` pairs, narrowest first."
+    "Check a user's `(rows, width)` pairs, and return the distinct ones, narrowest first."
     pairs = list(shapes)
     if not pairs or any(np.shape(pair) != (2,) for pair in pairs):
         raise ValueError(f"shapes must be one or more (rows, width) pairs, not {shapes!r}")
@@ -33,7 +33,7 @@ def as_shapes(shapes: Iterable[Sequence[int]]) -> list[Shape]:
 
 
 def fit_shapes(batches: Batches, shapes: list[Shape]) -> Batches:
-    "The same batches, each in the smallest shape that holds it. There must be one."
+    "Return `batches` with each in the smallest shape that holds it. Such a shape must exist."
     chosen_rows, chosen_widths = np.zeros((2, len(batches)), np.int64)
     by_size = sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
     for rows, width in reversed(by_size):  # Smaller shapes overwrite larger ones.
@@ -43,8 +43,8 @@ def fit_shapes(batches: Batches, shapes: list[Shape]) -> Batches:
 
 # %% ../../nbs/plans/05_shapes.ipynb #4fb49985
 def _cut_by_capacity(
-    capacities: np.ndarray,  # Positive
-    starts: np.ndarray,  # Filled in
+    capacities: np.ndarray,  # Of each item, at least 1
+    starts: np.ndarray,  # Output
 ) -> int:  # The number of batches
     "Write the position of each batch's first item into `starts`."
     n_batches = rows = room = 0
@@ -60,10 +60,10 @@ def _cut_by_capacity(
 
 def batch_fixed_shapes(
     indices: Integers,  # Dataset indices, in the order to keep
-    num_tokens: NumTokens,  # A function of a dataset index, or an array indexed by it
+    num_tokens: NumTokens,  # Each item's length: an array, or a function of the item's index
     shapes: Iterable[Sequence[int]],  # `(rows, width)` pairs
 ) -> Batches:  # Every index once; `.shapes` says which shape each batch takes
-    "Cut `indices` into batches, each growing while some shape still holds it."
+    "Cut `indices` into batches, in order, each as large as one of the `shapes` can hold."
     declared = as_shapes(shapes)
     rows, widths = np.array(declared).T
     order = as_integers(indices, "indices").copy()
@@ -85,9 +85,9 @@ def batch_fixed_shapes(
 def _add_width(
     costs: np.ndarray,  # For the first 0, 1, 2... distinct lengths, with one width fewer
     values: np.ndarray,  # The distinct lengths, ascending
-    below: np.ndarray,  # Items with one of the first 0, 1, 2... distinct lengths
+    below: np.ndarray,  # The number of items with one of the first 0, 1, 2... distinct lengths
 ) -> tuple[np.ndarray, np.ndarray]:  # The new `costs`, and where each widest group starts
-    "One step of the dynamic program: the least padded sizes with one more width."
+    "Return the least costs that are possible with one more width than `costs` has."
     best, starts = np.zeros_like(costs), np.zeros(len(costs), np.int64)
     pending = [(1, len(values), 0, len(values) - 1)]
     while pending:
@@ -102,13 +102,13 @@ def _add_width(
             pending.append((end + 1, last_end, start, last_start))
     return best, starts
 
-
+# %% ../../nbs/plans/05_shapes.ipynb #79020b43
 def best_shapes(
     lengths: Integers,  # Tokens in each item
-    max_tokens: int,  # Most rows × width of a shape
+    max_tokens: int,  # Most tokens in a shape, which is rows × width
     n_shapes: int,  # Most shapes; there are never more than distinct lengths
 ) -> list[Shape]:  # `(rows, width)` pairs, narrowest first
-    "The shapes whose widths pad `lengths` the least, each with as many rows as the budget allows."
+    "Return the shapes that pad `lengths` the least, each with as many rows as the budget allows."
     max_tokens = whole_number("max_tokens", max_tokens)
     n_shapes = whole_number("n_shapes", n_shapes)
     lengths = as_lengths(lengths)

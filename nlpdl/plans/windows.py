@@ -18,7 +18,7 @@ _SHORTEST = 5  # The least length that is drawn
 
 
 def _avoid_single_token(lengths: np.ndarray, longest: int) -> np.ndarray:
-    "Merge a last window of one token into the one before, or borrow a token from it."
+    "Lengthen a last window of one token, by merging it or by shortening the window before."
     if len(lengths) < 2 or lengths[-1] > 1 or lengths[-2] == 1:
         return lengths
     if lengths[-2] < longest or lengths[-2] == 2:
@@ -27,7 +27,7 @@ def _avoid_single_token(lengths: np.ndarray, longest: int) -> np.ndarray:
 
 
 def _cut_at(lengths: np.ndarray, row_length: int) -> np.ndarray:
-    "Keep as many windows as fit in `row_length`, and end with one for the remainder."
+    "Return the first `lengths` that fit in `row_length`, and a last one for the remainder."
     ends = lengths.cumsum()
     return np.diff(ends[ends < row_length], prepend=0, append=row_length)
 
@@ -37,11 +37,11 @@ def window_lengths(
     bptt: int,  # Usual window, in tokens
     *,
     max_len: int,  # Most tokens that a window may have beyond `bptt`
-    p_bptt: float,  # Chance of a window around `bptt`, and not around half of it
-    longest_first: bool,
+    p_bptt: float,  # The chance that a length is drawn around `bptt` instead of `bptt / 2`
+    longest_first: bool,  # Start with a window of the greatest length, `bptt + max_len`
     rng: np.random.Generator,  # Seeded for this epoch
 ) -> np.ndarray:  # Positive, and summing to `row_length`
-    "Cut a row into windows of slightly varying length."
+    "Return random window lengths, mostly near `bptt`, that together cover one row."
     longest = bptt + max_len
     lengths = np.array([longest] if longest_first else [], np.int64)
     while lengths.sum() < row_length:
@@ -58,7 +58,7 @@ def fixed_window_lengths(
     *,
     training: bool,  # Join a last window of one token to the one before
 ) -> np.ndarray:
-    "Cut a row into windows of `seq_len`. The last takes what is left."
+    "Return window lengths of `seq_len` that cover one row. The last holds the remainder."
     lengths = _cut_at(np.full(row_length // seq_len, seq_len), row_length)
     return _avoid_single_token(lengths, seq_len + 1) if training else lengths
 
@@ -67,7 +67,7 @@ Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]  # Documents, starts within t
 
 
 class Stream:
-    "Documents end to end. It holds two integers for each document, and no tokens."
+    "The positions of documents that are laid end to end. It holds no tokens."
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Stream:
         firsts: np.ndarray,  # Where in the stream each range begins
         length: int,  # Tokens in each range, at least 1
     ) -> Pieces:
-        "The pieces of documents that make up some ranges of the stream, in order."
+        "Return the pieces of documents that make up these ranges of the stream, in order."
         first_documents = self.offsets.searchsorted(firsts, "right") - 1
         counts = self.offsets.searchsorted(firsts + length) - first_documents
         places = join_ranges(first_documents, counts)
@@ -95,7 +95,7 @@ class Stream:
 # %% ../../nbs/plans/02_windows.ipynb #551b71ad
 @dataclass
 class WindowPlan:
-    "Some rows of a stream, and the windows that they are cut into."
+    "One epoch of a language model: some rows of a stream, and the edges of their windows."
 
     stream: Stream
     rows: np.ndarray  # Row numbers, counted over all ranks
@@ -110,7 +110,7 @@ class WindowPlan:
         return [(len(self.rows), width) for width in np.diff(self.edges).tolist()]
 
     def pieces(self, first: int, stop: int, *, backward: bool = False) -> Pieces:
-        "The pieces of documents that windows `first` to `stop` need, in reading order."
+        "Return the pieces of documents with the inputs and targets of windows `first:stop`."
         begin, end, row_length = self.edges[first], self.edges[stop], self.edges[-1]
         firsts = self.rows * row_length + (row_length - end if backward else begin)
         return self.stream.pieces(firsts, end - begin + 1)
