@@ -21,7 +21,7 @@ import cloudpickle
 
 # %% ../nbs/07_jobs.ipynb #a94be981
 class Parcel:
-    "A value that any pickler can send, lambdas included."
+    "A wrapper that lets any pickler send `content`, even a lambda or a notebook's function."
 
     def __init__(self, content: Any) -> None:
         self.content = content
@@ -38,7 +38,7 @@ def _load_parcel(pickled: bytes) -> Parcel:
 
 # %% ../nbs/07_jobs.ipynb #42bdde1f
 class Job:
-    "A function of chunks, with the state that `setup` builds for it."
+    "A function `f` to call on each chunk, as `f(chunk)` or as `f(state, chunk)` after `setup()`."
 
     def __init__(self, f: Callable, setup: Callable | None) -> None:
         self.f, self.setup, self.local = f, setup, threading.local()
@@ -50,20 +50,23 @@ class Job:
         if not hasattr(results, "__iter__") and not hasattr(results, "__getitem__"):
             raise TypeError(f"f must return an iterable of results, not {type(results).__name__}")
         if hasattr(results, "iterrows"):
-            raise TypeError(
-                "f returned a DataFrame, which iterates over its names; put it in a list"
-            )
-        # An array travels faster whole than as a list of its elements.
-        is_finished = isinstance(results, Sequence) or hasattr(results, "__array__")
-        return results if is_finished else list(results)
+            cause = "f returned a DataFrame, which iterates over its column names"
+            raise TypeError(f"{cause}; put it in a list")
+        # An array is pickled faster whole than as a list of its elements.
+        is_materialized = isinstance(results, Sequence) or hasattr(results, "__array__")
+        return results if is_materialized else list(results)
 
     @cached_property
     def pickled(self) -> bytes:
+        "The job's functions as bytes, which are computed once and sent with every chunk."
         try:
-            return cloudpickle.dumps((self.f, self.setup, uuid.uuid4()))  # No two jobs are equal
+            # The random id keeps two jobs from sharing one entry in the cache of `_load_job`.
+            return cloudpickle.dumps((self.f, self.setup, uuid.uuid4()))
         except (TypeError, pickle.PicklingError) as error:
-            fix = "build that inside setup=, which runs in each worker"
-            raise TypeError(f"f or setup holds what can't be sent ({error}); {fix}") from error
+            fix = "build that object inside setup=, which runs in each worker"
+            raise TypeError(
+                f"f or setup holds an object that can't be pickled ({error}); {fix}"
+            ) from error
 
     def __reduce__(self) -> tuple:
         return _load_job, (self.pickled,)
@@ -75,11 +78,11 @@ def _load_job(pickled: bytes) -> Job:
 
 # %% ../nbs/07_jobs.ipynb #d92c911b
 class _WorkerTraceback(Exception):
-    "The cause of an exception that was raised in another process."
+    "Holds a worker's traceback as text, as the cause of the exception that it raised."
 
 
 class Failure:
-    "An exception that keeps its traceback when it is pickled."
+    "A wrapper for an exception, which keeps the traceback when it is pickled."
 
     def __init__(self, error: Exception, trace: str = "") -> None:
         self.error = error
@@ -98,7 +101,7 @@ class Failure:
 
 
 def run_chunk(task: Parcel) -> Parcel:
-    "Run a parcel's `(job, chunk)`, and wrap the results or the `Failure`."
+    "Run the `(job, chunk)` in `task`, and return a parcel of the results or of a `Failure`."
     job, chunk = task.content
     try:
         return Parcel(job(chunk))
@@ -107,7 +110,7 @@ def run_chunk(task: Parcel) -> Parcel:
 
 # %% ../nbs/07_jobs.ipynb #f9711e1e
 def start_worker(parent: int) -> None:
-    "Prepare a new process to work for the one whose id is `parent`."
+    "Make this worker process ignore Ctrl-C, and exit when the process `parent` has ended."
 
     def exit_with_parent() -> None:
         while os.getppid() == parent:

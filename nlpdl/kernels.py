@@ -15,12 +15,12 @@ from pickle import UnpicklingError
 from typing import Any
 
 # %% ../nbs/03_kernels.ipynb #05f57a05
-_COMPILE_FROM = 300_000  # Items; the interpreter does fewer in less time than numba takes to load
+_COMPILE_FROM = 300_000  # Items. Python gets through fewer before numba has loaded
 
 
 @cache
 def compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    "`kernel` under numba, which loads it from a cache, or else compiles it at its first call."
+    "Return `kernel` compiled by numba, which loads or compiles the code at the first call."
     import numba
 
     jit = partial(numba.njit, nogil=True)
@@ -33,7 +33,7 @@ def compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
         nonlocal dispatcher
         try:
             return dispatcher(*arguments)
-        except (OSError, EOFError, UnpicklingError):  # From the cache, as a kernel opens no file
+        except (OSError, EOFError, UnpicklingError):  # Only numba's cache can raise these
             dispatcher = jit()(kernel)
             return dispatcher(*arguments)
 
@@ -41,7 +41,7 @@ def compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def run_kernel(kernel: Callable[..., int], items: Any, *arguments: Any) -> int:
-    "Call `kernel(items, *arguments)`, compiled if there are many items."
+    "Return `kernel(items, *arguments)`, using compiled code if there are many `items`."
     if len(items) >= _COMPILE_FROM:
         return compiled(kernel)(items, *arguments)
     # The interpreter indexes a memoryview much faster than an array.

@@ -27,7 +27,7 @@ from .progress import Progress
 def worker_count(
     n_workers: int | None,  # None for the usable cores, 0 for this thread alone
 ) -> int:
-    "The number of workers that `n_workers` asks for."
+    "Check `n_workers` and return it as an int, with None replaced by the number of usable cores."
     if n_workers is None:
         with NO_FORK:  # A child forked during the import would wait for it for ever
             from loky import cpu_count
@@ -36,21 +36,21 @@ def worker_count(
     return whole_number("n_workers", n_workers, least=0)
 
 
-def _executor_width(executor: Any) -> int:
-    "How many tasks `executor` runs at once, which the Executor interface doesn't tell."
+def _concurrency_of(executor: Any) -> int:
+    "Return how many tasks `executor` runs at once, which the `Executor` interface doesn't expose."
     if hasattr(getattr(executor, "_client", None), "nthreads"):  # Dask
         return sum(executor._client.nthreads().values()) or worker_count(None)
     return getattr(executor, "_max_workers", None) or worker_count(None)
 
 # %% ../nbs/08_parallel.ipynb #e13c918e
 _CHUNKS_PER_WORKER = 16
-_LARGEST_CHUNK = 4096  # Items, unless the caller asks for more
+_LARGEST_CHUNK = 4096  # The most items in a chunk, unless the caller sets the size
 
 
 def _chunk_size(
-    n_items: int | None, width: int, n_chunks: int | None, chunk_size: int | None
-) -> int | None:  # None for chunks that grow
-    "The items in a chunk, from the caller's arguments or from the number of workers."
+    n_items: int | None, concurrency: int, n_chunks: int | None, chunk_size: int | None
+) -> int | None:
+    "Return the number of items in a chunk, or None if chunks should grow as the items are read."
     if n_chunks is not None and chunk_size is not None:
         raise ValueError("pass n_chunks or chunk_size, not both")
     if chunk_size is not None:
@@ -59,30 +59,33 @@ def _chunk_size(
         if n_items is None:
             raise ValueError("n_chunks needs items that have a length; pass chunk_size instead")
         return max(math.ceil(n_items / whole_number("n_chunks", n_chunks)), 1)
-    return None if n_items is None else _default_size(n_items, width)
+    return None if n_items is None else _default_size(n_items, concurrency)
 
 
-def _default_size(n_items: int, width: int) -> int:
-    return min(max(n_items // (width * _CHUNKS_PER_WORKER), 1), _LARGEST_CHUNK)
+def _default_size(n_items: int, concurrency: int) -> int:
+    "Return the chunk size that gives each worker about 16 chunks, within the limits on size."
+    return min(max(n_items // (concurrency * _CHUNKS_PER_WORKER), 1), _LARGEST_CHUNK)
 
 
-def _chunks(items: Iterable, size: int | None, width: int) -> Iterator[tuple[range, list]]:
-    "Lists of items, each with the positions that it covers."
+def _chunks(items: Iterable, size: int | None, concurrency: int) -> Iterator[tuple[range, list]]:
+    "Yield the positions and the items of each chunk. With no `size`, the chunks grow."
     stream, start = iter(items), 0
-    while chunk := list(islice(stream, size or _default_size(start, width))):
+    while chunk := list(islice(stream, size or _default_size(start, concurrency))):
         span = range(start, start + len(chunk))
         yield span, chunk
         start = span.stop
 
 # %% ../nbs/08_parallel.ipynb #a071acf4
 @contextmanager
-def _process_pool(width: int) -> Iterator[Executor]:
-    "A pool of `width` new processes, which all end with the block."
+def _process_pool(concurrency: int) -> Iterator[Executor]:
+    "Yield a pool of `concurrency` new processes, which all end when the block does."
     from loky import ProcessPoolExecutor
 
     # loky would take a worker's growing cache for a leak, and restart the worker.
     env = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
-    pool = ProcessPoolExecutor(width, initializer=start_worker, initargs=(os.getpid(),), env=env)
+    pool = ProcessPoolExecutor(
+        concurrency, initializer=start_worker, initargs=(os.getpid(),), env=env
+    )
     finished = threading.Event()
     watcher = threading.Thread(target=_watch_for_dead_workers, args=(pool, finished), daemon=True)
     watcher.start()
@@ -96,7 +99,7 @@ def _process_pool(width: int) -> Iterator[Executor]:
 
 
 def _watch_for_dead_workers(pool: Any, finished: threading.Event) -> None:
-    "If a worker dies while it sends a result, close the pipe, or loky would wait for ever."
+    "Close the result pipe if a worker dies while writing to it, or loky would wait forever."
     processes, results = pool._processes, pool._result_queue
     while not finished.wait(1):
         sentinels = [process.sentinel for process in list(processes.values())]
@@ -107,8 +110,8 @@ def _watch_for_dead_workers(pool: Any, finished: threading.Event) -> None:
 
 # %% ../nbs/08_parallel.ipynb #03d02828
 @contextmanager
-def _noting_items(span: range) -> Iterator[None]:
-    "Add a note to any exception that says which items were being worked on."
+def _naming_items_in_errors(span: range) -> Iterator[None]:
+    "Add a note with the positions `span` to any exception that is raised in the block."
     try:
         yield
     except Exception as error:
@@ -124,31 +127,31 @@ def _submit_in_order(
     executor: Executor,
     job: Job,
     chunks: Iterator[tuple[range, list]],
-    width: int,  # Workers
-    most_held: float,  # Chunks submitted but not yet handed on
-    cleanup: ExitStack | None,  # Cancels the chunks that are left, where the executor lives on
+    concurrency: int,  # The number of chunks that the executor runs at once
+    max_pending: float,  # The most chunks that are submitted but not yet yielded
+    cleanup: ExitStack | None,  # Cancels the remaining chunks, for an executor that is not ours
 ) -> Iterator[tuple[range, Iterable]]:
-    "Run the chunks on `executor`, and yield their results in input order."
-    held: deque[tuple[range, Future]] = deque()
+    "Run the chunks on `executor`, and yield each one's positions and results in input order."
+    pending: deque[tuple[range, Future]] = deque()
     running: set[Future] = set()
     if cleanup is not None:
-        cleanup.callback(lambda: [future.cancel() for _, future in held])
+        cleanup.callback(lambda: [future.cancel() for _, future in pending])
     while True:
         running = {future for future in running if not future.done()}
-        room = int(min(2 * width - len(running), most_held - len(held)))
+        room = int(min(2 * concurrency - len(running), max_pending - len(pending)))
         for span, chunk in islice(chunks, room):
-            with _noting_items(held[0][0] if held else span):
+            with _naming_items_in_errors(pending[0][0] if pending else span):
                 future = executor.submit(run_chunk, Parcel((job, chunk)))
-            held.append((span, future))
+            pending.append((span, future))
             running.add(future)
-        if not held:
+        if not pending:
             return
-        if not held[0][1].done():
+        if not pending[0][1].done():
             # Without a timeout, Ctrl-C couldn't interrupt the wait on Windows.
             wait(running, timeout=1, return_when=FIRST_COMPLETED)
             continue
-        span, future = held.popleft()
-        with _noting_items(span):
+        span, future = pending.popleft()
+        with _naming_items_in_errors(span):
             results = future.result().content
             if isinstance(results, Failure):
                 raise results.error
@@ -156,9 +159,9 @@ def _submit_in_order(
 
 
 def _run_here(job: Job, chunks: Iterator[tuple[range, list]]) -> Iterator[tuple[range, Iterable]]:
-    "Run the chunks in this thread, and yield their results."
+    "Run the chunks in this thread, and yield each one's positions and results."
     for span, chunk in chunks:
-        with _noting_items(span):
+        with _naming_items_in_errors(span):
             results = job(chunk)
         yield span, results
 
@@ -171,7 +174,7 @@ def _map_chunks(
     chunk_size: int | None,
     executor: Executor | None,
     progress: bool,
-    is_lazy: bool,
+    is_lazy: bool,  # Limit how far the work runs ahead of the caller
 ) -> Generator:
     "Check the arguments now, and return a generator that does the work."
     if hasattr(items, "iterrows"):
@@ -180,26 +183,30 @@ def _map_chunks(
         kind = type(executor).__name__
         raise TypeError(f"executor must be an Executor, such as client.get_executor(), not {kind}")
     workers = worker_count(n_workers)
-    width = _executor_width(executor) if executor is not None and not n_workers else max(workers, 1)
+    concurrency = max(workers, 1)
+    if executor is not None and not n_workers:
+        concurrency = _concurrency_of(executor)
     n_items = len(items) if isinstance(items, Sized) else None
-    chunks = _chunks(items, _chunk_size(n_items, width, n_chunks, chunk_size), width)
+    chunks = _chunks(items, _chunk_size(n_items, concurrency, n_chunks, chunk_size), concurrency)
 
     def work() -> Generator:
         with ExitStack() as cleanup:
             bar = cleanup.enter_context(Progress(n_items, progress))
-            most_held = 2 * width if is_lazy else math.inf
+            max_pending = 2 * concurrency if is_lazy else math.inf
             first = list(islice(chunks, workers)) if executor is None else []
-            # A list's iterator lets go of the list at its end, which frees the first chunks.
+            # A list's iterator releases the list at its end, which frees the first chunks.
             n_processes, stream = len(first), chain(iter(first), chunks)
             del first
             if n_workers is None and (n_processes < 2 or multiprocessing.current_process().daemon):
                 n_processes = 0
             if executor is not None:
-                finished = _submit_in_order(executor, job, stream, width, most_held, cleanup)
+                finished = _submit_in_order(
+                    executor, job, stream, concurrency, max_pending, cleanup
+                )
             elif n_processes:
-                _ = job.pickled  # If that fails, it is best before any process has started
+                _ = job.pickled  # Raise any pickling error before a process has started
                 pool = cleanup.enter_context(_process_pool(n_processes))
-                finished = _submit_in_order(pool, job, stream, width, most_held, None)
+                finished = _submit_in_order(pool, job, stream, concurrency, max_pending, None)
             else:
                 finished = _run_here(job, stream)
             for span, results in finished:
@@ -238,6 +245,6 @@ def iter_chunks(
     executor: Executor | None = None,  # Runs the chunks, in place of new processes
     progress: bool = True,  # Show a bar, if the work takes more than a second
 ) -> Generator:
-    "The results of `parallel_chunks`, lazily, with a bounded number of chunks in flight."
+    "Yield the results of `parallel_chunks` lazily, reading only a few chunks ahead."
     job = Job(f, setup)
     return _map_chunks(job, items, n_workers, n_chunks, chunk_size, executor, progress, True)

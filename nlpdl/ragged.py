@@ -16,19 +16,19 @@ Sizes = TypeVar("Sizes", int, np.ndarray)
 
 
 def offsets_of(sizes: np.ndarray) -> np.ndarray:
-    "The offsets of rows of these sizes: where each row starts, and then where the last one ends."
+    "Return the position at which each row of these `sizes` starts, and then the total size."
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def divide_up(sizes: Sizes, step: Sizes | int) -> Sizes:
-    "`sizes / step`, rounded up: how many pieces of at most `step` each size needs."
+    "Return `sizes / step` rounded up, which is the number of pieces of at most `step` items."
     return (sizes + step - 1) // step
 
 
 def join_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    "Concatenate `range(start, start + size)` for each start and size."
+    "Return the concatenation of `range(start, start + size)` for each start and size."
     offsets = offsets_of(sizes)
     positions = np.repeat(starts - offsets[:-1], sizes)
     positions += np.arange(offsets[-1])
@@ -39,7 +39,7 @@ Integers = Sequence[int] | np.ndarray
 
 
 def as_integers(values: Integers, name: str) -> np.ndarray:
-    "`values` as a flat, contiguous and aligned int64 array, not copied if it is one already."
+    "Return `values` as a flat, contiguous int64 array, copied only if needed. Errors use `name`."
     array = np.asarray(list(values) if isinstance(values, Iterator) else values)
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
         raise TypeError(
@@ -50,7 +50,7 @@ def as_integers(values: Integers, name: str) -> np.ndarray:
 
 
 def as_lengths(values: Integers) -> np.ndarray:
-    "`values` as a flat int64 array. A negative value is an error."
+    "Return `values` as a flat int64 array, or raise an error if one of them is negative."
     lengths = as_integers(values, "lengths")
     if lengths.min(initial=0) < 0:
         raise ValueError(f"item {lengths.argmin()} has a negative length, {lengths.min()}")

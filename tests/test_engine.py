@@ -63,7 +63,7 @@ def cut_in_python(text, cuts):
 def cut(texts, cuts, known):
     (table := steps.StringTable()).number(as_strings(known))
     found = table.find_words(texts, cuts)
-    words = steps.steps().place_others(found, table.number(found.others))
+    words = steps.steps().resolve_pending(found, table.number(found.pending))
     return pa.LargeListArray.from_arrays(found.offsets, table.strings.take(words)).to_pylist()
 
 
@@ -163,7 +163,7 @@ def test_kernels_stay_within_their_arrays(tmp_path):
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="the test above runs this one")
 def test_bounds_checks_are_on():
     with pytest.raises(IndexError):
-        loading.load().place_others(np.int32([5]), 0, np.int32([1]))
+        loading.load().resolve_pending(np.int32([5]), 0, np.int32([1]))
 
 
 def test_templates_of_any_words_give_the_tokens_of_the_general_path():
@@ -457,6 +457,41 @@ def cached_file(tmp_path, monkeypatch):
         os.umask(mask)
     assert loading.is_cached()
     return next(tmp_path.rglob("*.bin"))
+
+
+def file_last_used(path, days_ago):
+    path.touch()
+    os.utime(path, (time.time() - days_ago * 24 * 3600,) * 2)
+    return path
+
+
+@pytest.mark.parametrize("use", [loading.is_cached, lambda: loading._write_cache(b"code")])
+def test_only_kernels_that_are_long_unused_are_deleted(cached_file, use):
+    folder = cached_file.parent
+    for suffix in ("bin", "started"):
+        file_last_used(folder / f"kernels-{'a' * 24}.{suffix}", 31)
+    recent = file_last_used(folder / f"kernels-{'b' * 24}.bin", 29)
+    foreign = [file_last_used(folder / name, 99) for name in ("kernels-mine.bin", "words.pyc")]
+    use()
+    assert set(folder.iterdir()) == {cached_file, recent, *foreign}
+
+
+def test_two_versions_that_share_a_folder_keep_each_others_kernels(cached_file):
+    file_last_used(cached_file, 99)
+    assert loading.is_cached()
+    with patch.object(loading, "_file_name", lambda: f"kernels-{'a' * 24}.bin"):
+        loading._write_cache(b"other code")
+        assert loading._read_cache() == b"other code"
+    assert loading._read_cache() == b"code" and len(list(cached_file.parent.iterdir())) == 2
+
+
+def test_kernels_load_from_a_cache_that_cannot_be_pruned(cached_file):
+    file_last_used(cached_file.with_name(f"kernels-{'a' * 24}.bin"), 99)
+    with (
+        patch.object(os, "utime", side_effect=PermissionError),
+        patch.object(Path, "unlink", side_effect=PermissionError),
+    ):
+        assert loading._read_cache() == b"code"
 
 
 @needs_permissions

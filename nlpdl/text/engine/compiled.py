@@ -9,84 +9,86 @@ __all__ = ['CompiledSteps']
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 
 from ...kernels import NO_FORK
-from .arrays import ArraySteps, Cuts, FoundWords, TableForm, pooled
+from .arrays import ArraySteps, Cuts, FoundWords, TableBackend, pooled
 from .strings import bytes_and_bounds, strings_between
 from ..loops.loading import load
 
 # %% ../../../nbs/text/engine/04_compiled.ipynb #eec65e9d
 _SEED = secrets.randbits(63) | 1
-_GROUP = 1024  # Strings that are searched for together
-_RECENT = 2**16  # Two numbers for each word, and small enough for the processor's cache
+_SEARCH_GROUP = 1024  # Strings that are searched for together
+_RECENT_SIZE = 2**16  # Two numbers for each recent word; small enough for the CPU's cache
+_Arrays = tuple[np.ndarray, ...]  # A table's bytes, bounds, keys and slots
+_Snapshot = tuple[_Arrays, int]  # A table's arrays and its number of strings
 
 
-def _table(n_strings: int, n_bytes: int) -> tuple[np.ndarray, ...]:
-    "An empty table with room for more than this."
+def _empty_table(n_strings: int, n_bytes: int) -> _Arrays:
+    "Return the arrays of an empty table with room for `n_strings` strings of `n_bytes` in all."
     n_slots = 2 << n_strings.bit_length()
     bounds, slots = pooled(n_slots // 2 + 1, np.int64), pooled(n_slots, np.uint32)
     bounds[0], slots[:] = 0, 2**32 - 1
     return pooled(n_bytes, np.uint8), bounds, pooled(n_slots, np.uint64), slots
 
 
-def _grown(table: tuple, n_known: int, n_strings: int, n_bytes: int) -> tuple[np.ndarray, ...]:
-    "A copy of `table` with more room. Other threads may go on reading the old one."
-    data, bounds, keys, slots = _table(n_strings, n_bytes)
-    size = table[1][n_known]
-    data[:size], bounds[: n_known + 1] = table[0][:size], table[1][: n_known + 1]
-    keys[: 2 * n_known] = table[2][: 2 * n_known]
+def _grown(table: _Arrays, n_known: int, n_strings: int, n_bytes: int) -> _Arrays:
+    "Copy the first `n_known` strings of `table` into one with room for `n_strings` and `n_bytes`."
+    data, bounds, keys, slots = _empty_table(n_strings, n_bytes)
+    old_data, old_bounds, old_keys, _ = table
+    size = old_bounds[n_known]
+    data[:size], bounds[: n_known + 1] = old_data[:size], old_bounds[: n_known + 1]
+    keys[: 2 * n_known] = old_keys[: 2 * n_known]
     load().fill_slots(keys[: 2 * n_known], slots, _SEED)
     return data, bounds, keys, slots
 
 # %% ../../../nbs/text/engine/04_compiled.ipynb #af7ba5e0
 class _HashTable:
-    "A table with an index."
+    "A table of strings with a hash index, which the compiled kernels search."
 
     def __init__(self) -> None:
-        self.state = _table(0, 0), 0  # One value, so that other threads see both or neither
+        # One attribute, so that other threads always see arrays and a size that belong together.
+        self.snapshot: _Snapshot = _empty_table(0, 0), 0
 
     @property
     def strings(self) -> pa.Array:
-        (data, bounds, _, _), n_strings = self.state
+        (data, bounds, _, _), n_strings = self.snapshot
         return strings_between(data, bounds[: n_strings + 1])
 
-    def add(self, data: np.ndarray, words: np.ndarray, known: Any = None) -> np.ndarray:
-        "Turn sizes into numbers. Strings that the state `known` lacks are added, and follow it."
-        (table, n_strings), search = self.state, load().search
-        if len(data) >= 2**31 and words.sum(dtype=np.int64) != len(data):
+    def add(self, data: np.ndarray, sizes: np.ndarray, known: _Snapshot | None) -> np.ndarray:
+        "Add the new strings in `data`, overwrite `sizes` with all strings' numbers, and return it."
+        (table, n_strings), search = self.snapshot, load().search
+        if len(data) >= 2**31 and sizes.sum(dtype=np.int64) != len(data):
             raise ValueError("a text has 2 GB without a place to cut it; split it into documents")
-        state, misses = np.array([0, 0, n_strings, 0], np.int64), np.empty(6 * _GROUP, np.uint64)
-        recent = pooled(min(2 << len(words).bit_length(), _RECENT), np.uint64)
+        state = np.array([0, 0, n_strings, 0], np.int64)
+        misses = np.empty(6 * _SEARCH_GROUP, np.uint64)
+        recent = pooled(min(2 << len(sizes).bit_length(), _RECENT_SIZE), np.uint64)
         known, recent[:] = known or (table, 0), 2**64 - 1
-        while search(data, words, *known, table, state, _SEED, recent, misses) < len(words):
+        while search(data, sizes, *known, table, state, _SEED, recent, misses) < len(sizes):
             n_done, n_bytes_done, n_strings, n_bytes = state.tolist()
-            n_left = len(words) - n_done
+            n_left = len(sizes) - n_done
             n_more = min(n_left, max(n_strings, n_left // 16, 2**14))
             n_more_bytes = min(len(data) - n_bytes_done, 16 * n_more)
-            table = _grown(
-                table,
-                n_strings,
-                max(n_strings + n_more, 3 * n_strings // 2),
-                2 * n_bytes + n_more_bytes,
-            )
-        self.state = table, int(state[2])
-        return words
+            capacity = max(n_strings + n_more, 3 * n_strings // 2)
+            table = _grown(table, n_strings, capacity, 2 * n_bytes + n_more_bytes)
+        self.snapshot = table, int(state[2])
+        return sizes
 
-    def number(self, strings: pa.Array, may_repeat: bool = False, known: Any = None) -> np.ndarray:
+    def number(self, strings: pa.Array, may_repeat: bool = False) -> np.ndarray:
         data, bounds = bytes_and_bounds(strings)
-        return self.add(data, np.diff(bounds).astype(np.int32), known)
+        return self.add(data, np.diff(bounds).astype(np.int32), None)
 
     def find(self, strings: pa.Array) -> np.ndarray:
-        known = self.state
-        numbers = _HashTable().number(strings, known=known)
+        (data, bounds), known = bytes_and_bounds(strings), self.snapshot
+        numbers = _HashTable().add(data, np.diff(bounds).astype(np.int32), known)
         return np.where(numbers < known[1], numbers, np.int32(-1))
 
-# %% ../../../nbs/text/engine/04_compiled.ipynb #c0444d4a
-def _filled(kernel: Callable[[np.ndarray], int], guess: int, dtype: type) -> np.ndarray:
+# %% ../../../nbs/text/engine/04_compiled.ipynb #b6b98fb3
+def _call_with_output(kernel: Callable[[np.ndarray], int], guess: int, dtype: type) -> np.ndarray:
+    "Call `kernel(out)` with room for `guess` items, or more if needed, and return what it wrote."
     size = kernel(out := pooled(guess + 1, dtype))
     if size > guess:
         kernel(out := pooled(size + 1, dtype))
@@ -94,35 +96,38 @@ def _filled(kernel: Callable[[np.ndarray], int], guess: int, dtype: type) -> np.
 
 
 class CompiledSteps(ArraySteps):
-    "Each method gives what the one that it overrides gives."
+    "The steps, run by compiled kernels. Each method has the same result as in `ArraySteps`."
 
-    table_form = _HashTable
+    table_class = _HashTable
+    kernels: SimpleNamespace
 
     def __init__(self) -> None:
-        with NO_FORK:  # Threads that come together load them once
+        with NO_FORK:  # Also keeps two threads from loading the kernels at once
             self.kernels = load()
 
     def number(self, strings: pa.Array) -> tuple[np.ndarray, pa.Array]:
         table = _HashTable()
         return table.number(strings), table.strings
 
-    def find_words(self, texts: pa.Array, cuts: Cuts, table: TableForm) -> FoundWords:
+    def find_words(self, texts: pa.Array, cuts: Cuts, table: TableBackend) -> FoundWords:
         assert isinstance(table, _HashTable)
         data, bounds = bytes_and_bounds(texts)
         fields = [np.frombuffer(one, np.uint8) if isinstance(one, bytes) else one for one in cuts]
         offsets, spare = np.zeros_like(bounds), np.zeros(64, np.uint8)
         cut = partial(self.kernels.cut_words, data, bounds, fields, spare, offsets)
-        words = _filled(cut, len(data) // (3 if cuts.marks else 5) + 3 * len(texts), np.int32)
-        others, known = _HashTable(), table.state
-        return FoundWords(others.add(data, words, known), offsets, known[1], others.strings)
+        words = _call_with_output(
+            cut, len(data) // (3 if cuts.marks else 5) + 3 * len(texts), np.int32
+        )
+        pending, known = _HashTable(), table.snapshot
+        return FoundWords(pending.add(data, words, known), offsets, known[1], pending.strings)
 
-    def place_others(self, found: FoundWords, numbers: np.ndarray) -> np.ndarray:
-        self.kernels.place_others(found.words, found.n_known, numbers)
+    def resolve_pending(self, found: FoundWords, numbers: np.ndarray) -> np.ndarray:
+        self.kernels.resolve_pending(found.words, found.n_known, numbers)
         return found.words
 
     def find_links(self, words: np.ndarray, edges: np.ndarray, links: np.ndarray) -> np.ndarray:
         find = partial(self.kernels.find_links, words, edges, links.view(np.uint8), links.shape[1])
-        return _filled(find, len(words) // 8, np.int64)
+        return _call_with_output(find, len(words) // 8, np.int64)
 
     def renumber(self, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         ids, numbers = np.require(ids, requirements="W"), pooled(limit, np.int32)
@@ -135,4 +140,4 @@ class CompiledSteps(ArraySteps):
     ) -> tuple[np.ndarray, np.ndarray]:
         new_offsets = np.zeros_like(offsets)
         gather = partial(self.kernels.gather, words, offsets, ids, starts, new_offsets)
-        return _filled(gather, 3 * len(words) // 2, np.int32), new_offsets
+        return _call_with_output(gather, 3 * len(words) // 2, np.int32), new_offsets

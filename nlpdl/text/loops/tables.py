@@ -6,8 +6,6 @@
 __all__ = ['Table', 'fill_slots', 'search']
 
 # %% ../../../nbs/text/loops/02_tables.ipynb #a8fda417
-from typing import Any
-
 import numpy as np
 
 from nlpdl.text.loops.instructions import (
@@ -32,14 +30,15 @@ _HIGH = np.array([(1 << 8 * max(size - 8, 0)) - 1 for size in range(16)], np.uin
 
 
 @inlined
-def _mix(state: Any, more: Any, seed: Any) -> Any:
-    "Always 0 if `seed` is, which lets a test make every string collide."
+def _mix(state: int, more: int, seed: int) -> int:
+    "Return the hash `state` updated with `more`. A `seed` of 0 makes all collide, for tests."
     state = (state ^ more ^ seed) * seed
     return state ^ (state >> uint64(32))
 
 
 @inlined
-def _short_key(data: Any, start: Any, size: Any) -> Any:
+def _short_key(data: Bytes, start: int, size: int) -> tuple[int, int]:
+    "Return the key of a string of fewer than 16 bytes: those bytes and their count."
     low = high = ZERO
     if start + uint64(16) <= uint64(len(data)):
         _ = data[start + uint64(15)]  # Costs nothing, and lets numba's bounds checks see the loads
@@ -53,7 +52,8 @@ def _short_key(data: Any, start: Any, size: Any) -> Any:
 
 
 @inlined
-def _key(data: Any, start: Any, size: Any, seed: Any) -> Any:
+def _key(data: Bytes, start: int, size: int, seed: int) -> tuple[int, int]:
+    "Return the two numbers of the key of `data[start : start + size]`."
     if size < 16:
         return _short_key(data, start, size)
     _, low = data[start + size - ONE], ZERO
@@ -63,8 +63,8 @@ def _key(data: Any, start: Any, size: Any, seed: Any) -> Any:
 
 
 @inlined
-def _are_equal(data: Any, start: Any, other: Any, other_start: Any, size: Any) -> Any:
-    "Compare two strings of at least eight bytes."
+def _are_equal(data: Bytes, start: int, other: Bytes, other_start: int, size: int) -> bool:
+    "Return whether two strings of `size` bytes are equal. `size` must be at least 8."
     other_start, differences = uint64(other_start), ZERO
     _ = data[start + size - ONE], other[other_start + size - ONE]
     for step in range(0, size, 8):
@@ -77,12 +77,13 @@ Table = tuple[Bytes, Int64s, UInt64s, UInt32s]
 
 
 @inlined
-def _first_slot(low: Any, high: Any, seed: Any, slots: Any) -> Any:
+def _first_slot(low: int, high: int, seed: int, slots: UInt32s) -> int:
+    "Return the slot at which the search for the key `(low, high)` starts."
     return _mix(_mix(ONE, low, seed), high, seed) & uint64(len(slots) - 1)
 
 
 def fill_slots(keys: UInt64s, slots: UInt32s, seed: int) -> int:
-    "Give each of `keys` one of `slots`, which start empty."
+    "Enter the number of each of `keys` into the empty `slots`, and return how many there are."
     n_keys = len(keys) // 2
     for number in range(n_keys):
         ahead = 2 * min(number + 64, n_keys - 1)
@@ -93,19 +94,22 @@ def fill_slots(keys: UInt64s, slots: UInt32s, seed: int) -> int:
         slots[slot] = number
     return n_keys
 
-# %% ../../../nbs/text/loops/02_tables.ipynb #4d0664af
+# %% ../../../nbs/text/loops/02_tables.ipynb #50ec3daf
 _NUMBER_BITS, _NUMBER_SHIFT = np.uint64(0xFFFFFFFF << 24), np.uint64(24)
 _ROW, _START, _SIZE, _KEY_LOW, _KEY_HIGH, _SLOT, _RECORD = np.arange(7, dtype=np.uint64)
 
 
 @inlined
-def _recent_place(low: Any, high: Any, seed: Any, recent: Any) -> Any:
+def _recent_place(low: int, high: int, seed: int, recent: UInt64s) -> int:
+    "Return the one position in `recent` at which the key `(low, high)` can be."
     return (low ^ high) * seed >> uint64(47) & uint64(len(recent) - 2)
 
 
 @inlined
-def _search_recent(data: Any, start: Any, group: Any, seed: Any, recent: Any, misses: Any) -> Any:
-    "Replace the sizes in `group` by numbers, and give the end of the records of those not found."
+def _search_recent(
+    data: Bytes, start: int, group: Int32s, seed: int, recent: UInt64s, misses: UInt64s
+) -> int:
+    "Overwrite the sizes in `group` with numbers from `recent`, and return where `misses` ends."
     end = ZERO
     for row in range(len(group)):
         size = uint64(group[row])
@@ -118,10 +122,10 @@ def _search_recent(data: Any, start: Any, group: Any, seed: Any, recent: Any, mi
         start += size
     return end
 
-# %% ../../../nbs/text/loops/02_tables.ipynb #ae02192a
+# %% ../../../nbs/text/loops/02_tables.ipynb #285ba2eb
 @inlined
-def _probe(data: Any, miss: Any, table: Any, n_strings: Any) -> Any:
-    "The slot that holds this miss, or else the empty one where it belongs, and its content."
+def _probe(data: Bytes, miss: UInt64s, table: Table, n_strings: int) -> tuple[int, int]:
+    "Return the slot that holds the string `miss`, or the empty one it belongs in, and its value."
     strings, bounds, keys, slots = table
     start, size, low, high = miss[_START], miss[_SIZE], miss[_KEY_LOW], miss[_KEY_HIGH]
     slot = miss[_SLOT]
@@ -136,8 +140,8 @@ def _probe(data: Any, miss: Any, table: Any, n_strings: Any) -> Any:
 
 
 @inlined
-def _prepare(misses: Any, end: Any, table: Any, n_strings: Any, seed: Any) -> None:
-    "Note the first slot of each miss, and ask for what its probe will most likely read."
+def _prefetch_probes(misses: UInt64s, end: int, table: Table, n_strings: int, seed: int) -> None:
+    "Record the first slot of each miss, and prefetch what `_probe` will most likely read."
     strings, bounds, keys, slots = table
     for at in range(ZERO, end, _RECORD):
         misses[at + _SLOT] = _first_slot(misses[at + _KEY_LOW], misses[at + _KEY_HIGH], seed, slots)
@@ -153,7 +157,8 @@ def _prepare(misses: Any, end: Any, table: Any, n_strings: Any, seed: Any) -> No
 
 
 @inlined
-def _add(data: Any, miss: Any, table: Any, slot: Any, number: Any) -> None:
+def _add(data: Bytes, miss: UInt64s, table: Table, slot: int, number: int) -> None:
+    "Store the string `miss` in `table`, with this `number` in this `slot`."
     strings, bounds, keys, slots = table
     end, start, size = uint64(bounds[number]), miss[_START], miss[_SIZE]
     for at in range(size):
@@ -163,26 +168,27 @@ def _add(data: Any, miss: Any, table: Any, slot: Any, number: Any) -> None:
 
 
 @inlined
-def _settle(miss: Any, number: Any, group: Any, seed: Any, recent: Any) -> None:
+def _record_number(miss: UInt64s, number: int, group: Int32s, seed: int, recent: UInt64s) -> None:
+    "Write the `number` of the string `miss` to `group`, and to `recent` if the string is short."
     group[miss[_ROW]] = number
     if miss[_SIZE] <= 11:
         place = _recent_place(miss[_KEY_LOW], miss[_KEY_HIGH], seed, recent)
         recent[place] = miss[_KEY_LOW]
         recent[place + ONE] = miss[_KEY_HIGH] | number << _NUMBER_SHIFT
 
-# %% ../../../nbs/text/loops/02_tables.ipynb #50ec3daf
+# %% ../../../nbs/text/loops/02_tables.ipynb #99b890a4
 def search(
     data: Bytes,  # The strings, end to end
-    words: Int32s,  # Their sizes, which are replaced by their numbers
+    words: Int32s,  # The size of each string, which is overwritten with its number
     known: Table,
-    n_known: int,
+    n_known: int,  # The number of strings in `known`
     new: Table,
     state: Int64s,  # Strings done, bytes done, strings in `new`, and the bytes that `new` needs
     hash_seed: int,
-    recent: UInt64s,  # A power of two, with every bit set at first
-    misses: UInt64s,  # A record for each string of a group
+    recent: UInt64s,  # Its length is a power of two, and all bits are set at first
+    misses: UInt64s,  # Room for one record for each string of a group
 ) -> int:
-    "Number the strings, group by group, as far as `new` has room."
+    "Number the strings until all are done or `new` is full, and return how many are done."
     seed, n_new, group_size = uint64(hash_seed), uint64(state[2]), len(misses) // int64(_RECORD)
     while state[0] < len(words):
         group, n_bytes = words[state[0] : state[0] + group_size], 0
@@ -196,25 +202,25 @@ def search(
             key = _key(data, misses[at + _START], misses[at + _SIZE], seed)
             misses[at + _KEY_LOW], misses[at + _KEY_HIGH] = key
         if n_known:
-            _prepare(misses, end, known, uint64(n_known), seed)
+            _prefetch_probes(misses, end, known, uint64(n_known), seed)
             kept = ZERO
             for at in range(ZERO, end, _RECORD):
                 miss = misses[at:]
                 _, number = _probe(data, miss, known, uint64(n_known))
                 if number < uint64(n_known):
-                    _settle(miss, number, group, seed, recent)
+                    _record_number(miss, number, group, seed, recent)
                 else:
                     for field in range(_RECORD):
                         misses[kept + field] = miss[field]
                     kept += _RECORD
             end = kept
-        _prepare(misses, end, new, n_new, seed)
+        _prefetch_probes(misses, end, new, n_new, seed)
         for at in range(ZERO, end, _RECORD):
             miss = misses[at:]
             slot, number = _probe(data, miss, new, n_new)
             if number >= n_new:
                 number, n_new = n_new, n_new + ONE
                 _add(data, miss, new, slot, number)
-            _settle(miss, uint64(n_known) + number, group, seed, recent)
+            _record_number(miss, uint64(n_known) + number, group, seed, recent)
         state[0], state[1], state[2] = state[0] + len(group), state[1] + n_bytes, n_new
     return state[0]
