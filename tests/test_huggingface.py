@@ -247,7 +247,7 @@ UNSAFE = {
 
 @pytest.mark.parametrize("case", [*SAFE, *UNSAFE])
 def test_the_engine_is_used_only_where_it_is_exact(case, monkeypatch):
-    monkeypatch.setattr(backends._Compiled, "has_fast_bpe", False)
+    monkeypatch.setattr(backends._Tokenizers1, "has_fast_bpe", False)
     own = home_made(**(SAFE | UNSAFE)[case])
     texts = awkward_texts(1500, ["a b", "a a", "b.a", "B.A", "好书", "书"])
     assert check_every_path(own, texts) == ("the engine" if case in SAFE else "tokenizers")
@@ -312,7 +312,7 @@ def test_byte_level_bpe_is_cut_between_letters_and_marks(name, data, monkeypatch
     around = ["a<s>b", "<|im_start|>a", "'ll", "'re.", "a.é", "é.a", ".\u0301", "a\n", "1.a"]
     texts = texts_of_stems(1000, 0) + awkward_texts(1000, [*around, *MARKS, "a.", ".a"])
     assert check_every_path(own, texts, tok := Tokenize(own)) == "the engine"
-    assert b"," in tok.splitter._cuts.marks
+    assert b"," in tok.splitter._methods.cuts.marks
 
 
 def test_gigatoken_is_exact_with_a_prefix_space_and_special_tokens_that_are_split():

@@ -22,13 +22,13 @@ import pyarrow.compute as pc
 
 from ..checks import whole_number
 from ..display import Table, shorten
-from ..io.remote import is_url
 from . import vocab_files
 from .rules import SPECIAL_TOKENS
 from .special import usual_token
 
 # %% ../../nbs/text/04_vocab.ipynb #bb9536d6
 def _checked_tokens(tokens: Iterable[str]) -> list[str]:
+    "Return `tokens` as a list of plain `str`, or raise an error that names the fault."
     if isinstance(tokens, str | bytes | Mapping | set | frozenset):
         raise TypeError(
             f"a vocab is a list of tokens in the order of their ids, not a {type(tokens).__name__};"
@@ -44,6 +44,7 @@ def _checked_tokens(tokens: Iterable[str]) -> list[str]:
 
 
 def _checked_counts(counts: Iterable[int] | Mapping[str, int], tokens: list[str]) -> list[int]:
+    "Return `counts` as a list with one integer for each of `tokens`, or raise an error."
     if isinstance(counts, Mapping):
         counts = [counts.get(token, 0) for token in tokens]
     array = counts if isinstance(counts, np.ndarray) else np.array(list(counts))
@@ -54,87 +55,23 @@ def _checked_counts(counts: Iterable[int] | Mapping[str, int], tokens: list[str]
     return array.tolist()
 
 
-def _first_id(vocab: list[str], role: str, given: str | None) -> int | None:
-    token = usual_token(role, vocab) if given is None else given
-    return None if token is None else vocab.index(token)
+def _check_listed(tokens: list[str], **special: str | None) -> None:
+    "Raise an error if a token that was named as `unk` or `pad` is missing from `tokens`."
+    for name, token in special.items():
+        if token is not None and token not in tokens:
+            raise ValueError(f"{name}={token!r} is not in the vocab; add it, or reserve it")
 
 # %% ../../nbs/text/04_vocab.ipynb #512c0dd9
-class Vocab(list[str]):
-    "A read-only list of tokens, each at the position that is its id."
+class _IndexedTokens(list[str]):
+    "The base of `Vocab` that refuses changes to the list, and looks up ids and counts."
 
-    def __init__(
-        self,
-        tokens: Iterable[str],  # In order of id. As in fastai, a repeated token gets its last id
-        *,
-        counts: Iterable[int] | Mapping[str, int] | None = None,  # For each id, or by token
-        unk: str | None = None,  # Stands for unknown tokens; by default xxunk, <unk> or [UNK]
-        pad: str | None = None,  # Fills batches; by default xxpad, <pad> or [PAD]
-    ) -> None:
-        tokens = _checked_tokens(tokens)
-        super().__init__(tokens)
-        self._counts = None if counts is None else _checked_counts(counts, tokens)
-        for name, token in [("unk", unk), ("pad", pad)]:
-            if token is not None and token not in tokens:
-                raise ValueError(f"{name}={token!r} is not in the vocab; add it, or reserve it")
-        self._unk, self._pad = unk, pad
-
-    @staticmethod
-    def build(
-        source: Any,  # A path, a list of `Path`s, `read_texts(...)` or any iterable of str
-        tok: Any = "space",  # A `Tokenize`, or anything that it takes
-        *,
-        min_freq: int = 1,  # Least count of a token that is kept
-        max_vocab: int | None = None,  # Most tokens, the reserved ones included
-        reserved: Iterable[str] | str | os.PathLike = (),  # These come first: a list, or a file
-        unk: str | None = None,  # Reserved too, after the others, if not among them
-        pad: str | None = None,  # Likewise
-        n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
-        executor: Executor | None = None,  # Its workers must see the source's files
-        progress: bool = True,
-    ) -> "Vocab":
-        "Count the tokens of `source`, and order them by falling count, ties by first appearance."
-        check_limits(min_freq, max_vocab)
-        first = _reserved_tokens(reserved, unk, pad)
-        if max_vocab is not None and max_vocab < len(first):
-            raise ValueError(
-                f"max_vocab={max_vocab} is less than the {len(first):,} reserved tokens"
-            )
-        # These are slow to import, and a program that only loads a vocab needs none of them.
-        from nlpdl.io.readers import as_source
-        from nlpdl.text.counting import count_tokens
-        from nlpdl.text.tokenize import as_tokenize
-
-        source = as_source(source)
-        tok = as_tokenize(tok).fit(source)
-        counted = count_tokens(source, tok, n_workers, executor, progress)
-        tokens, counts, _ = ranked(*counted, first, min_freq, max_vocab)
-        return Vocab(tokens, counts=counts, unk=unk, pad=pad)
-
-    @staticmethod
-    def load(
-        path: str | os.PathLike,
-        format: str | None = None,  # "json", "lines" or "fairseq"; needed where tokens have counts
-        *,
-        encoding: str = "utf-8-sig",
-    ) -> "Vocab":
-        "Read a vocab file."
-        file = os.path.expanduser(path)
-        return _from_file(vocab_files.read_fields(file, format, encoding), file)
-
-    def save(
-        self,
-        path: str | os.PathLike,
-        format: str | None = None,  # By default "json" for a name in `.json`, and otherwise "lines"
-    ) -> None:
-        "Write a vocab file. A format that would lose a token or move an id refuses."
-        if is_url(str(path)):
-            raise ValueError(f"{path!r} is a URL; save the vocab to a local file, and copy that")
-        fields = vocab_files.VocabFields(self, **vocab_fields(self))
-        vocab_files.write_fields(fields, Path(path).expanduser(), format)
+    _counts: list[int] | None
+    _unk: str | None
+    _pad: str | None
 
     @property
     def i2w(self) -> list[str]:
-        "The token of each id."
+        "The token of each id, which is this list itself."
         return self
 
     @cached_property
@@ -144,13 +81,13 @@ class Vocab(list[str]):
 
     @cached_property
     def unk_idx(self) -> int | None:
-        "The id that stands for unknown tokens, if there is one."
-        return _first_id(self, "unk", self._unk)
+        "The id that stands for unknown tokens, or `None` if there is none."
+        return self._first_id("unk", self._unk)
 
     @cached_property
     def pad_idx(self) -> int | None:
-        "The id that fills batches, if there is one."
-        return _first_id(self, "pad", self._pad)
+        "The id that pads batches, or `None` if there is none."
+        return self._first_id("pad", self._pad)
 
     @cached_property
     def w2c(self) -> dict[str, int]:
@@ -158,7 +95,7 @@ class Vocab(list[str]):
         return dict(zip(self, self._counts or (), strict=False))
 
     def get(self, token: str) -> int:
-        "The id of `token`, or else `unk_idx`. Without an unknown token, a `KeyError`."
+        "Return the id of `token`, or else `unk_idx`. Raise a `KeyError` if there is neither."
         found = self.w2i.get(token, self.unk_idx)
         if found is None:
             raise KeyError(
@@ -170,8 +107,20 @@ class Vocab(list[str]):
     def __contains__(self, token: object) -> bool:
         return isinstance(token, str) and token in self.w2i
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Vocab, **vocab_fields(self)), (list(self),)
+    def _first_id(self, role: str, given: str | None) -> int | None:
+        "Return the first id of the token `given`, or by default of a usual spelling for `role`."
+        token = usual_token(role, self) if given is None else given
+        return None if token is None else self.index(token)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a Vocab can't be changed; make a new one, as in Vocab([*vocab, 'token'])")
+
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+# %% ../../nbs/text/04_vocab.ipynb #8233ca7e
+class _DisplayedTokens(_IndexedTokens):
+    "The base of `Vocab` that shows it in a terminal or a notebook."
 
     def __repr__(self) -> str:
         first = ", ".join(repr(shorten(token, 20)) for token in self[:10])
@@ -186,27 +135,76 @@ class Vocab(list[str]):
         ]
         return Table(rows, ["id", "token", "count"], f"Vocab of {len(self):,} tokens")._repr_html_()
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("a Vocab can't be changed; make a new one, as in Vocab([*vocab, 'token'])")
+# %% ../../nbs/text/04_vocab.ipynb #46466e57
+class Vocab(_DisplayedTokens):
+    "A read-only list of tokens, in which a token's position is its id."
 
-    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    def __init__(
+        self,
+        tokens: Iterable[str],  # In order of id. As in fastai, a repeated token gets its last id
+        *,
+        counts: Iterable[int] | Mapping[str, int] | None = None,  # One for each id, or by token
+        unk: str | None = None,  # Stands for unknown tokens; by default xxunk, <unk> or [UNK]
+        pad: str | None = None,  # Pads batches; by default xxpad, <pad> or [PAD]
+    ) -> None:
+        tokens = _checked_tokens(tokens)
+        super().__init__(tokens)
+        self._counts = None if counts is None else _checked_counts(counts, tokens)
+        _check_listed(tokens, unk=unk, pad=pad)
+        self._unk, self._pad = unk, pad
 
-# %% ../../nbs/text/04_vocab.ipynb #8233ca7e
+    @staticmethod
+    def build(
+        source: Any,  # A path, a list of `Path`s, `read_texts(...)` or any iterable of str
+        tok: Any = "space",  # A `Tokenize`, or any tokenizer that `Tokenize` accepts
+        *,
+        min_freq: int = 1,  # Leave out tokens that occur fewer times than this
+        max_vocab: int | None = None,  # Keep at most this many tokens, the reserved ones included
+        reserved: Iterable[str] | str | os.PathLike = (),  # Tokens to put first, or a file of them
+        unk: str | None = None,  # The unknown token; appended to `reserved` if it isn't there
+        pad: str | None = None,  # The padding token; appended to `reserved` if it isn't there
+        n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
+        executor: Executor | None = None,  # Count on its workers, which must see the source's files
+        progress: bool = True,  # Whether to show a progress bar
+    ) -> "Vocab":
+        "Count the tokens of `source`, and return a vocab that has the most frequent ones first."
+        check_limits(min_freq, max_vocab)
+        first = _reserved_tokens(reserved, unk, pad, max_vocab)
+        counted = _count_source(source, tok, n_workers, executor, progress)
+        tokens, counts, _ = ranked(*counted, first, min_freq, max_vocab)
+        return Vocab(tokens, counts=counts, unk=unk, pad=pad)
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike,
+        format: str | None = None,  # "json", "lines" or "fairseq"; needed if lines have counts
+        *,
+        encoding: str = "utf-8-sig",
+    ) -> "Vocab":
+        "Read a vocab from a JSON file, a file with one token a line, or a fairseq dictionary."
+        file = os.path.expanduser(path)
+        return _from_fields(vocab_files.read_fields(file, format, encoding), file)
+
+    def save(
+        self,
+        path: str | os.PathLike,
+        format: str | None = None,  # By default "json" for a name in `.json`, and otherwise "lines"
+    ) -> None:
+        "Write the vocab to a file. Raise an error if `format` would lose a token or change an id."
+        vocab_files.write_fields(vocab_files.VocabFields(self, **vocab_fields(self)), path, format)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Vocab, **vocab_fields(self)), (list(self),)
+
+# %% ../../nbs/text/04_vocab.ipynb #5833bef4
 def vocab_fields(vocab: Vocab) -> dict[str, Any]:
-    "What the constructor needs, beside the tokens, to make `vocab` again."
+    "Return the keyword arguments that rebuild `vocab` from its tokens: `unk`, `pad` and `counts`."
     unk, pad = (None if i is None else vocab[i] for i in (vocab.unk_idx, vocab.pad_idx))
     return {"unk": unk, "pad": pad, "counts": vocab._counts}
 
 
-def _reserved_tokens(reserved: Any, unk: str | None, pad: str | None) -> list[str]:
-    tokens = Vocab.load(reserved) if isinstance(reserved, str | os.PathLike) else Vocab(reserved)
-    if len(tokens.w2i) < len(tokens):
-        raise ValueError(f"reserved has {Counter(tokens).most_common(1)[0][0]!r} more than once")
-    return list(dict.fromkeys([*tokens, *(token for token in (unk, pad) if token is not None)]))
-
-# %% ../../nbs/text/04_vocab.ipynb #46466e57
-def _from_file(fields: vocab_files.VocabFields, file: str | os.PathLike) -> Vocab:
+def _from_fields(fields: vocab_files.VocabFields, file: str | os.PathLike) -> Vocab:
+    "Build a vocab from the fields that were read from `file`, with errors that name the file."
     try:
         return Vocab(**fields._asdict())
     except (TypeError, ValueError) as error:
@@ -214,27 +212,27 @@ def _from_file(fields: vocab_files.VocabFields, file: str | os.PathLike) -> Voca
 
 
 def vocab_from_json(data: Any, file: Path) -> Vocab:
-    "The vocab in parsed JSON."
-    return _from_file(vocab_files.fields_from_json(data, file), file)
+    "Build a vocab from `data`, the parsed JSON of `file`."
+    return _from_fields(vocab_files.fields_from_json(data, file), file)
 
 
 def vocab_to_json(vocab: Vocab) -> bytes:
-    "The whole of `vocab`, as UTF-8."
+    "Return `vocab`, with its counts and special tokens, as JSON in UTF-8."
     return vocab_files.fields_to_json(vocab_files.VocabFields(vocab, **vocab_fields(vocab)))
 
 # %% ../../nbs/text/04_vocab.ipynb #3d7e65ee
 def as_vocab(tokens: Iterable[str]) -> Vocab:
-    "`tokens` as a `Vocab`; one that already is passes through."
+    "Return `tokens` itself if it is a `Vocab`, and otherwise a new `Vocab` of them."
     return tokens if isinstance(tokens, Vocab) else Vocab(tokens)
 
 
 def id_type(n_ids: int) -> np.dtype:
-    "The narrowest type that holds the ids below `n_ids`."
+    "Return the smallest integer type that can hold every id below `n_ids`."
     return np.min_scalar_type(max(n_ids - 1, 0)) if n_ids <= 2**32 else np.dtype(np.int64)
 
 
 def look_up(vocab: Vocab, tokens: Sequence[str]) -> np.ndarray:
-    "`vocab.get` of each token, in the narrowest type."
+    "Return an array of `vocab.get(token)` for each token, in the smallest type for `vocab`."
     if vocab.unk_idx is None:
         return np.fromiter(map(vocab.get, tokens), id_type(len(vocab)), len(tokens))
     ids = map(vocab.w2i.get, tokens, repeat(vocab.unk_idx))
@@ -242,20 +240,21 @@ def look_up(vocab: Vocab, tokens: Sequence[str]) -> np.ndarray:
 
 # %% ../../nbs/text/04_vocab.ipynb #53940577
 def check_limits(min_freq: int, max_vocab: int | None) -> None:
-    "Refuse limits that no vocab could meet."
+    "Raise an error unless `min_freq` is an integer of at least 0, and `max_vocab` of at least 1."
     whole_number("min_freq", min_freq, least=0)
     if max_vocab is not None:
         whole_number("max_vocab", max_vocab)
 
 
 def ranked(
-    tokens: Any,  # A list or an Arrow array of distinct strings, by first appearance
+    tokens: Sequence[str] | pa.Array,  # Distinct, in order of first appearance
     counts: np.ndarray,  # One for each token
-    reserved: Iterable[str],
-    min_freq: int,
-    max_vocab: int | None,
+    reserved: Iterable[str],  # Tokens to put first, whatever their counts
+    min_freq: int,  # Leave out tokens that occur fewer times than this
+    max_vocab: int | None,  # Keep at most this many tokens, the reserved ones included
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
-    "The tokens to keep; their counts, -1 if reserved; and the id of each of `tokens`, or -1."
+    """Choose and order the tokens of a vocab. Return the kept tokens, their counts (-1 if
+    reserved), and the new id of each of `tokens` (-1 if it was left out)."""
     first = list(dict.fromkeys(reserved))[:max_vocab]
     tokens = tokens if isinstance(tokens, pa.Array) else pa.array(tokens, pa.large_string())
     ids = np.full(len(tokens), -1, np.int32)
@@ -268,24 +267,53 @@ def ranked(
     kept_counts = np.append(np.full(len(first), -1), counts[order])
     return first + tokens.take(order).to_pylist(), kept_counts, ids
 
-# %% ../../nbs/text/04_vocab.ipynb #0acdcb6a
+# %% ../../nbs/text/04_vocab.ipynb #e1810b92
+def _reserved_tokens(
+    reserved: Iterable[str] | str | os.PathLike,
+    unk: str | None,
+    pad: str | None,
+    max_vocab: int | None,
+) -> list[str]:
+    "Return the tokens that a built vocab starts with: `reserved`, and then `unk` and `pad` if new."
+    tokens = Vocab.load(reserved) if isinstance(reserved, str | os.PathLike) else Vocab(reserved)
+    if len(tokens.w2i) < len(tokens):
+        raise ValueError(f"reserved has {Counter(tokens).most_common(1)[0][0]!r} more than once")
+    first = list(dict.fromkeys([*tokens, *(token for token in (unk, pad) if token is not None)]))
+    if max_vocab is not None and max_vocab < len(first):
+        raise ValueError(f"max_vocab={max_vocab} is less than the {len(first):,} reserved tokens")
+    return first
+
+
+def _count_source(
+    source: Any, tok: Any, n_workers: int | None, executor: Executor | None, progress: bool
+) -> tuple[pa.Array, np.ndarray]:
+    "Train `tok` on `source` if it needs that, and return the distinct tokens and their counts."
+    # These are slow to import, and a program that only loads a vocab needs none of them.
+    from nlpdl.io.readers import as_source
+    from nlpdl.text.counting import count_tokens
+    from nlpdl.text.tokenize import as_tokenize
+
+    source = as_source(source)
+    return count_tokens(source, as_tokenize(tok).fit(source), n_workers, executor, progress)
+
+# %% ../../nbs/text/04_vocab.ipynb #1c0334cc
 FAKE = "xxfake"
 
 
 def padded_vocab(tokens: list[str], counts: np.ndarray) -> Vocab:
-    "A vocab of `tokens`, and then fastai's padding."
+    "Return a vocab of `tokens` followed by fastai's one to eight copies of `xxfake`."
     n_fake = 8 - len(tokens) % 8
     return Vocab(tokens + [FAKE] * n_fake, counts=np.append(counts, [-1] * n_fake))
 
 
 def fastai_vocab(
-    tokens: Any,  # A list or an Arrow array of distinct strings, by first appearance
+    tokens: Sequence[str] | pa.Array,  # Distinct, in order of first appearance
     counts: np.ndarray | Sequence[int],  # One for each token
-    min_freq: int = 3,  # Least count of a token that is kept
-    max_vocab: int | None = 60000,  # Most tokens before the `xxfake` padding
-    special_toks: Iterable[str] | None = None,  # These come first; by default fastai's
+    min_freq: int = 3,  # Leave out tokens that occur fewer times than this
+    max_vocab: int | None = 60000,  # Keep at most this many tokens, not counting `xxfake`
+    special_toks: Iterable[str] | None = None,  # Tokens to put first; by default fastai's
 ) -> Vocab:
-    "The vocab that fastai's `make_vocab` builds from these counts."
+    "Return the vocab that fastai's `make_vocab` would build from these counts."
     check_limits(min_freq, max_vocab)
     special = SPECIAL_TOKENS if special_toks is None else special_toks
     counts = np.asarray(counts, np.int64)
