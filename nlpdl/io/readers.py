@@ -24,23 +24,23 @@ from .options import TABLE_EXTENSIONS, ReadOptions
 from .remote import shown
 from .sources import FileSource, TextSource, ValueSource
 
-# %% ../../nbs/io/09_readers.ipynb #89c7708d
+# %% ../../nbs/io/09_readers.ipynb #35298c20
 _TEXT_EXTENSIONS = (".txt", ".md", *TABLE_EXTENSIONS)
-_NOTES = re.compile(r"(?:^|[/\\_])(?:readme|licen[cs]e|infos?|state|meta\w*|config)\.\w+$", re.I)
+_METADATA = re.compile(r"(?:^|[/\\_])(?:readme|licen[cs]e|infos?|state|meta\w*|config)\.\w+$", re.I)
 
 
-def _chosen(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
-    "The files of a folder or an archive that hold its texts."
+def _choose_files(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
+    "Return those of the `paths` in a folder or an archive that hold its texts."
     if not paths:
         raise ValueError(f"the folder {shown(folder)} has no files")
     wants_table = options.text_col is not None or options.format not in (None, "text")
     texts = [path for path in paths if extension(path) == ".txt" and not wants_table]
     tables = [path for path in paths if extension(path) in TABLE_EXTENSIONS]
     tables = [p for p in tables if options.format in (None, TABLE_EXTENSIONS[extension(p)])]
-    chosen = texts or [path for path in tables if not _NOTES.search(path)] or tables or paths
+    chosen = texts or [path for path in tables if not _METADATA.search(path)] or tables or paths
     others = sorted(set(paths) - set(chosen))
     kinds = TABLE_EXTENSIONS if wants_table else _TEXT_EXTENSIONS
-    doubtful = [path for path in others if extension(path) in kinds and not _NOTES.search(path)]
+    doubtful = [path for path in others if extension(path) in kinds and not _METADATA.search(path)]
     if doubtful and not options.format:
         both = f"{shown(folder)} has both {shown(chosen[0])} and {shown(doubtful[0])}"
         format = TABLE_EXTENSIONS.get(ending := extension(chosen[0]), "text")
@@ -54,24 +54,26 @@ def _chosen(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
 
 
 def find_files(
-    patterns: Iterable[PathLike],  # Files, folders, archives or globs, here or behind URLs
+    patterns: Iterable[PathLike],  # Files, folders, archives or globs, as paths or URLs
     options: ReadOptions,
     storage_options: dict | None = None,
     by_line: bool = False,  # Whether a text file in a folder has a document on each line
 ) -> Iterator[TextFile]:
-    "The files that hold the texts at `patterns`."
+    "Yield a `TextFile` for each file to read, in order, expanding folders, archives and globs."
     whole = replace(options, unit="file") if options.unit == "line" and not by_line else options
     for match in (path for pattern in patterns for path in match_paths(pattern, storage_options)):
         paths = list_files(match, None) if is_folder(match) else unpacked(match)
         if is_many := is_folder(match) or len(paths) > 1:
-            paths = [file for path in _chosen(match, paths, options) for file in unpacked(path)]
+            paths = [
+                file for path in _choose_files(match, paths, options) for file in unpacked(path)
+            ]
         for path in paths:
             format = options.format_of(path)
             yield TextFile(path, format, whole if is_many and format == "text" else options)
 
-# %% ../../nbs/io/09_readers.ipynb #13d9740b
+# %% ../../nbs/io/09_readers.ipynb #89c7708d
 def _as_paths(source: Any, kind: Any) -> tuple[list | None, Any]:
-    "The paths that `source` names, if its items are of `kind`; and `source`, with nothing used up."
+    "Return the paths in `source`, or None if it holds texts, and a `source` that is unconsumed."
     if isinstance(source, str | os.PathLike):
         return [source], source
     if isinstance(source, Iterator):
@@ -84,8 +86,8 @@ def _as_paths(source: Any, kind: Any) -> tuple[list | None, Any]:
     return (list(source) if is_paths else None), source
 
 
-def _column_of(table: Any, text_col: str | int | None) -> Any:
-    "The text column of a pandas, polars, Arrow or Hugging Face table; anything else as it is."
+def _text_column(table: Any, text_col: str | int | None) -> Any:
+    "Return the text column of a pandas, polars, Arrow or Hugging Face table, or else the input."
     if type(table).__module__.startswith("polars."):
         table = (table.collect() if hasattr(table, "collect") else table).to_arrow()
     if hasattr(type(table), "iterrows"):
@@ -105,41 +107,45 @@ def _column_of(table: Any, text_col: str | int | None) -> Any:
     return table
 
 
-def _source(source: Any, options: ReadOptions, kind: Any, storage: dict | None) -> TextSource:
+def _make_source(source: Any, options: ReadOptions, kind: Any, storage: dict | None) -> TextSource:
+    "Return `source` as a `TextSource`. A list names files if all its items are of type `kind`."
     if isinstance(source, TextSource):
         return source
     paths, source = _as_paths(source, kind)
     if paths is not None:
         return FileSource(list(find_files(paths, options, storage)))
-    values = _column_of(source, options.text_col)
+    values = _text_column(source, options.text_col)
     if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"texts must be a path or an iterable of str, not {type(values).__name__}")
     return ValueSource(values, options)
 
-# %% ../../nbs/io/09_readers.ipynb #ded52f3f
+# %% ../../nbs/io/09_readers.ipynb #13d9740b
 def read_texts(
     path: Any,  # A file, folder, glob or URL, or a list of those; or a column or table in memory
     text_col: str | int | None = None,  # Name or position; None for "text" or the only text column
     *,
     unit: str = "line",  # In a text file, a document is a "line", a "paragraph" or the "file"
-    missing: str = "error",  # Or "skip", which warns with the count of rows that have no text
+    missing: str = "error",  # Or "skip" the rows that have no text, with a warning that counts them
     encoding: str = "utf-8-sig",  # UTF-8, with or without a byte-order mark
     format: str | None = None,  # "text", "csv", "tsv", "jsonl" or "parquet"; None by extension
-    delimiter: str | None = None,  # Of a CSV file; None to tell it from the header
-    header: int | str | None = "infer",  # Of a CSV file: the number of its row, or None for none
+    delimiter: str | None = None,  # A CSV file's delimiter; by default found from its header
+    header: int
+    | str
+    | None = "infer",  # The row of a CSV file's header, from 0; None if it has none
     quoting: int = csv.QUOTE_MINIMAL,  # `csv.QUOTE_NONE`: quotes are text; `QUOTE_ALL`: syntax
-    keep_blank: bool | None = None,  # Blank lines are documents; by default no, and a build warns
+    keep_blank: bool | None = None,  # Keep blank lines as texts; None drops them, and builds warn
     on_error: str = "error",  # Or "skip" broken JSON and text, with a warning that counts them
     storage_options: dict | None = None,  # For a URL's file system in fsspec, such as credentials
 ) -> TextSource:
-    "A stream of the texts at `path`, in order, which can be iterated any number of times."
+    "Return a stream of the texts at `path`, in order, that can be iterated any number of times."
     options = ReadOptions(
         text_col, unit, missing, encoding, format, delimiter, header, quoting, keep_blank, on_error
     )
-    return _source(path, options, str | os.PathLike, storage_options)
+    return _make_source(path, options, str | os.PathLike, storage_options)
 
 # %% ../../nbs/io/09_readers.ipynb #bd773e19
-def _names_files(text: object) -> bool:
+def _is_file_name(text: object) -> bool:
+    "Return whether `text` names an existing file, or looks like the name of a file of texts."
     if not isinstance(text, str) or len(text) > 1000:
         return False
     is_name = extension(text) in (".txt", *TABLE_EXTENSIONS) or text.endswith("/*")
@@ -149,14 +155,14 @@ def _names_files(text: object) -> bool:
 def as_source(
     source: Any,  # A `TextSource`, a path, `Path` objects, a column or any iterable of `str`
 ) -> TextSource:
-    "`source` as a `TextSource`."
-    if isinstance(source, list | tuple) and source and all(map(_names_files, source[:100])):
+    "Return `source` as a `TextSource`, with default options. A list of `str` holds texts."
+    if isinstance(source, list | tuple) and source and all(map(_is_file_name, source[:100])):
         fix = "pass read_texts(paths) to read them, or a pandas.Series if they are texts"
         raise ValueError(f"{source[0]!r} and the other strings name files; {fix}")
-    return _source(source, ReadOptions(), os.PathLike, None)
+    return _make_source(source, ReadOptions(), os.PathLike, None)
 
 
 def read_files(paths: Iterable[PathLike], encoding: str = "utf-8-sig") -> TextSource:
-    "One document for each file, whatever its extension."
+    "Return a source in which each of `paths` is one document, whatever its extension."
     options = ReadOptions(unit="file", encoding=encoding, format="text")
     return FileSource([TextFile(os.path.abspath(path), "text", options) for path in paths])

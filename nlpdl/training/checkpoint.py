@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import torch
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException
 from fastai.callback.schedule import LRFinder
+from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from ..atomic import atomic_write
@@ -62,7 +63,7 @@ def _check_archive(file: BinaryIO) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    "The content of a file that `Checkpoint` wrote, or an error that says what is wrong with it."
+    "Return the content of a file that `Checkpoint` wrote. Raise for a damaged or other file."
     advice = "delete it to train from the start"
     with path.open("rb") as file:
         try:
@@ -115,7 +116,7 @@ def _check_same_fit(path: Path, saved: dict[str, Any], own: dict[str, Any], trai
 
 # %% ../../nbs/training/04_checkpoint.ipynb #0e6c8a4a
 def _latest(path: Path, follows: str | None) -> dict[str, Any] | None:
-    "The checkpoint at `path`, unless it is left over from an earlier run of the script."
+    "Return the checkpoint at `path`, or None if there is none or it follows another fit."
     if not path.exists():
         return None
     saved = read_checkpoint(path)
@@ -124,109 +125,108 @@ def _latest(path: Path, follows: str | None) -> dict[str, Any] | None:
     return saved if saved["follows"] == follows else None
 
 
-def _run(path: Path, saved: dict[str, Any] | None, train: Loader) -> str:
-    "The id of this fit: the checkpoint's, or a new one. All ranks must see the same file."
+def _run_id(path: Path, saved: dict[str, Any] | None, train: Loader) -> str:
+    "Return this fit's saved id, or a new one. Raise if the ranks see different files."
     own = saved["run"] if saved else uuid.uuid4().hex, saved and saved["loader"]
     ranks = from_all_ranks(own) if is_shared(train) else [own]
     if any(place != ranks[0][1] for _, place in ranks):
         raise ValueError(f"the ranks don't all see the same {path}; put it in a shared folder")
     return ranks[0][0]
 
+
+def _first_file(path: str | os.PathLike) -> Path:
+    is_folder = Path(path).is_dir() or str(path).endswith(("/", os.sep))
+    return Path(path, "checkpoint.pth") if is_folder else Path(path)
+
+
+def _earlier_fits(learn: Learner, file: Path) -> list[str]:
+    "Return the learner's own list of the ids and steps of its earlier fits with this `file`."
+    return vars(learn).setdefault("_checkpointed_fits", {}).setdefault(str(file), [])
+
 # %% ../../nbs/training/04_checkpoint.ipynb #dfcb8c1b
-class _CheckpointFinder(Callback):
-    "The methods of `Checkpoint` that find and check a fit's file."
-
-    _target: Path | None = None  # This fit's file, once it trains
-    _saved: dict[str, Any] | None = None  # A checkpoint whose epoch is still to come
-
-    def _earlier_fits(self) -> list[str]:
-        "The id and the number of steps of each earlier fit of this learner with this path."
-        fits = self.learn.__dict__.setdefault("_checkpointed_fits", {})
-        return fits.setdefault(str(self.file), [])
-
-    def _begin(self) -> None:
-        "Choose this fit's file, and read and check any checkpoint that is in it."
-        train, earlier = self.dls.train, self._earlier_fits()
-        if not isinstance(train, Loader):
-            raise TypeError(
-                f"Checkpoint needs an nlpdl loader for training, since a {type(train).__name__} "
-                "can't resume an epoch"
-            )
-        if not find_callbacks(self.learn, NlpdlCallback):  # Made before nlpdl was imported
-            self.learn.add_cb(callback := NlpdlCallback())
-            callback.before_train()
-        number = f"-{len(earlier) + 1}" if earlier else ""
-        path = self.file.with_stem(self.file.stem + number)
-        follows = earlier[-1] if earlier else None
-        model = get_model(self.learn.model)
-        settings = {
-            "settings": fit_settings(self.learn),
-            "recipe": recipe(self.learn),
-            "model": model_settings(model),
-            "frozen": frozen_checksums(model),
-        }
-        if saved := _latest(path, follows):
-            _check_same_fit(path, saved, settings, train)
-            if saved["epoch"] < self.epoch:
-                raise ValueError(
-                    f"{path} is in epoch {saved['epoch']}, before start_epoch={self.epoch}"
-                )
-        run = _run(path, saved, train)
-        self._header: dict[str, Any] = {"run": run, "follows": follows, **settings}
-        self._target, self._saved = path, saved
+def _begin_fit(learn: Learner, file: Path) -> tuple[Path, dict[str, Any], dict[str, Any] | None]:
+    "Return this fit's file, its header, and the checkpoint to continue from, if there is one."
+    train, earlier = learn.dls.train, _earlier_fits(learn, file)
+    if not isinstance(train, Loader):
+        raise TypeError(
+            f"Checkpoint needs an nlpdl loader for training, since a {type(train).__name__} "
+            "can't resume an epoch"
+        )
+    if not find_callbacks(learn, NlpdlCallback):  # The learner was made before nlpdl was imported.
+        learn.add_cb(callback := NlpdlCallback())
+        callback.before_train()
+    number = f"-{len(earlier) + 1}" if earlier else ""
+    path = file.with_stem(file.stem + number)
+    follows = earlier[-1] if earlier else None
+    model = get_model(learn.model)
+    settings = {
+        "settings": fit_settings(learn),
+        "recipe": recipe(learn),
+        "model": model_settings(model),
+        "frozen": frozen_checksums(model),
+    }
+    if saved := _latest(path, follows):
+        _check_same_fit(path, saved, settings, train)
+        if (epoch := saved["epoch"]) < learn.epoch:
+            raise ValueError(f"{path} is in epoch {epoch}, before start_epoch={learn.epoch}")
+    return path, {"run": _run_id(path, saved, train), "follows": follows, **settings}, saved
 
 # %% ../../nbs/training/04_checkpoint.ipynb #09f1c151
-class _CheckpointFiles(_CheckpointFinder):
-    "The methods of `Checkpoint` that load and save the state of training."
+def _without_changes(learn: Learner, header: dict[str, Any]) -> dict[str, Any]:
+    "Return `header` without the model's settings and frozen weights that training has changed."
+    model, changing = get_model(learn.model), vars(learn).setdefault("_changing_attributes", set())
+    settings, checksums = model_settings(model), frozen_checksums(model)
+    changing.update(name for name, value in header["model"].items() if settings.get(name) != value)
+    kept = {name: value for name, value in header["model"].items() if name not in changing}
+    frozen = {name: crc for name, crc in header["frozen"].items() if checksums.get(name) == crc}
+    return header | {"model": kept, "frozen": frozen}
 
-    def _changing_names(self) -> set[str]:
-        "The model's attributes that training has been seen to change. They are not settings."
-        return self.learn.__dict__.setdefault("_changing_attributes", set())
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        "Load the model, the optimizer, the callbacks and the loader's position."
-        train, processes = self.dls.train, saved["processes"]
-        rank, n_ranks = (train.rank, train.world_size) if is_shared(train) else (0, 1)
-        train.load_state_dict(saved["loader"])
-        restore_shared_state(self.learn, saved["shared"])
-        for callback in find_callbacks(self.learn, NlpdlCallback):
-            callback.before_train()  # It moves the schedule to the loader's resumed position.
-        if rank < len(processes):
-            restore_process_state(self.learn, processes[rank], recurrent=n_ranks == len(processes))
-        self._saved = None
+def _save(learn: Learner, path: Path, header: dict[str, Any], epoch: int) -> None:
+    "Collect the state of all ranks, and write the checkpoint on rank 0."
+    train, process = learn.dls.train, process_state(learn)
+    shared = is_shared(train)
+    processes = from_all_ranks(process) if shared else [process]
+    if not (shared and train.rank):
+        place = {"epoch": int(epoch), "loader": train.state_dict(), "processes": processes}
+        header = _without_changes(learn, header)
+        state = shared_state(learn, leave_out=header["frozen"])
+        _write(path, {**header, **place, "shared": state})
+    if shared:
+        torch.distributed.barrier()
 
-    def _unchanged(self) -> dict[str, dict[str, str]]:
-        "The model's settings and frozen weights that are still as they were when the fit began."
-        model, changing = get_model(self.learn.model), self._changing_names()
-        settings, checksums = model_settings(model), frozen_checksums(model)
-        began, frozen = self._header["model"], self._header["frozen"]
-        changing.update(name for name in began if settings.get(name) != began[name])
-        return {
-            "model": {name: began[name] for name in began if name not in changing},
-            "frozen": {
-                name: frozen[name] for name in frozen if checksums.get(name) == frozen[name]
-            },
-        }
 
-    def _save(self, epoch: int) -> None:
-        "Collect the state of all ranks, and write the checkpoint on rank 0."
-        train, process = self.dls.train, process_state(self.learn)
-        shared = is_shared(train)
-        processes = from_all_ranks(process) if shared else [process]
-        if self._target and not (shared and train.rank):
-            place = {"epoch": int(epoch), "loader": train.state_dict(), "processes": processes}
-            header = self._header | self._unchanged()
-            state = shared_state(self.learn, leave_out=header["frozen"])
-            _write(self._target, {**header, **place, "shared": state})
-        if shared:
-            torch.distributed.barrier()
+def _restore(learn: Learner, path: Path | None, saved: dict[str, Any]) -> None:
+    "Load the model, the optimizer, the callbacks and the loader's position, and tell the user."
+    train, processes = learn.dls.train, saved["processes"]
+    rank, n_ranks = (train.rank, train.world_size) if is_shared(train) else (0, 1)
+    train.load_state_dict(saved["loader"])
+    restore_shared_state(learn, saved["shared"])
+    for callback in find_callbacks(learn, NlpdlCallback):
+        callback.before_train()  # This moves the schedule to the loader's resumed position.
+    if rank < len(processes):
+        restore_process_state(learn, processes[rank], recurrent=n_ranks == len(processes))
+    message = f"continuing in epoch {learn.epoch}, after {learn.train_iter:,} steps"
+    if saved["epoch"] == learn.n_epoch:
+        learn.model.eval()  # As the last validation left it
+        learn.training, learn.epoch = False, learn.n_epoch - 1
+        message = "this fit has finished, so its result was loaded"
+    if train.rank == 0:
+        print(f"{path}: {message}")
 
 # %% ../../nbs/training/04_checkpoint.ipynb #91e76022
-class Checkpoint(_CheckpointFiles):
+def _switch_callbacks(callbacks: tuple[Callback, ...], on: bool) -> None:
+    for callback in callbacks:
+        callback.run = on
+
+# %% ../../nbs/training/04_checkpoint.ipynb #bb8b5be0
+class Checkpoint(Callback):
     "Save training every so many batches, and continue from the latest save if there is one."
 
     order = 90  # After the callbacks whose work it saves or replaces
-    _result: dict[str, Any] | None = None  # Of a fit that had finished already
+    _target: Path | None = None  # This fit's file, once it trains
+    _saved: dict[str, Any] | None = None  # A checkpoint whose epoch is still to come
+    _result: dict[str, Any] | None = None  # The final state of a fit that had finished already
     _muted: tuple[Callback, ...] = ()
 
     def __init__(
@@ -234,17 +234,9 @@ class Checkpoint(_CheckpointFiles):
         path: str | os.PathLike,  # A file, or a folder that exists or ends in "/"
         every: int = 500,  # Training batches between saves
     ) -> None:
-        super().__init__()
-        is_folder = Path(path).is_dir() or str(path).endswith(("/", os.sep))
-        self.file = Path(path, "checkpoint.pth") if is_folder else Path(path)
-        self.every = whole_number("every", every)
-
-    def _announce(self, message: str) -> None:
-        if self.dls.train.rank == 0:
-            print(f"{self._target}: {message}")
+        self.file, self.every = _first_file(path), whole_number("every", every)
 
     def before_fit(self) -> None:
-        # `validate` and `get_preds` send this event too, so the work begins in `before_train`.
         self._target = self._saved = self._result = None
         self._cancelled = False
 
@@ -254,32 +246,26 @@ class Checkpoint(_CheckpointFiles):
 
     def before_train(self) -> None:
         if self._target is None and not find_callbacks(self.learn, LRFinder):
-            self._begin()
+            self._target, self._header, self._saved = _begin_fit(self.learn, self.file)
         if not (saved := self._saved):
             return
-        if saved["epoch"] == self.n_epoch:
-            self._restore(saved)
-            self._result = saved["shared"]
-            self.model.eval()  # As the last validation left it
-            self.learn.training, self.learn.epoch = False, self.n_epoch - 1
-            self._announce("this fit has finished, so its result was loaded")
-            raise CancelFitException
-        if saved["epoch"] > self.epoch:
+        if self.epoch < saved["epoch"] < self.n_epoch:
             self._muted = tuple(cb for cb in self.cbs if cb.run and cb is not self)
-            for callback in self._muted:
-                callback.run = False
+            _switch_callbacks(self._muted, on=False)
             raise CancelEpochException
-        self._restore(saved)
-        self._announce(f"continuing in epoch {self.epoch}, after {self.train_iter:,} steps")
+        _restore(self.learn, self._target, saved)
+        self._saved = None
+        if saved["epoch"] == self.n_epoch:
+            self._result = saved["shared"]
+            raise CancelFitException
 
     def after_batch(self) -> None:
         if self._target and self.training and self.train_iter % self.every == 0:
-            self._save(self.epoch)
+            _save(self.learn, self._target, self._header, self.epoch)
 
     def after_epoch(self) -> None:
         if self._saved and self._saved["epoch"] == self.epoch + 1:
-            for callback in self._muted:
-                callback.run = True
+            _switch_callbacks(self._muted, on=True)
             self._muted = ()
 
     def after_cancel_fit(self) -> None:
@@ -290,6 +276,7 @@ class Checkpoint(_CheckpointFiles):
             if self._result:  # `SaveModelCallback` may just have loaded a later fit's best model.
                 restore_shared_state(self.learn, self._result)
             elif not self._cancelled:
-                self._save(self.n_epoch)
-            self._earlier_fits().append(f"{self._header['run']} after {self.train_iter} steps")
+                _save(self.learn, self._target, self._header, self.n_epoch)
+            this_fit = f"{self._header['run']} after {self.train_iter} steps"
+            _earlier_fits(self.learn, self.file).append(this_fit)
         self._target = self._result = None

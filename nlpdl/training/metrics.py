@@ -15,7 +15,7 @@ from ..plans.batches import IGNORED
 
 # %% ../../nbs/training/01_metrics.ipynb #0820ecd8
 def _counted_targets(learn: Learner, pad_idx: int | None) -> torch.Tensor:
-    "The batch's targets, with -100 for each that doesn't count."
+    "Return the batch's targets, with -100 in place of each target that is padding or ignored."
     targets, dl = learn.yb[0].as_subclass(torch.Tensor), learn.dl
     loss = getattr(learn.loss_func, "func", learn.loss_func)
     real, ignored = targets != IGNORED, {pad_idx, getattr(loss, "ignore_index", None)}
@@ -32,7 +32,7 @@ class _TokenMetric(Metric):
 
     def __init__(
         self,
-        pad_idx: int | None = None,  # A further target id to ignore
+        pad_idx: int | None = None,  # Targets with this id are ignored too
     ) -> None:
         self.pad_idx = pad_idx
         self.reset()
@@ -48,7 +48,7 @@ class _TokenMetric(Metric):
         self.count += int(real.sum())
 
     def _read(self, learn: Learner) -> tuple[torch.Tensor, torch.Tensor]:
-        "The logits, of shape `(tokens, vocab)`, and the targets."
+        "Return the batch's logits, of shape `[tokens, vocab]`, and its targets, `[tokens]`."
         logits = learn.pred.detach().as_subclass(torch.Tensor)
         logits = logits.movedim(getattr(learn.loss_func, "axis", -1), -1)
         targets = _counted_targets(learn, self.pad_idx)

@@ -25,22 +25,22 @@ from torch import nn
 from ..loaders.adapter.callback import find_callbacks
 from .callbacks import WindowLR
 
-# %% ../../nbs/training/05_recipe.ipynb #25122fd2
-def _digits(values: Any) -> str:
-    "Numbers as a string, rounded so that two runs can be compared."
+# %% ../../nbs/training/05_recipe.ipynb #d8900b1a
+def _rounded(values: Any) -> str:
+    "Format numbers as a string, rounded to five digits so that two runs can be compared."
     return ", ".join(f"{value:.5g}" for value in np.ravel(values))
 
 
 def fit_settings(learn: Learner) -> dict[str, Any]:
-    "The number of epochs, the optimizer's settings, their schedules and the weights' shapes."
+    "Return the epochs, the optimizer's settings and schedules, and the shapes of the weights."
     settings: dict[str, Any] = {"n_epoch": int(learn.n_epoch)}
     for name, value in learn.opt.hypers[0].items():
         if isinstance(value, Real):
-            settings[name] = _digits([group[name] for group in learn.opt.hypers])
+            settings[name] = _rounded([group[name] for group in learn.opt.hypers])
     for scheduler in find_callbacks(learn, ParamScheduler):
         for name, schedule in scheduler.scheds.items():
             settings.pop(name, None)
-            settings[f"the schedule of {name}"] = _digits([schedule(at) for at in (0.0, 0.3, 0.9)])
+            settings[f"the schedule of {name}"] = _rounded([schedule(at) for at in (0.0, 0.3, 0.9)])
     for name, weight in get_model(learn.model).named_parameters():
         settings[f"the shape of {name}"] = list(weight.shape)
     return settings
@@ -50,15 +50,15 @@ _SHAPING_CALLBACKS = (GradientAccumulation, GradientClip, RNNRegularizer, Window
 
 
 def _described(thing: Any) -> str:
-    "A loss or a callback as a string, with its name and its arguments."
-    arguments = getattr(thing, "keywords", None) or {}  # Of a `partial`
-    thing = getattr(thing, "func", thing)  # That, or fastai's wrapper of a loss
+    "Describe a loss or a callback as a string, with its name and its arguments."
+    arguments = getattr(thing, "keywords", None) or {}  # A `partial` keeps its arguments there.
+    thing = getattr(thing, "func", thing)  # Unwrap a `partial`, or fastai's wrapper of a loss.
     if not inspect.isroutine(thing):
         names = inspect.signature(type(thing).__init__).parameters
         own = vars(thing) | vars(thing).get("_buffers", {})
         arguments = {name: own[name] for name in names if name in own} | arguments
     values = [
-        f"{name}={_digits(value.tolist()) if torch.is_tensor(value) else value}"
+        f"{name}={_rounded(value.tolist()) if torch.is_tensor(value) else value}"
         for name, value in arguments.items()
         if isinstance(value, Real | str | torch.Tensor)
     ]
@@ -66,14 +66,14 @@ def _described(thing: Any) -> str:
 
 
 def recipe(learn: Learner) -> dict[str, Any]:
-    "The loss, the callbacks that change the gradients, and the rates of dropout."
+    "Return descriptions of the loss, the callbacks that change gradients, and the dropout rates."
     found = {"the loss": _described(learn.loss_func)}
     for callback in find_callbacks(learn, _SHAPING_CALLBACKS):
         found[f"the callback {callback.name}"] = _described(callback)
     for path, module in get_model(learn.model).named_modules():
         for name, value in vars(module).items():
             if isinstance(value, Real) and re.fullmatch(r"p|.*_p|.*dropout.*", name):
-                found[f"the dropout {path}.{name}"] = _digits(value)
+                found[f"the dropout {path}.{name}"] = _rounded(value)
     return found
 
 # %% ../../nbs/training/05_recipe.ipynb #a3efad0f
@@ -104,17 +104,17 @@ def _settings_in(name: str, value: object, seen: set[int]) -> Iterator[tuple[str
                     yield from _settings_in(f"{name}.{key}", entry, seen)
 
 
-def _kind(module: nn.Module) -> str:
-    "The name of the torch layer that `module` is or derives from, or else that of its own class."
+def _layer_name(module: nn.Module) -> str:
+    "Return the name of the torch layer that `module` is or derives from, or else of its class."
     layers = [kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.")]
     return (type(module) if layers[0] is nn.Module else layers[0]).__name__
 
 
 def model_settings(model: nn.Module) -> dict[str, str]:
-    "The class and the plain attributes of each module."
+    "Return the class and the plain attributes of each module, as strings keyed by their path."
     settings, seen = {}, set[int]()
     for path, module in model.named_modules(prefix="model"):
-        settings[f"the class of {path}"] = _kind(module)
+        settings[f"the class of {path}"] = _layer_name(module)
         settings.update(_settings_in(path, module, seen))
     return settings
 
@@ -123,7 +123,7 @@ _MAY_BE_RANDOM = re.compile("pooler|classifier|original_module")
 
 
 def frozen_checksums(model: nn.Module) -> dict[str, str]:
-    "The CRC-32 of each frozen, pretrained weight, if the model has adapters."
+    "Return the CRC-32 of each frozen, pretrained weight, or `{}` if the model has no adapters."
     if not any("peft_config" in vars(module) for module in model.modules()):
         return {}
     return {

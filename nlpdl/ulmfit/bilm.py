@@ -51,7 +51,7 @@ class _BiLM(nn.Module):
 
 
 def _split_both(split: Callable, model: _BiLM) -> list[list[nn.Parameter]]:
-    "The architecture's parameter groups, each joined with that of the other direction."
+    "Return the parameter groups from `split`, each merged with that of the other direction."
     pairs = zip(*map(split, model.directions), strict=True)
     return [list(dict.fromkeys([*forward, *backward])) for forward, backward in pairs]
 
@@ -73,7 +73,7 @@ class _DirectionPerplexity(TokenPerplexity):
 
 # %% ../../nbs/ulmfit/06_bilm.ipynb #ee19c3e0
 class BiLMLearner(LMLearner):
-    "A language model's learner whose methods take a direction."
+    "The learner of a bidirectional language model. It saves, loads and predicts by direction."
 
     def _encoder(self, backwards: bool) -> nn.Module:
         return get_model(self.model).directions[int(backwards)][0]
@@ -85,7 +85,7 @@ class BiLMLearner(LMLearner):
             torch.save(self._encoder(backwards).state_dict(), path)
 
     def load_encoder(self, file: str, device: Any = None, backwards: bool = False) -> "BiLMLearner":
-        "Load one direction's encoder, and so the shared embedding. Freezes, as fastai does."
+        "Load one direction's encoder, with the shared embedding, and freeze as fastai does."
         distrib_barrier()
         path = join_path_file(file, self.path / self.model_dir, ext=".pth")
         weights = torch.load(path, map_location=device or self.dls.device)
@@ -94,7 +94,7 @@ class BiLMLearner(LMLearner):
         return self
 
     def predict(self, text: str, n_words: int = 1, **kwargs: Any) -> str:
-        "`text` with `n_words` after it, or before it if `backwards`. Takes `generate`'s keywords."
+        "Return `generate(self, text, n_words, **kwargs)`. `backwards=True` adds words in front."
         return generate(self, text, n_words, **kwargs)
 
 # %% ../../nbs/ulmfit/06_bilm.ipynb #e0dd2e21
@@ -104,11 +104,11 @@ def bilm_learner(
     config: dict | None = None,  # As for `language_model_learner`
     drop_mult: float = 1.0,  # Scales every dropout
     *,
-    pretrained: bool = False,  # fastai's two pretrained models share no embedding, so only False
+    pretrained: bool = False,  # Must be False: fastai's pretrained models share no embedding
     metrics: Any = None,  # Reported after each direction's perplexity
     **kwargs: Any,  # For `Learner`
 ) -> BiLMLearner:
-    "A learner that trains a forward and a backward language model with a shared embedding."
+    "Return a learner that trains a forward and a backward language model with one embedding."
     if getattr(dls.train, "lm_type", None) != LanguageModelType.BiLM:
         raise ValueError("bilm_learner needs loaders made with lm_type=LanguageModelType.BiLM")
     if pretrained:

@@ -33,36 +33,39 @@ from .inputs import JoinFields, ReadFile
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #d4b9a392
 def _make_tokenize(tok: Any, rules: Any, lang: str, sep: str | None = None) -> Tokenize:
-    "A `Tokenize` from a factory's arguments, or from fastai's `Tokenizer`."
+    "Return a `Tokenize` made from a factory's arguments, or from fastai's `Tokenizer`."
     if isinstance(tok, Tokenizer):
         tok = Tokenize(tok.tok, rules=tok.rules, sep=tok.sep)
     if not isinstance(tok, Tokenize):
         return Tokenize("spacy" if tok is None else tok, lang=lang, rules=rules, sep=sep)
     if rules is not None or lang != "en" or sep is not None:
-        raise ValueError(
-            "tok is a Tokenize or a Tokenizer: give it the rules, lang and sep instead"
-        )
+        fix = "give it the rules, lang and sep instead"
+        raise ValueError(f"tok is a Tokenize or a Tokenizer: {fix}")
     return tok
 
 
 def _is_item_transform(tok: Any) -> bool:
-    "Whether `tok` is a transform or a function that must be called for each item."
+    "Return whether `tok` is None, or a transform or function that is called for each item."
     is_function = inspect.isroutine(tok) or isinstance(tok, partial | Pipeline)
-    return (
-        tok is None or is_function or (isinstance(tok, Transform) and not isinstance(tok, Tokenize))
-    )
+    is_other_transform = isinstance(tok, Transform) and not isinstance(tok, Tokenize)
+    return tok is None or is_function or is_other_transform
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #92a82007
 @dataclass
 class _Folder:
-    "Lists the texts to tokenize for `from_folder`, and those that the vocab counts."
+    "The folder of `TextBlock.from_folder`, which decides what is tokenized and what is counted."
 
     path: Path
     extensions: Sequence[str]
     folders: Sequence[str] | None
-    reader: ReadFile
     count_all: bool  # Whether the vocab counts all files, and not only the training items
-    store: dict[str, Any]  # `path` and `cache_key` for the builder, or nothing
+    store: str | Path | None  # Where to keep the tokens, if anywhere
+    cache_key: str | None
+
+    def attach(self, block: TransformBlock) -> None:
+        "Make the block's `Numericalize` take its texts from this folder during setup."
+        self.reader, _, numericalize, *_ = block.type_tfms
+        numericalize._folder_texts = self.texts
 
     def _files(self) -> list[str]:
         names = list_files(self.path, self.extensions, folders=self.folders)
@@ -70,10 +73,10 @@ class _Folder:
 
     def texts(
         self,
-        lists: TfmdLists,  # With a pipeline that ends in `Tokenize`
+        lists: TfmdLists,  # The items, with a pipeline that ends in `Tokenize`
         counted: np.ndarray | None,  # The items that the vocab counts; None if there is a vocab
     ) -> Texts:
-        "The texts to tokenize: those of the items, and the other files if they are needed."
+        "Return the texts to tokenize: the items', and other files that the vocab or store needs."
         column, (*before, _) = recall(lists)
         before = before[:-1] if before[-1:] == [self.reader] else before
         inputs, encoding = list(entries(apply_to_all(before, column))), self.reader.encoding
@@ -92,8 +95,9 @@ class _Folder:
         items = np.array([positions.setdefault(str(item), len(positions)) for item in inputs])
         counted = np.arange(len(names)) if counts_files else items[counted]
         if self.store:
-            return Texts(read_files(positions, encoding), items, counted, self.store)
-        # Only a store needs to know each file's size and times, which are slow to ask for.
+            store = {"path": self.store, "cache_key": self.cache_key}
+            return Texts(read_files(positions, encoding), items, counted, store)
+        # Only a store needs to know each file's size and times, which are slow to look up.
         return Texts((read_text(name, encoding) for name in positions), items, counted)
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #e86d49c2
@@ -106,7 +110,7 @@ def choose_loader(
     max_tokens: int | None,
     pad_idx: int | None,  # None to leave it to the loader
 ) -> tuple[type, dict[str, Any]]:
-    "The class of the loaders, and their keywords."
+    "Return the loader class and its keywords for these settings. Raise if settings conflict."
     if backwards and lm_type is not None:
         raise ValueError(
             "backwards=True reverses each document and lm_type= sets the direction of the whole "
@@ -118,7 +122,7 @@ def choose_loader(
         budget = {} if max_tokens is None else {"max_tokens": max_tokens, "bs": None}
         if pad_idx is None:
             return TokenBudgetLoader, {"padding": "chunks", "seq_len": seq_len, **budget}
-        # To the loader this is padding="chunks". `DataBlock.summary` and fastai's loaders run it.
+        # Our loader reads this as padding="chunks"; `DataBlock.summary` and fastai's loaders run it
         return TokenBudgetLoader, {"before_batch": Pad_Chunk(pad_idx, seq_len=seq_len), **budget}
     if max_tokens is not None:
         raise ValueError("max_tokens= is not for language models, whose batches hold bs windows")
@@ -132,7 +136,7 @@ def choose_loader(
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #32aa54c9
 def _pad_idx(numericalize: Numericalize, tokenize: Tokenize | None) -> int | None:
-    "The padding id. The special tokens come first, so it is known before the vocab is built."
+    "Return the id of the padding token, or None if there is none or it isn't known yet."
     own, special = tokenize.vocab if tokenize else None, numericalize.special_toks
     if own and numericalize.vocab in (None, own):
         return own.pad_idx
@@ -144,8 +148,8 @@ def _pad_idx(numericalize: Numericalize, tokenize: Tokenize | None) -> int | Non
     return vocab_with_roles(start).pad_idx if start else None
 
 # %% ../../nbs/ulmfit/03_blocks.ipynb #493490a9
-class TextBlock(TransformBlock):
-    "A `TransformBlock` for texts, which takes the place of fastai's."
+class _TextBlockConstructor(TransformBlock):
+    "The constructor of `TextBlock`, which chooses the transforms and the loader."
 
     def __init__(
         self,
@@ -162,8 +166,8 @@ class TextBlock(TransformBlock):
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
         max_tokens: int | None = None,  # Most tokens in a classifier's batch, padding included
-        eos: bool = True,  # For a language model, end texts that the tokenizer doesn't mark
-        encoding: str = "utf-8-sig",  # Of items that are paths
+        eos: bool = True,  # For a language model, add an end token if the tokenizer adds no marks
+        encoding: str = "utf-8-sig",  # The encoding of items that are paths
         n_workers: int | None = None,  # For tokenizing; by default the usable cores
     ) -> None:
         if vocab_from not in ("train", "all"):
@@ -178,6 +182,10 @@ class TextBlock(TransformBlock):
             is_lm, seq_len, backwards, lm_type, bptt, max_tokens, _pad_idx(numericalize, tokenize)
         )
         super().__init__(type_tfms=transforms, dl_type=dl_type, dls_kwargs=dls_kwargs)
+
+# %% ../../nbs/ulmfit/03_blocks.ipynb #90bfb8dd
+class TextBlock(_TextBlockConstructor):
+    "A `TransformBlock` that turns texts into token ids. It takes the place of fastai's."
 
     @classmethod
     def from_df(
@@ -199,7 +207,7 @@ class TextBlock(TransformBlock):
         vocab_from: str = "all",  # Or "train", to count the training split alone
         **kwargs: Any,  # As for `TextBlock`
     ) -> "TextBlock":
-        "A block for the texts in some columns of a DataFrame."
+        "Return a block for the texts in the columns `text_cols` of a DataFrame."
         tokenize = _make_tokenize(tok, rules, lang, sep)
         kwargs |= {"min_freq": min_freq, "max_vocab": max_vocab, "vocab_from": vocab_from}
         block = cls(tokenize, vocab, is_lm, seq_len, backwards, **kwargs)
@@ -220,7 +228,7 @@ class TextBlock(TransformBlock):
         tok: Any = None,  # By default spaCy; else a `Tokenize`, or what it takes
         rules: Sequence[Callable] | None = None,  # Applied to each text; fastai's by default
         lang: str = "en",  # spaCy's code for the language
-        extensions: Sequence[str] | None = None,  # Of the files counted; `.txt` by default
+        extensions: Sequence[str] | None = None,  # Count the files with these; `.txt` by default
         folders: Sequence[str] | None = None,  # Count only the files in these subfolders
         output_dir: str | Path | None = None,  # Keep the tokens in a store there
         skip_if_exists: bool = True,  # If false, that store is not used
@@ -229,14 +237,10 @@ class TextBlock(TransformBlock):
         vocab_from: str = "all",  # Or "train", to count the training split alone
         **kwargs: Any,  # As for `TextBlock`
     ) -> "TextBlock":
-        "A block for the text files under `path`."
-        tokenize = _make_tokenize(tok, rules, lang)
+        "Return a block for the text files under `path`."
         kwargs |= {"min_freq": min_freq, "max_vocab": max_vocab, "vocab_from": vocab_from}
-        block = cls(tokenize, vocab, is_lm, seq_len, backwards, **kwargs)
-        store = (
-            {"path": output_dir, "cache_key": cache_key} if output_dir and skip_if_exists else {}
-        )
-        reader, _, numericalize, *_ = block.type_tfms
+        block = cls(_make_tokenize(tok, rules, lang), vocab, is_lm, seq_len, backwards, **kwargs)
         files = Path(path), list(L(extensions or ".txt")), list(L(folders)) or None
-        numericalize._folder_texts = _Folder(*files, reader, vocab_from == "all", store).texts
+        store = output_dir if skip_if_exists else None
+        _Folder(*files, vocab_from == "all", store, cache_key).attach(block)
         return block

@@ -47,7 +47,7 @@ def _take_block_keywords(kwargs: dict[str, Any], factory: Callable) -> dict[str,
 
 
 def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> dict[str, Any]:
-    "Merge the block's keywords for the loaders with the user's, which win."
+    "Merge the block's keywords for the loaders with the user's, which take precedence."
     if "shapes" in from_user or "padding" in from_user:  # In place of fastai's chunks
         from_block = from_block | {"before_batch": None}
     return from_block | ({"bs": None} if "shapes" in from_user else {}) | from_user
@@ -56,7 +56,7 @@ def _loader_keywords(from_block: dict[str, Any], from_user: dict[str, Any]) -> d
 def _from_blocks(
     blocks: list, getters: list, items: Any, splits: Sequence, kwargs: dict[str, Any]
 ) -> DataLoaders:
-    "Build the datasets and the loaders of some blocks."
+    "Build the datasets for `items` from the blocks and their getters, and return their loaders."
     if not len(splits[0]):
         raise ValueError(f"none of the {len(items):,} texts is in the training split")
     item_tfms = [*L(kwargs.pop("item_tfms", None)), *L(kwargs.pop("after_item", None))]
@@ -73,22 +73,22 @@ def _from_blocks(
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #09b1951b
 def _column_keys(df: pd.DataFrame, wanted: Any) -> list[str | int]:
-    "Columns as `ColReader` takes them: by name where that is a string, else by position."
+    "Return the `wanted` columns for `ColReader`: a name if it is a string, or else a position."
     labels = [find_column(df.columns, column) for column in L(wanted)]
     return [label if isinstance(label, str) else df.columns.get_loc(label) for label in labels]
 
 
 def _flag_splits(column: pd.Series) -> list[list[int]]:
-    "The training and validation rows, from a column that is true for validation."
+    "Return the indices of the training rows, and of the validation rows, where `column` is true."
     flags = parse_flags(column)
     return [np.flatnonzero(part).tolist() for part in (~flags, flags)]
 
 # %% ../../nbs/ulmfit/04_dataloaders.ipynb #80075f25
 def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: bool) -> list:
-    "The indices of the files in the training folders, and in the validation folders."
+    "Return the indices of the files in the `train` folders, and of those in the `valid` folders."
     parts = [name.split(os.sep) for name in files]
     folders = [part[-3] if len(part) > 2 else "" for part in parts]
-    if is_lm and not set(folders) & set(train):  # It needs no folder for a label.
+    if is_lm and not set(folders) & set(train):  # There are no folders for labels.
         folders = [part[-2] for part in parts]
     if stray := [name for name, at in zip(files, folders, strict=True) if at not in train + valid]:
         if deep := [name for name in stray if name.split(os.sep)[-2] not in train + valid]:
@@ -96,7 +96,7 @@ def _folder_splits(files: list[str], train: list[str], valid: list[str], is_lm: 
             raise ValueError(f"{deep[0]} is deeper than {train[0]}/LABEL/NAME; {fix}")
         warnings.warn(
             f"left out {len(stray):,} of {len(files):,} files, such as {stray[0]}, since they are "
-            f"not at {train[0]}/LABEL/NAME or its like for validation",
+            f"not at {train[0]}/LABEL/NAME or in such a folder for validation",
             stacklevel=3,
         )
     return [np.flatnonzero(np.isin(folders, names)).tolist() for names in (train, valid)]
@@ -114,12 +114,12 @@ class _Splits(FilteredBase):
 
 
 def _opened(data: Any) -> Any:
-    "The corpus in the store at a path, or else `data` itself."
+    "Open the stored corpus at `data` if it is a path. Return anything else unchanged."
     return TokenCorpus.open(data) if isinstance(data, str | os.PathLike) else data
 
 
 def _check_marked(texts: TokenCorpus) -> None:
-    "Refuse documents that would run into each other. Adding end tokens here would copy them all."
+    "Raise if no token separates the documents. Adding one here would copy the whole corpus."
     end = texts.tokenizer and len(texts) and missing_end(texts.tokenizer)
     if end and texts[0][-1:].tolist() != [texts.special_ids.eos]:
         raise ValueError(
@@ -137,9 +137,9 @@ class _TableLoaders(DataLoaders):
         df: Any,  # A table of pandas, polars, Arrow or `datasets`; left unchanged
         path: str | Path = ".",  # Where a `Learner` keeps its models
         valid_pct: float = 0.2,  # Share of the rows, drawn at random, that are for validation
-        seed: int | None = None,  # Of that draw, and of the loaders' shuffling
+        seed: int | None = None,  # The seed of that draw, and of the loaders' shuffling
         text_col: Any = 0,  # A column's name or position, or a list of them
-        label_col: Any = 1,  # The same; not used for a language model
+        label_col: Any = 1,  # The label column or columns; not used for a language model
         label_delim: str | None = None,  # Between the labels in one cell
         y_block: Any = None,  # The block of the labels, or one for each of `label_col`
         text_vocab: Sequence[str] | None = None,  # By default built from the texts
@@ -154,16 +154,15 @@ class _TableLoaders(DataLoaders):
         missing: str = "error",  # Or "skip" the rows that lack a text or a label
         **kwargs: Any,
     ) -> DataLoaders:
-        "Loaders for the texts and labels in a table."
+        "Return training and validation loaders for the texts and labels in a table."
         has_classes, df = not isinstance(df, pd.DataFrame), as_frame(df, list(L(text_col)))
         texts = _column_keys(df, text_col)
         labels = [] if is_lm else _column_keys(df, label_col)
         if not (labels or is_lm):
-            raise ValueError(
-                "a classifier needs a label_col; for a language model, pass is_lm=True"
-            )
+            fix = "for a language model, pass is_lm=True"
+            raise ValueError(f"a classifier needs a label_col; {fix}")
         df = without_gaps(df, texts, labels, label_delim, y_block, missing)
-        # Each split is a copy of the frame, and would copy Arrow's strings but shares Python's.
+        # Each split copies the frame. Copies share Python strings, but would duplicate Arrow's.
         df = df.astype({find_column(df.columns, key): object for key in texts})
         if splitter is None and valid_col is not None:
             splits = _flag_splits(df[find_column(df.columns, valid_col)])
@@ -186,13 +185,13 @@ class _CsvLoaders(_TableLoaders):
         path: str | Path,  # The folder of the file, or its URL
         csv_fname: str | Path = "labels.csv",  # Its name; it may be compressed
         header: Any = "infer",  # The header's row, or None if there is none
-        delimiter: str | None = None,  # By default a comma, a semicolon or a tab
+        delimiter: str | None = None,  # By default the header's comma, semicolon, tab or bar
         quoting: int = csv.QUOTE_MINIMAL,  # As for Python's `csv` module
         *,
-        encoding: str = "utf-8-sig",  # Never guessed
+        encoding: str = "utf-8-sig",  # The file's encoding, which is never guessed
         **kwargs: Any,  # As for `from_df`
     ) -> DataLoaders:
-        "Loaders for the texts and labels in a CSV file."
+        "Return training and validation loaders for the texts and labels in a CSV file."
         labels = [] if kwargs.get("is_lm") else list(L(kwargs.get("label_col", 1)))
         df = as_frame(
             os.path.join(path, csv_fname),
@@ -217,7 +216,7 @@ class _FolderLoaders(_CsvLoaders):
         train: Any = "train",  # The name of the training folder, or several
         valid: Any = "valid",  # The same for validation
         valid_pct: float | None = None,  # If given, split all files under `path` at random
-        seed: int | None = None,  # Of that split, and of the loaders' shuffling
+        seed: int | None = None,  # The seed of that split, and of the loaders' shuffling
         vocab: Sequence[str] | None = None,  # The labels; by default those of the training files
         text_vocab: Sequence[str] | None = None,  # By default built from the texts
         is_lm: bool = False,  # Whether the loaders are for a language model
@@ -227,7 +226,7 @@ class _FolderLoaders(_CsvLoaders):
         backwards: bool = False,  # Reverse each document
         **kwargs: Any,  # Also `encoding`, `extensions`, and `output_dir` to store the tokens
     ) -> DataLoaders:
-        "Loaders for a folder of text files, in sorted order, each labelled by the folder it is in."
+        "Return loaders for the text files in a folder, each labelled by its subfolder's name."
         path, extensions = Path(path).expanduser(), kwargs.get("extensions") or [".txt"]
         train, valid = list(L(train)), list(L(valid))
         if valid_pct is None and not any((path / name).is_dir() for name in train):
@@ -268,10 +267,10 @@ class TextDataLoaders(_FolderLoaders):
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
         max_tokens: int | None = None,  # Most tokens in a batch of whole texts, padding included
-        eos: bool = True,  # For a language model, refuse texts whose ends nothing marks
+        eos: bool = True,  # For a language model, require a token that separates the documents
         **kwargs: Any,
     ) -> DataLoaders:
-        "Loaders for texts that are tokenized already."
+        "Return training and validation loaders for texts that are tokenized already."
         if is_lm and train_targets is not None:
             raise ValueError("a language model takes no targets")
         is_lm = train_targets is None if is_lm is None else is_lm

@@ -23,11 +23,11 @@ from ..text.splitters.fastai_subwords import FastaiSubwordSplitter
 from ..text.tokenize import Tokenize
 
 # %% ../../nbs/ulmfit/05_generation.ipynb #957246b7
-_MOST_DIGITS = 3  # In a count of repeats; a model may sample any number there
+_MOST_DIGITS = 3  # A longer count of repeats isn't applied, since a model may sample any number
 
 
 def _undo_markers(tokens: list[str]) -> list[str]:
-    "The words with the capitals and repeats that their markers stand for."
+    "Return the words in `tokens`, with the capitals and repeats that their markers stand for."
     words: list[str] = []  # From the last to the first
     for token in reversed(tokens):
         if token in (TK_MAJ, TK_UP):
@@ -43,25 +43,24 @@ def _undo_markers(tokens: list[str]) -> list[str]:
 # %% ../../nbs/ulmfit/05_generation.ipynb #67e9bae2
 def _as_text(tokens: list[str], tokenizer: Any) -> str:
     "Join generated tokens into readable text."
-    inner = (
-        tokenizer.splitter if isinstance(tokenizer, Tokenize) else getattr(tokenizer, "tok", None)
-    )
+    is_ours = isinstance(tokenizer, Tokenize)
+    inner = tokenizer.splitter if is_ours else getattr(tokenizer, "tok", None)
     if isinstance(inner, FastaiSubwordSplitter | SentencePieceTokenizer):
         return " ".join(_undo_markers("".join(tokens).replace("▁", " ").split()))
     return str(tokenizer.decode(_undo_markers(tokens)))
 
 # %% ../../nbs/ulmfit/05_generation.ipynb #6437cc7d
-def _texts(learn: Learner) -> TfmdLists:
-    "The training texts, with their pipeline."
+def _train_texts(learn: Learner) -> TfmdLists:
+    "Return the learner's training texts, which carry the tokenizer and the vocab."
     return getattr(learn.dls.train_ds, "tls", [learn.dls.train_ds])[0]
 
 
-def _reader(learn: Learner, backwards: bool | None) -> tuple[torch.nn.Module, bool]:
-    "The model to sample from, and whether it reads backwards."
+def _model_and_direction(learn: Learner, backwards: bool | None) -> tuple[torch.nn.Module, bool]:
+    "Return the model to sample from, and whether it reads backwards."
     model, lm_type = get_model(learn.model), getattr(learn.dls.train, "lm_type", None)
     if hasattr(model, "directions"):
         return model.directions[bool(backwards)], bool(backwards)
-    reversed_documents = any(step.name == "reverse_text" for step in _texts(learn).tfms.fs)
+    reversed_documents = any(step.name == "reverse_text" for step in _train_texts(learn).tfms.fs)
     reads_backwards = reversed_documents != (lm_type == LanguageModelType.BwdLM)
     if backwards not in (None, reads_backwards):
         raise ValueError(
@@ -102,7 +101,7 @@ def _sample(
 def _open_prompt(
     tokens: list[str], vocab: list[str], special: SpecialIds, backwards: bool
 ) -> list[str]:  # In the order in which the model reads
-    "The prompt's tokens in the model's order, without a token that would end the text."
+    "Return the prompt's tokens in the model's order, without a token that would end the text."
     tokens, closing = (tokens[::-1], special.bos) if backwards else (tokens, special.eos)
     is_closed = closing is not None and len(tokens) > 1 and tokens[-1] == vocab[closing]
     return tokens[:-1] if is_closed else tokens
@@ -113,19 +112,20 @@ def generate(
     text: str,
     n_words: int = 1,  # Most tokens to add; fewer if the model ends the text
     *,
-    backwards: bool | None = None,  # Add them in front; a choice only for a `bilm_learner`
+    backwards: bool | None = None,  # Add them in front; only a `bilm_learner` can do both
     no_unk: bool = True,  # Never choose the unknown token
     temperature: float = 1.0,  # Below 1 favours the likelier tokens
     min_p: float | None = None,  # Leave out tokens less likely than this, but never the likeliest
 ) -> str:  # In reading order
-    "`text` with `n_words` sampled tokens after it, or before it from a backward model."
+    "Return `text` with up to `n_words` sampled tokens after it, or before it if backwards."
     if temperature <= 0:
         raise ValueError(f"temperature must be above 0, not {temperature}")
     n_words = whole_number("n_words", n_words, least=0)
-    if not hasattr(_texts(learn), "numericalize"):
+    texts = _train_texts(learn)
+    if not hasattr(texts, "numericalize"):
         raise ValueError("the corpus has no vocab to encode a text with; give it vocab=")
-    model, backwards = _reader(learn, backwards)
-    tokenizer, numericalize = _texts(learn).tokenizer, _texts(learn).numericalize
+    model, backwards = _model_and_direction(learn, backwards)
+    tokenizer, numericalize = texts.tokenizer, texts.numericalize
     vocab = numericalize.o2i.vocab if isinstance(numericalize, Numericalize) else numericalize.vocab
     special = (tokenizer.special_ids if isinstance(tokenizer, Tokenize) else special_ids)(vocab)
     added_end = getattr(numericalize, "end_token", None)
@@ -140,7 +140,7 @@ def generate(
 
     was_training = model.training
     try:
-        prompt = numericalize(tokens).tolist()[: len(tokens)]  # Without an end token that it adds
+        prompt = numericalize(tokens).tolist()[: len(tokens)]  # Drop any end token that was added
         ids = _sample(model.eval(), prompt, n_words, banned, stops, temperature, min_p or 0.0)
     finally:
         model.train(was_training)

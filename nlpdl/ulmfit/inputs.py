@@ -20,7 +20,7 @@ from ..loaders.pipelines import column_of, entries, remember, serves_all_splits,
 from ..text.rules import FLD
 
 # %% ../../nbs/ulmfit/02_inputs.ipynb #5efcb2ab
-def _join(cells: tuple, mark_fields: bool) -> Any:
+def _join(cells: tuple, mark_fields: bool) -> str | list:
     "Join a row's texts with spaces, each after `xxfld n` if `mark_fields`."
     if len(cells) == 1 and not isinstance(cells[0], str) and np.ndim(cells[0]):
         return list(cells[0])  # Tokens, as `tokenize_df` leaves them
@@ -30,7 +30,7 @@ def _join(cells: tuple, mark_fields: bool) -> Any:
 
 # %% ../../nbs/ulmfit/02_inputs.ipynb #0efb2079
 class JoinFields(Transform):
-    "Give a row the field `name`, which holds its texts joined."
+    "A transform that joins a row's `text_cols` into one text, and adds it as the field `name`."
 
     order = -1
     input_types = (pd.Series,)
@@ -46,7 +46,7 @@ class JoinFields(Transform):
         self.labels: list | None = None
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        "Note the columns' names, since new data may have them elsewhere, and join all rows."
+        "Record the columns' names, since new data may order them differently, and join all rows."
         frame = getattr(items, "items", None)
         if isinstance(frame, pd.DataFrame):
             self.labels = [find_column(frame.columns, column) for column in self.text_cols]
@@ -57,7 +57,7 @@ class JoinFields(Transform):
         return self._encode_all(row.to_frame().T).iloc[0]
 
     def _encode_all(self, frame: Any) -> Any:
-        "A copy of `frame` with a column of each row's joined texts."
+        "Return a copy of `frame` with a column that holds each row's joined texts."
         if not isinstance(frame, pd.DataFrame):
             return [self(entry) for entry in entries(frame)]
         labels, mark_fields = self.labels or self.text_cols, self.mark_fields
@@ -73,7 +73,7 @@ class JoinFields(Transform):
 
 # %% ../../nbs/ulmfit/02_inputs.ipynb #6f3aaadf
 class ReadFile(Transform):
-    "Turn a path into the file's text."
+    "A transform that turns a `Path` into the text of that file."
 
     input_types = (Path,)
 
@@ -81,7 +81,7 @@ class ReadFile(Transform):
         self.encoding = encoding
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        "Keep the items' texts for the next transform. Files are read later, as they are tokenized."
+        "Keep the items for the next transform if none is a path. Files are read when tokenized."
         if serves_all_splits(items):
             inputs = list(entries(column_of(items)))
             if not any(isinstance(entry, Path) for entry in inputs):
