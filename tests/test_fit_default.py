@@ -102,7 +102,7 @@ def test_every_task_trains_and_says_what_it_chose(task, capsys):
 def test_the_start_is_the_linear_model_and_survives_a_bad_fit(task, family, keywords, capsys):
     learn = classifier(task, family, **keywords)
     learn.fit_default(1, cbs=Wreck(0))
-    assert "Kept the start" in capsys.readouterr().out
+    assert "Kept the weights from before training" in capsys.readouterr().out
     report = learn.report()
     assert (report.r2.item() if task == "stars" else report.f1["micro avg"]) > 0.9
 
@@ -143,7 +143,7 @@ def test_the_best_epoch_is_kept(capsys):
     learn = make_learner("causal")
     learn.fit_default(3, cbs=Wreck(2))
     losses = [row[1] for row in learn.recorder.values]
-    assert "Kept epoch 2 of 3" in capsys.readouterr().out
+    assert "Kept the weights after 2 of 3 epochs" in capsys.readouterr().out
     assert learn.validate()[0] == pytest.approx(losses[1]) and losses[1] < losses[2]
 
 

@@ -1,6 +1,8 @@
 """From a trained model to tables of predictions, scores and saved folders."""
 
 import json
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -109,6 +111,55 @@ def test_thresholds_and_the_cut_are_saved(tmp_path):
     (tmp_path / "nlpdl.json").write_text(json.dumps(content | {"version": 2}))
     with pytest.raises(ValueError, match="upgrade nlpdl"):
         load_pretrained(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def saved_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    make_learner("topics").save_pretrained(folder)
+    return folder
+
+
+def edited_copy(folder, new_folder, old, new):
+    "A copy of a saved folder, with one piece of its nlpdl.json replaced."
+    shutil.copytree(folder, new_folder, dirs_exist_ok=True)
+    text = json.dumps(json.loads((folder / "nlpdl.json").read_text()))
+    edited, n_found = re.subn(old, new, text, count=1)
+    assert n_found
+    (new_folder / "nlpdl.json").write_text(edited)
+    return new_folder
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("}$", ",}", "line 1 column"),
+        (".+", "[]", "the file must be an object"),
+        (r'"max_len": \d+, ', "", "lacks the key 'max_len'"),
+        ('"max_len"', '"max_length"', "unknown key 'max_length'"),
+        (r'"max_len": \d+', '"max_len": "64"', "'max_len' must be int, not '64'"),
+        (r'"max_len": \d+', '"max_len": 0', "max_len must be at least 1"),
+        ('"version": 1', '"version": "one"', "'version' must be"),
+        ('"Labels"', '"Label"', "there is no task 'Label'"),
+        (r'"input_cols": \["text"\], ', "", "lacks the key 'input_cols'"),
+        (r'\["text"\]', '"text"', "'input_cols' must be list"),
+        (r'\["text"\]', "[]", "at least one column"),
+        ('"thresholds"', '"threshold"', "unknown key 'threshold'"),
+        ('"thresholds": 0.5', '"thresholds": ["high"]', "'thresholds' must be"),
+        ('"split"', '"cut"', "'too_long' must be one of"),
+        ('"kind": "multi", ', "", "'scheme' lacks the key 'kind'"),
+        ('"n_outputs": 3', '"n_outputs": "3"', "'n_outputs' must be int"),
+    ],
+)
+def test_a_mistake_in_an_edited_folder_is_named(old, new, cause, saved_folder, tmp_path):
+    with pytest.raises(ValueError, match=re.escape(cause)) as caught:
+        load_pretrained(edited_copy(saved_folder, tmp_path, old, new))
+    assert str(tmp_path / "nlpdl.json") in str(caught.value)
+
+
+def test_a_valid_edit_of_a_folder_takes_effect(saved_folder, tmp_path):
+    edited_copy(saved_folder, tmp_path, '"thresholds": 0.5', '"thresholds": [0, 1, 0]')
+    assert load_pretrained(tmp_path).predict("a cat")[0] == ["art", "sport"]
 
 
 def test_a_folder_without_settings_takes_texts_and_pairs(tmp_path):

@@ -14,11 +14,11 @@ from fastai.torch_core import get_model
 
 from .task_data import texts_in
 
-# %% ../../nbs/pretrained/13_bleu.ipynb #b23559c9
+# %% ../../nbs/pretrained/13_bleu.ipynb #5d41a353
 class Bleu(Metric):
-    "sacreBLEU's score of what an encoder-decoder writes, from 0 to 100."
+    "A metric that generates a text for each source, and gives sacreBLEU's score from 0 to 100."
 
-    sums = ("matches", "n_grams", "lengths")
+    sums = ("matches", "n_grams", "lengths")  # The attributes to add up over processes
 
     def __init__(self, **options: Any) -> None:  # For transformers' `generate`
         from sacrebleu import BLEU
@@ -26,16 +26,18 @@ class Bleu(Metric):
         self._scorer, self._options = BLEU(), options
 
     def reset(self) -> None:
+        "Set all counts to zero."
         self.matches, self.n_grams, self.lengths = (np.zeros(n, np.int64) for n in (4, 4, 2))
 
     def add(self, written: list[str], references: list[str]) -> None:
-        "Count the n-grams of some translations, each of which has one reference."
+        "Add the n-gram counts of some translations, each of which has one reference."
         score = self._scorer.corpus_score(written, [references])
         self.matches += score.counts
         self.n_grams += score.totals
         self.lengths += (score.sys_len, score.ref_len)
 
     def accumulate(self, learn: Learner) -> None:
+        "Generate translations for the learner's current batch, and add their counts."
         if "labels" not in learn.xb[0]:
             raise TypeError("Bleu needs the batches of for_seq2seq")
         if batch := learn.row_batch():
@@ -46,6 +48,7 @@ class Bleu(Metric):
 
     @property
     def value(self) -> float:
+        "Return the BLEU score of all translations since `reset`."
         matches, n_grams = self.matches.tolist(), self.n_grams.tolist()
         n_written, n_reference = self.lengths.tolist()
         return self._scorer.compute_bleu(matches, n_grams, n_written, n_reference, "exp").score

@@ -23,10 +23,10 @@ from ..dialog.records import Dialogs
 from ..dialog.sources import split_dialogs
 from ..io.labels import ClassName
 from ..legacy.splits import resume_on_released_split
-from .examples import Examples, only_rows
+from .examples import Examples
 from .loader import TaskLoader
 from nlpdl.pretrained.preparation import (
-    complete_rows,
+    encode_new,
     facts_of,
     is_data,
     read_examples,
@@ -51,9 +51,8 @@ from nlpdl.pretrained.tokenizer import (
     is_of_encoder_decoder,
 )
 
-# %% ../../nbs/pretrained/14_dataloaders.ipynb #39658b09
-_USUAL_ROWS = 32
-_OUR_NAMES = {
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #9652fde0
+_KEYWORD_ADVICE = {
     "valid_pct": "valid=, such as valid=0.2",
     "valid_col": "valid=, with the column's name",
     "splitter": "valid=",
@@ -73,22 +72,41 @@ _OUR_NAMES = {
     "schema": "Dialogs(dialogs, schema=...) as the data",
 }
 
-
-def _fit_tokenizer(
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #39658b09
+def _limit_max_len(
     tokenizer: ModelTokenizer, max_tokens: int | None, shapes: Sequence | None
 ) -> None:
-    "Lower `max_len` to what a batch holds."
+    "Lower the tokenizer's `max_len` so that one window fits into a batch."
     widest = max((width for _, width in shapes or ()), default=None)
     usual = None if tokenizer.is_max_len_given or max_tokens or widest else USUAL_TOKENS
     tokenizer.max_len = min(filter(None, (tokenizer.max_len, max_tokens, widest, usual)))
 
 
-def _usual_limits(task: Task) -> dict[str, int]:
-    return {"bs": _USUAL_ROWS, "max_tokens": max(USUAL_TOKENS, task.tokenizer.max_len)}
+def _default_limits(task: Task) -> dict[str, int]:
+    "Return the limits on a batch that apply if the user gives none."
+    return {"bs": 32, "max_tokens": max(USUAL_TOKENS, task.tokenizer.max_len)}
+
+
+def _make_loaders(
+    task: Task,
+    sources: list[Examples],  # From `read_examples`
+    rows: list[np.ndarray],  # From `split_examples`
+    val_bs: int | None,
+    **options: Any,  # For `TaskLoader`
+) -> tuple[TaskLoader, TaskLoader]:
+    "Return the training loader and the validation loader."
+    train, valid = sources[0][rows[0]], sources[-1][rows[1]]
+    for part, source in zip((train, valid), sources, strict=False):
+        part.left_out = source.left_out
+    task.note_training_data(train)
+    if not (options["max_tokens"] or options["bs"] or options.keys() & {"shapes", "batch_size"}):
+        options |= _default_limits(task)
+    train_dl = TaskLoader(train, task=task, training=True, **options)
+    return train_dl, train_dl.new(valid, bs=val_bs or train_dl.bs, shuffle=False, drop_last=False)
 
 # %% ../../nbs/pretrained/14_dataloaders.ipynb #8ffed9f4
 class _AnyTaskLoaders(DataLoaders):
-    "The factory that all the others call."
+    "The methods of `TransformerDataLoaders` that make and describe loaders for any task."
 
     @classmethod
     def from_task(
@@ -97,8 +115,8 @@ class _AnyTaskLoaders(DataLoaders):
         data: Data,
         tok: TokenizerSource,  # A model's name or folder, or its tokenizer
         *,
-        valid: Data = 0.2,  # A share of the rows, a column of flags, or data of its own
-        seed: int | None = None,  # For the split, the order and the masks
+        valid: Data = 0.2,  # A share of the rows, a column of flags, or separate data
+        seed: int | None = None,  # For the split, the order of rows and any masks
         max_len: int | None = None,  # Most tokens that the model reads at a time
         too_long: str | None = None,  # "split", "truncate", "skip" or "error"; None loses nothing
         missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
@@ -108,73 +126,45 @@ class _AnyTaskLoaders(DataLoaders):
         quoting: int = csv.QUOTE_MINIMAL,
         max_tokens: int | None = None,  # Most tokens in a batch, padding included
         bs: int | None = None,  # Most rows. With neither limit, 32 rows and about 4,096 tokens
-        val_bs: int | None = None,
-        shuffle: bool = True,  # Of the training data
+        val_bs: int | None = None,  # Most rows in a validation batch; by default `bs`
+        shuffle: bool = True,  # Whether to shuffle the training data
         path: str | os.PathLike = ".",  # Where a learner saves and exports
         device: torch.device | str | None = None,
         **kwargs: Any,  # For the loaders, such as `bsz_mult` and `num_workers`
     ) -> Self:
-        "Loaders for any `Task`."
-        for name in sorted(kwargs.keys() & _OUR_NAMES.keys()):
-            raise TypeError(f"this factory has no {name}=; use {_OUR_NAMES[name]}")
+        "Read, tokenize and split `data` for any `Task`, and return its loaders."
+        for name in sorted(kwargs.keys() & _KEYWORD_ADVICE.keys()):
+            raise TypeError(f"this factory has no {name}=; use {_KEYWORD_ADVICE[name]}")
         task.tokenizer = ModelTokenizer(tok, max_len, **task.tokenizer_options)
-        _fit_tokenizer(task.tokenizer, as_limit("max_tokens", max_tokens), kwargs.get("shapes"))
+        _limit_max_len(task.tokenizer, as_limit("max_tokens", max_tokens), kwargs.get("shapes"))
         task.choose_rule(too_long)
 
         options = dict(zip(FILE_OPTIONS, (encoding, header, delimiter, quoting), strict=True))
         whole = read_examples(task, [data, valid] if is_data(valid) else [data], missing, **options)
         rows = split_examples(task, whole, valid, whole_number("seed", seed or 0, 0), too_long)
-        train, held_out = whole[0][rows[0]], whole[-1][rows[1]]
-        for part, source in zip((train, held_out), whole, strict=False):
-            part.left_out = source.left_out
-        task.note_training_data(train)
-
-        has_limit = max_tokens or bs or kwargs.keys() & {"shapes", "batch_size"}
-        kwargs |= {"max_tokens": max_tokens, "bs": bs} if has_limit else _usual_limits(task)
-        train_dl = TaskLoader(train, task=task, shuffle=shuffle, seed=seed, training=True, **kwargs)
-        valid_dl = train_dl.new(held_out, bs=val_bs or train_dl.bs, shuffle=False, drop_last=False)
+        kwargs |= {"max_tokens": max_tokens, "bs": bs, "shuffle": shuffle, "seed": seed}
+        loaders = _make_loaders(task, whole, rows, val_bs, **kwargs)
         drawn = None if len(whole) > 1 or isinstance(valid, str) else (valid or 0, seed or 0)
-        split = train_dl, valid_dl, whole, rows, drawn
-        train_dl.before_loading_state = partial(resume_on_released_split, *split)
-        return cls(train_dl, valid_dl, path=path, device=device or default_device())
-
-# %% ../../nbs/pretrained/14_dataloaders.ipynb #392fb072
-class _TaskLoaders(_AnyTaskLoaders):
-    "The other methods of `TransformerDataLoaders` that serve every task."
+        resume = partial(resume_on_released_split, *loaders, whole, rows, drawn)
+        loaders[0].before_loading_state = resume
+        return cls(*loaders, path=path, device=device or default_device())
 
     @classmethod
     def without_data(cls, task: Task, device: torch.device | str | None = None) -> Self:
-        "Empty loaders of a task that is set up already, which serve for new items."
-        limits: dict[str, Any] = _usual_limits(task)
+        "Return empty loaders for a task that is already set up, for use in prediction."
+        limits: dict[str, Any] = _default_limits(task)
         loaders = [TaskLoader(Examples.new_empty(), task=task, **limits) for _ in range(2)]
         return cls(*loaders, device=device or default_device())
 
-    def test_dl(
-        self,
-        test_items: Data,  # Data as in training, or a list of texts, pairs or chats
-        rm_type_tfms: object = None,  # fastai passes it; there are no transforms to remove
-        with_labels: bool = False,
-        missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
-        **kwargs: Any,  # For the loader; and options for files, such as `encoding`
-    ) -> TaskLoader:
-        "A loader of new items. By default none is skipped, so predictions line up with them."
-        task = self.train.task
-        options = {x: kwargs.pop(x) for x in FILE_OPTIONS if x in kwargs}
-        table = task.read(test_items, with_labels, **options)
-        rows = np.flatnonzero(complete_rows(task, table, with_labels, missing))
-        examples = task.encode(only_rows(table, rows), with_labels)
-        task.unusable(examples)
-        return self.valid.new(examples, **kwargs)
-
     def describe(self) -> pd.DataFrame:
-        "The rows, tokens and classes of each split, and all that was split, cut or left out."
+        "Return a table of each split's rows, tokens and classes, and of what was cut or left out."
         facts = [facts_of(dl.task, dl.dataset) for dl in self.loaders]
         names = ["train", "valid", *range(2, len(facts))]
         return pd.DataFrame(facts, names).fillna(0).astype(int).T
 
-# %% ../../nbs/pretrained/14_dataloaders.ipynb #f5e82a19
-class _EncoderLoaders(_TaskLoaders):
-    "The factories for models that read a text and write none."
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #392fb072
+class _LabellingLoaders(_AnyTaskLoaders):
+    "The factories for models that predict a label, tags or a span."
 
     @classmethod
     def for_labels(
@@ -184,12 +174,12 @@ class _EncoderLoaders(_TaskLoaders):
         text_col: str | int = "text",
         label_col: str | int | list[str] = "label",  # Whole numbers are class ids; floats, values
         *,
-        pair_col: str | int | None = None,  # A second text
-        classes: Sequence[ClassName] | None = None,  # Their names, in the order of their ids
-        label_delim: str | None = None,  # Between several labels in one string
+        pair_col: str | int | None = None,  # A second text, which makes each row a pair
+        classes: Sequence[ClassName] | None = None,  # Class names, in the order of their ids
+        label_delim: str | None = None,  # Separates several labels in one string
         **kwargs: Any,
     ) -> Self:
-        "One class, several labels or numbers for each text or pair."
+        "Make loaders to predict a class, several labels or numbers for each text or pair."
         input_cols = [text_col] if pair_col is None else [text_col, pair_col]
         label_cols = label_col if isinstance(label_col, list) else [label_col]
         task = Labels(input_cols, label_cols, classes, label_delim)
@@ -204,11 +194,11 @@ class _EncoderLoaders(_TaskLoaders):
         tags_col: str | int = "tags",  # Lists of tags, or of character spans
         *,
         classes: Sequence[ClassName] | None = None,  # The tags' names, in the order of their ids
-        sentence_col: str | int | None = None,  # In a table with a word on each row
+        sentence_col: str | int | None = None,  # Groups a table with one word in each row
         partial_words: str = "error",  # Or "expand", which widens a span to whole words
         **kwargs: Any,
     ) -> Self:
-        "A tag for each word, on its first subword."
+        "Make loaders to predict a tag for each word. The target is on the word's first token."
         task = Tags(words_col, tags_col, classes, sentence_col, partial_words)
         return cls.from_task(task, data, tok, **kwargs)
 
@@ -222,33 +212,12 @@ class _EncoderLoaders(_TaskLoaders):
         answers_col: str | int = "answers",  # One answer, several or none
         **kwargs: Any,
     ) -> Self:
-        "The slice of a context that answers a question."
+        "Make loaders to predict the span of a context that answers a question."
         return cls.from_task(Answers(question_col, text_col, answers_col), data, tok, **kwargs)
 
-    @classmethod
-    def for_embeddings(
-        cls,
-        data: Data,
-        tok: TokenizerSource,
-        text_col: str | int = "text",
-        *,
-        pair_col: str | int | None = None,  # A text that belongs with the first
-        label_col: str | int | None = None,  # A text's class, or with `pair_col` the pair's score
-        classes: Sequence[ClassName] | None = None,  # The names that are meant, if any is in doubt
-        **kwargs: Any,
-    ) -> Self:
-        "Vectors that lie close together for pairs, or for texts of one class."
-        if kwargs.get("shapes"):
-            raise TypeError("for_embeddings has no shapes=, since a step sorts its texts by length")
-        dls = cls.from_task(Embeddings(text_col, pair_col, label_col, classes), data, tok, **kwargs)
-        needs_negatives = (pair_col is None) != (label_col is None)
-        if needs_negatives and len(dls.train) == len(dls.train_ds):
-            raise ValueError("a batch of one row has no negatives; raise bs= or max_tokens=")
-        return dls
-
-# %% ../../nbs/pretrained/14_dataloaders.ipynb #652710c4
-class TransformerDataLoaders(_EncoderLoaders):
-    "Loaders for training and validation, with batches for a model of transformers."
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #f5e82a19
+class _GenerativeLoaders(_LabellingLoaders):
+    "The factories for models that predict tokens."
 
     @classmethod
     def for_seq2seq(
@@ -258,11 +227,11 @@ class TransformerDataLoaders(_EncoderLoaders):
         text_col: str | int,
         target_col: str | int,
         *,
-        prefix: str = "",  # Before each source, such as "summarize: "
-        unknown: str = "error",  # Or "skip" or "keep" targets that the tokenizer can't spell
+        prefix: str = "",  # Put before each source text, such as "summarize: "
+        unknown: str = "error",  # Or "skip" or "keep" the targets that have unknown tokens
         **kwargs: Any,
     ) -> Self:
-        "A text to write for each text, as in translation."
+        "Make loaders to generate a target text from each source text, as in translation."
         return cls.from_task(Seq2Seq(text_col, target_col, prefix, unknown), data, tok, **kwargs)
 
     @classmethod
@@ -277,7 +246,7 @@ class TransformerDataLoaders(_EncoderLoaders):
         unknown: str = "error",  # As in `for_seq2seq`
         **kwargs: Any,
     ) -> Self:
-        "A causal or a masked language model."
+        "Make loaders for a causal language model, or for a masked one if `mask` is given."
         task = Causal(text_col, eos, unknown) if mask is None else Masked(text_col, mask, bool(eos))
         return cls.from_task(task, data, tok, **kwargs)
 
@@ -291,8 +260,33 @@ class TransformerDataLoaders(_EncoderLoaders):
         unknown: str = "error",  # As in `for_seq2seq`
         **kwargs: Any,
     ) -> Self:
-        "Chats in the tokenizer's template, with the assistant's turns as targets."
+        "Make loaders of chats in the tokenizer's template, with the assistant's turns as targets."
         return cls.from_task(Chats(messages_col, unknown), data, tok, **kwargs)
+
+# %% ../../nbs/pretrained/14_dataloaders.ipynb #652710c4
+class TransformerDataLoaders(_GenerativeLoaders):
+    "Training and validation loaders whose batches suit a model of transformers."
+
+    @classmethod
+    def for_embeddings(
+        cls,
+        data: Data,
+        tok: TokenizerSource,
+        text_col: str | int = "text",
+        *,
+        pair_col: str | int | None = None,  # A text that should get a similar vector
+        label_col: str | int | None = None,  # A text's class, or with `pair_col` the pair's score
+        classes: Sequence[ClassName] | None = None,  # Class names, as in `for_labels`
+        **kwargs: Any,
+    ) -> Self:
+        "Make loaders to learn vectors that are similar for paired texts, or within a class."
+        if kwargs.get("shapes"):
+            raise TypeError("for_embeddings has no shapes=, since a step sorts its texts by length")
+        dls = cls.from_task(Embeddings(text_col, pair_col, label_col, classes), data, tok, **kwargs)
+        needs_negatives = (pair_col is None) != (label_col is None)
+        if needs_negatives and len(dls.train) == len(dls.train_ds):
+            raise ValueError("a batch of one row has no negatives; raise bs= or max_tokens=")
+        return dls
 
     @classmethod
     def for_dialogs(
@@ -301,11 +295,11 @@ class TransformerDataLoaders(_EncoderLoaders):
         tok: TokenizerSource,
         *,
         valid: Data = 0.2,  # A share of the dialogs, other dialogs, or their path
-        generative: bool | None = None,  # Whether it is an encoder-decoder; by default `tok` tells
+        generative: bool | None = None,  # True for an encoder-decoder; None infers it from `tok`
         unknown: str = "error",  # For an encoder-decoder, as in `for_seq2seq`
         **kwargs: Any,
     ) -> Self:
-        "A dialog tracker: an encoder that reads the schema, or an encoder-decoder."
+        "Make loaders to track dialog states, with an encoder or with an encoder-decoder."
         train, held_out = split_dialogs(data, valid, seed := kwargs.get("seed") or 0)
         task: StateChanges | StateChoices
         if is_of_encoder_decoder(tok) if generative is None else generative:
@@ -315,3 +309,16 @@ class TransformerDataLoaders(_EncoderLoaders):
             task = StateChoices(train)
             train_rows = task.table(train, sample_seed=seed)
         return cls.from_task(task, train_rows, tok, valid=task.table(held_out), **kwargs)
+
+    def test_dl(
+        self,
+        test_items: Data,  # Data as in training, or a list of texts, pairs or chats
+        rm_type_tfms: object = None,  # fastai passes it; there are no transforms to remove
+        with_labels: bool = False,  # Whether the items have labels, which batches then include
+        missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
+        **kwargs: Any,  # For the loader; and options for files, such as `encoding`
+    ) -> TaskLoader:
+        "Return a loader of new items. By default none is skipped, so predictions line up."
+        options = {name: kwargs.pop(name) for name in FILE_OPTIONS if name in kwargs}
+        examples = encode_new(self.train.task, test_items, with_labels, missing, **options)
+        return self.valid.new(examples, **kwargs)

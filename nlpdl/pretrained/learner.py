@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Metric
+from fastai.callback.hook import summary  # noqa: F401 (adds the method to `Learner`)
+from fastai.learner import Learner, Metric
 from fastai.torch_core import get_model, rank_distrib
 
 from ..dialog.conversation import Conversation, track_together
@@ -43,20 +44,56 @@ from ..progress import Progress
 if TYPE_CHECKING:
     from peft import PeftConfig
 
+# %% ../../nbs/pretrained/19_learner.ipynb #f21cabf7
+_ROWS_AT_ONCE = 4096  # The most rows that `predict_df` tokenizes at a time
+
+
+def _as_column(values: list[object]) -> pd.api.extensions.ExtensionArray:
+    "Return `values` as a column. Integers stay integers beside a None, and don't become floats."
+    column = pd.Series(values, dtype=object)
+    if column.hasnans and pd.api.types.infer_dtype(column) == "integer":
+        return column.astype("Int64").array
+    return column.infer_objects().array
+
+
+def _with_predictions(
+    learn: Learner, table: pd.DataFrame, missing: str, prefix: str
+) -> pd.DataFrame:
+    "Return `table` with a column of predictions and, if the task has them, one of scores."
+    names = [prefix + "prediction", *([prefix + "score"] if learn.task.has_score else [])]
+    result = table if isinstance(table, pd.DataFrame) else pd.DataFrame(index=range(len(table)))
+    if taken := [name for name in names if name in result.columns]:
+        raise ValueError(f'the data has a column {taken[0]!r} already; pass prefix="model_"')
+    values: list[object] = [None] * len(table)
+    scores = np.full(len(table), np.nan)
+
+    rows = np.flatnonzero(complete_rows(learn.task, table, False, missing))
+    with Progress(len(rows), unit="rows") as progress:
+
+        def answer(batch: RowBatch) -> list[tuple[object, float | None]]:
+            progress.advance(len(batch.examples))
+            return [(x.value, x.score) for x in learn.task.predict(learn, batch)]
+
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            answers = learn.for_each_row(only_rows(table, some), answer)
+            for row, (value, score) in zip(some, answers, strict=True):
+                values[row], scores[row] = value, score
+    return result.assign(**dict(zip(names, (_as_column(values), scores), strict=False)))
+
 # %% ../../nbs/pretrained/19_learner.ipynb #fea1282b
 Result = TypeVar("Result")
-_ROWS_AT_ONCE = 4096  # That `predict_df` tokenizes
 
 
-class _AnsweringLearner(SteppingLearner):
-    "The methods of the learner that answer for new items."
+class _PredictingLearner(SteppingLearner):
+    "The methods of the learner that predict for new data."
 
     def for_each_row(
         self,
         data: Data,  # Without labels
-        compute: Callable[[RowBatch], Iterable[Result]],  # Gives a result for each row of a batch
+        compute: Callable[[RowBatch], Iterable[Result]],  # Returns a result for each row of a batch
     ) -> list[Result]:
-        "A result for each row of `data`, in its order, computed by this process alone."
+        "Apply `compute` to batches of `data` in this process, and return the results in order."
         dl = self.dls.test_dl(data, rank=0, world_size=1, num_workers=0, drop_last=False)
         model, results = get_model(self.model), dict[int, Result]()
         with evaluating(model):
@@ -68,7 +105,7 @@ class _AnsweringLearner(SteppingLearner):
     def predict(
         self, item: Data, rm_type_tfms: object = None, with_input: bool = False, **options: Any
     ) -> Any:
-        "The result for one text, pair, list of words or chat. `options` are for `generate`."
+        "Predict for one text, pair, list of words or chat. Any `options` go to `generate`."
         if options:
             return self.generate([item], **options)[0]
         (prediction,) = self.for_each_row([item], lambda batch: self.task.predict(self, batch))
@@ -81,98 +118,32 @@ class _AnsweringLearner(SteppingLearner):
         texts: Data,  # Texts or chats, or a table of them
         **options: Any,  # For transformers' `generate`. By default, up to 128 new tokens
     ) -> list[str]:
-        "What the model writes for each of `texts`, in their order."
+        "Return the text that the model generates for each of `texts`, in their order."
         model = get_model(self.model).transformer
         data = [texts] if isinstance(texts, str) else texts
         rows = self.for_each_row(data, lambda batch: self.task.generate(model, batch, **options))
         return [text for written in rows for text in written]
 
-    def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
-        "The state after each turn, from that turn and earlier ones. For `for_dialogs`."
-        dialogs = as_dialogs(dialogs)
-        return track_together(dialogs, self.task.tracker(self, dialogs.schema))
-
-    def conversation(
-        self,
-        schema: SchemaSource | None = None,  # By default that of the training dialogs
-    ) -> Conversation:
-        "A live conversation, whose `step` gives the states that `track` does."
-        advance = self.task.tracker(self, read_schema(schema or {}).schema)
-        return Conversation(lambda turn, memory: advance([turn], [memory])[0])
-
-# %% ../../nbs/pretrained/19_learner.ipynb #45973946
-def _as_column(values: list[object]) -> pd.api.extensions.ExtensionArray:
-    "Predictions as a column. Beside a None, pandas alone would turn the class 2 into 2.0."
-    column = pd.Series(values, dtype=object)
-    if column.hasnans and pd.api.types.infer_dtype(column) == "integer":
-        return column.astype("Int64").array
-    return column.infer_objects().array
-
-# %% ../../nbs/pretrained/19_learner.ipynb #063ccf81
-class _PredictingLearner(_AnsweringLearner):
-    "The methods of the learner that answer for whole tables."
-
     def predict_df(
         self,
-        data: Data,  # Whatever the factories take. It needs no labels
+        data: Data,  # Any data that the factories accept. It needs no labels
         *,
-        missing: str = "error",  # Or "skip", which leaves a row without a text unanswered
-        prefix: str = "",  # Before the names of the new columns
+        missing: str = "error",  # Or "skip", which gives a row without a text no prediction
+        prefix: str = "",  # Put before the names of the new columns
         **options: Any,  # For files, as in the factories, such as `encoding`
     ) -> pd.DataFrame:
-        'The rows of `data`, with the columns "prediction" and, if the task has one, "score".'
+        'Return the rows of `data` with a column "prediction" and, if the task has one, "score".'
         table = self.task.read(data, labelled=False, **options)
-        names = [prefix + "prediction", *([prefix + "score"] if self.task.has_score else [])]
-        result = table if isinstance(table, pd.DataFrame) else pd.DataFrame(index=range(len(table)))
-        if taken := [name for name in names if name in result.columns]:
-            raise ValueError(f'the data has a column {taken[0]!r} already; pass prefix="model_"')
-        values: list[object] = [None] * len(table)
-        scores = np.full(len(table), np.nan)
+        return _with_predictions(self, table, missing, prefix)
 
-        rows = np.flatnonzero(complete_rows(self.task, table, False, missing))
-        with Progress(len(rows), unit="rows") as progress:
-
-            def answer(batch: RowBatch) -> list[tuple[object, float | None]]:
-                progress.advance(len(batch.examples))
-                return [(x.value, x.score) for x in self.task.predict(self, batch)]
-
-            for start in range(0, len(rows), _ROWS_AT_ONCE):
-                some = rows[start : start + _ROWS_AT_ONCE]
-                answers = self.for_each_row(only_rows(table, some), answer)
-                for row, (value, score) in zip(some, answers, strict=True):
-                    values[row], scores[row] = value, score
-        return result.assign(**dict(zip(names, (_as_column(values), scores), strict=False)))
-
-    def embed(
-        self,
-        texts: Data,  # A list of texts, or a table or a file that has the task's column of texts
-        **options: Any,  # For files, as in the factories, such as `encoding`
-    ) -> np.ndarray:  # `[len(texts), size]`, as float32
-        "A vector for each text, from the model without its head. A long text is read whole."
-        model, reader = get_model(self.model).transformer, TaskReader()
-        reader.input_cols = self.task.input_cols[:1]
-        table = reader.read([texts] if isinstance(texts, str) else texts, False, **options)
-        strings = texts_in(table, reader.input_cols[0])
-        with evaluating(model):
-            return embed_texts(model, self.task.tokenizer, self.task.pooling(model), strings)
-
-# %% ../../nbs/pretrained/19_learner.ipynb #13965eeb
-class TransformerLearner(_PredictingLearner):
-    "A `Learner` that also writes text, predicts tables and saves folders for transformers."
+# %% ../../nbs/pretrained/19_learner.ipynb #45973946
+class _ScoringLearner(_PredictingLearner):
+    "The methods of the learner that compare predictions with targets."
 
     metrics: Any
 
-    def fit_default(
-        self,
-        epochs: int | None = None,  # By default as many as suit the amount of data
-        *,
-        cbs: Callback | Iterable[Callback] | None = None,  # For this fit, such as `Checkpoint`
-    ) -> None:
-        "Train with the recipe that suits the task, keep the best epoch, and print what was chosen."
-        fit_by_recipe(self, epochs, cbs)
-
     def scores(self, dl: Iterable, metrics: Sequence[Callable | Metric]) -> pd.DataFrame:
-        "The loss and these metrics on the rows of `dl`, as a table of one row."
+        "Return the loss and `metrics` on the loader `dl`, as a table of one row."
         own, self.metrics = self.metrics, list(metrics)
         try:
             names, values = ["loss", *self.metrics.attrgot("name")], self.validate(dl=dl)
@@ -183,16 +154,16 @@ class TransformerLearner(_PredictingLearner):
     def report(
         self,
         data: Data = None,  # With labels; by default the validation rows
-        **options: Any,  # `missing`, and those for files, as in the factories
+        **options: Any,  # `missing` and the options for files, as in the factories
     ) -> pd.DataFrame:
-        "The task's usual scores, with a row for each class or entity type if it has those."
+        "Return a table of the task's scores, with a row for each class or entity type, if any."
         dl = self.dls.valid if data is None else self.dls.test_dl(data, with_labels=True, **options)
         if not len(dl.dataset):
             raise ValueError("there are no validation rows to report on; pass labelled data")
         return self.task.report(self, dl)
 
     def first_results(self, dl: TaskLoader, max_n: int) -> tuple[TaskLoader, tuple, torch.Tensor]:
-        "A loader like `dl` of at most `max_n` rows, its first batch, and the model's choices."
+        "Return a copy of `dl` with `bs=max_n`, its first batch, and that batch's predictions."
         loader = dl.new(bs=max_n, drop_last=False, training=False, rank=0, world_size=1)
         loader = loader.by_rows() if self.task.scores_rows else loader
         batch, plan = loader.one_batch(), loader._current_plan()
@@ -203,7 +174,7 @@ class TransformerLearner(_PredictingLearner):
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
     ) -> Any:
-        "Show targets beside the model's choices for them. Only the rows to show are scored."
+        "Display the targets of up to `max_n` rows beside the model's predictions."
         if dl is None and not len(self.dls[ds_idx].dataset):
             print("There are no validation rows, so these are from training.")
             ds_idx = 0
@@ -215,6 +186,45 @@ class TransformerLearner(_PredictingLearner):
         with results_in_tensorboard(self):
             super()._do_fit()
 
+# %% ../../nbs/pretrained/19_learner.ipynb #063ccf81
+class TransformerLearner(_ScoringLearner):
+    "A `Learner` that also predicts tables, generates, embeds and saves folders."
+
+    def fit_default(
+        self,
+        epochs: int | None = None,  # By default as many as suit the amount of data
+        *,
+        cbs: Callback | Iterable[Callback] | None = None,  # For this fit, such as `Checkpoint`
+    ) -> None:
+        "Train with the recipe that suits the task, keep the best epoch, and print what was chosen."
+        fit_by_recipe(self, epochs, cbs)
+
+    def embed(
+        self,
+        texts: Data,  # Texts of any length, or a table or a file with the task's text column
+        **options: Any,  # For files, as in the factories, such as `encoding`
+    ) -> np.ndarray:  # `[len(texts), size]`, as float32
+        "Return a vector for each text, from the model without its head, in the texts' order."
+        model, reader = get_model(self.model).transformer, TaskReader()
+        reader.input_cols = self.task.input_cols[:1]
+        table = reader.read([texts] if isinstance(texts, str) else texts, False, **options)
+        strings = texts_in(table, reader.input_cols[0])
+        with evaluating(model):
+            return embed_texts(model, self.task.tokenizer, self.task.pooling(model), strings)
+
+    def track(self, dialogs: Iterable[Dialog]) -> list[list[TrackedState]]:
+        "Return each dialog's predicted state after every turn. It needs a `for_dialogs` model."
+        dialogs = as_dialogs(dialogs)
+        return track_together(dialogs, self.task.tracker(self, dialogs.schema))
+
+    def conversation(
+        self,
+        schema: SchemaSource | None = None,  # By default the schema of the training dialogs
+    ) -> Conversation:
+        "Start a live conversation, whose `step` returns the same states as `track`."
+        advance = self.task.tracker(self, read_schema(schema or {}).schema)
+        return Conversation(lambda turn, memory: advance([turn], [memory])[0])
+
     def save_pretrained(
         self,
         folder: str | os.PathLike,
@@ -224,16 +234,17 @@ class TransformerLearner(_PredictingLearner):
         if not rank_distrib():
             save_folder(self, folder, merge)
 
-# %% ../../nbs/pretrained/19_learner.ipynb #2cd51b66
+# %% ../../nbs/pretrained/19_learner.ipynb #13965eeb
 def transformer_learner(
     dls: TransformerDataLoaders,
-    model: "str | os.PathLike | Model | None" = None,  # Also of PEFT; by default the tokenizer's
+    model: "str | os.PathLike | Model | None" = None,  # By default the tokenizer's own model
     *,
-    lora: "int | PeftConfig | None" = None,  # A rank for adapters, or PEFT's configuration
-    precision: str = "auto",  # Of training: "auto", "float32" or "bfloat16"
+    lora: "int | PeftConfig | None" = None,  # The rank of LoRA adapters, or a PEFT configuration
+    precision: str = "auto",  # For training: "auto", "float32" or "bfloat16"
     **kwargs: Any,  # For `Learner`, such as `metrics`, `cbs` and `lr`
 ) -> TransformerLearner:
-    "A `Learner` with the head, loss and metric that suit `dls`. A given model is trained in place."
+    """Return a `Learner` with the head, loss and metric that suit `dls`. `model` may be a name, a
+    folder, or a model of transformers or PEFT, which is then trained in place."""
     if not isinstance(dls, TransformerDataLoaders):
         raise TypeError(f"dls must come from TransformerDataLoaders, not be a {type(dls).__name__}")
     task, precision_callback = dls.train.task, Precision(precision)
@@ -243,13 +254,13 @@ def transformer_learner(
     learn = TransformerLearner(dls, make_model(dls, model, lora), **defaults | kwargs)
     return learn.add_cb(precision_callback)
 
-# %% ../../nbs/pretrained/19_learner.ipynb #88153b05
+# %% ../../nbs/pretrained/19_learner.ipynb #2cd51b66
 def load_pretrained(
     folder: str | os.PathLike,  # From `save_pretrained`, or a model's name on the hub
     *,
-    task: str | None = None,  # Such as "Causal", for a folder that names no task
+    task: str | None = None,  # A class name such as "Causal", if there is no nlpdl.json
     device: torch.device | str | None = None,
 ) -> TransformerLearner:
-    "A learner without data that predicts as the saved one did. It unpickles nothing."
+    "Return a learner without data that predicts as the saved one did. Nothing is unpickled."
     dls = TransformerDataLoaders.without_data(open_task(os.fspath(folder), task), device)
     return transformer_learner(dls, folder)

@@ -6,7 +6,7 @@
 __all__ = ['FusedAdamW']
 
 # %% ../../nbs/pretrained/16_optimizer.ipynb #7393c1a3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -14,24 +14,25 @@ import torch
 from fastai.optimizer import OptimWrapper
 from torch import nn
 
-# %% ../../nbs/pretrained/16_optimizer.ipynb #ae5ed3f9
+# %% ../../nbs/pretrained/16_optimizer.ipynb #77f42420
 class FusedAdamW(OptimWrapper):
     "AdamW for a `Learner`. Weights of one dimension, which are norms and biases, don't decay."
 
-    decays_vectors = False  # The learner's `wd_bn_bias`
+    decays_vectors = False  # Whether they decay after all; set from the learner's `wd_bn_bias`
 
     def __init__(self, params: Iterable, **hypers: Any) -> None:
         super().__init__(params, torch.optim.AdamW, fused=True, **hypers)
 
     @property
     def hypers(self) -> list[dict[str, Any]]:
-        "Each group's numeric settings. torch's other ones would break callbacks that log these."
+        "Return each group's numeric settings. Any others would break callbacks that log them."
         return [{k: v for k, v in own.items() if isinstance(v, Real)} for own in super().hypers]
 
     def _decays(self, weight: nn.Parameter) -> bool:
         return self.decays_vectors or weight.ndim > 1
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        "Update the weights, with weight decay only on those that should have it."
         groups = self.opt.param_groups
         self.opt.param_groups = [
             group

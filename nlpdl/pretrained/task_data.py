@@ -32,12 +32,13 @@ from .texts import Arrays
 from .tokenizer import ModelTokenizer
 from ..text.checked import check_text
 
-# %% ../../nbs/pretrained/07_task_data.ipynb #dda61f8a
-Data: TypeAlias = Any  # Whatever a user may pass as data. Its libraries share no type.
+# %% ../../nbs/pretrained/07_task_data.ipynb #36bd3a9d
+Data: TypeAlias = Any  # A table, a path or a list; the libraries of tables share no type
 FILE_OPTIONS = ("encoding", "header", "delimiter", "quoting")  # As in `read_texts`
 
 
 def _as_text(cell: object) -> str:
+    "Return `cell` if it is a valid string, and raise an error otherwise."
     if not isinstance(cell, str):
         raise ValueError(f"{shorten(repr(cell), 60)} is not a text")
     check_text(cell, "the text")
@@ -45,12 +46,12 @@ def _as_text(cell: object) -> str:
 
 
 def texts_in(table: pd.DataFrame, column: Hashable) -> list[str]:
-    "The cells of a column, which must all be strings."
+    "Return the cells of `column`, or raise an error that names the first row without a string."
     return each_row(_as_text, table, column)
 
 
 def _paths_in(data: Data) -> list[str]:
-    "The paths that `data` names. In a list, only `Path` objects do, since strings are texts."
+    "Return the file paths in `data`. In a list only `Path` objects count, as strings are texts."
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
     is_paths = isinstance(data, list | tuple) and all(isinstance(x, os.PathLike) for x in data)
@@ -58,11 +59,12 @@ def _paths_in(data: Data) -> list[str]:
 
 
 def _are_strings(data: Data) -> bool:
+    "Return whether `data` is a non-empty list or tuple of strings."
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(x, str) for x in data)
 
 
 def _table_of_items(data: Iterable, columns: Sequence[Hashable]) -> pd.DataFrame:
-    "A table of records, or of rows that have a value for each of `columns`."
+    "Build a table from records, or from items that have a value for each of `columns`."
     items, index = list(data), data.index if isinstance(data, pd.Series) else None
     if items and isinstance(items[0], Mapping | pd.Series):
         return pd.DataFrame(items, index)
@@ -73,7 +75,7 @@ def _table_of_items(data: Iterable, columns: Sequence[Hashable]) -> pd.DataFrame
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #be2852f2
 def _has_header(file: TextFile, column: Hashable) -> bool:
-    "Whether the first line of a file names `column`."
+    "Return whether the first line of `file` has a cell with the name `column`."
     if file.options.unit == "file" or file.options.header is None:
         return False
     with naming_faults(file.path):
@@ -83,7 +85,7 @@ def _has_header(file: TextFile, column: Hashable) -> bool:
 
 
 def _plain_texts(data: Data, column: Hashable, **options: Any) -> TextSource | None:
-    "The texts in `data`, if it is a stream of texts or names files of plain text."
+    "Return the texts of `data` if it is a `TextSource` or plain text files, and else None."
     if isinstance(data, TextSource):
         return data
     files = list(find_files(_paths_in(data), ReadOptions(keep_blank=False, **options)))
@@ -91,14 +93,14 @@ def _plain_texts(data: Data, column: Hashable, **options: Any) -> TextSource | N
     return FileSource(files) if files and is_plain else None
 
 # %% ../../nbs/pretrained/07_task_data.ipynb #78e70ffa
-class _TableReader:
+class TaskReader:
     "The methods of `Task` that read a table."
 
-    input_cols: Sequence[Hashable]  # What the model reads
-    target_cols: Sequence[Hashable] = ()  # What it should predict
+    input_cols: Sequence[Hashable]  # The columns that the model reads
+    target_cols: Sequence[Hashable] = ()  # The columns that it learns to predict
 
     def read(self, data: Data, labelled: bool, **options: Any) -> pd.DataFrame:
-        "The user's data as a table. `options` are some of the `FILE_OPTIONS`."
+        "Return `data` as a table. Targets are needed if `labelled`. `options` are for files."
         for name in sorted(options.keys() - FILE_OPTIONS):
             raise TypeError(f"there is no option {name}=; files have {', '.join(FILE_OPTIONS)}")
         inputs, targets = list(self.input_cols), list(self.target_cols if labelled else ())
@@ -113,44 +115,45 @@ class _TableReader:
         return _table_of_items(data, inputs + targets)
 
     def pieces(self, path: str, **options: Any) -> Iterator[pd.DataFrame]:
-        "A file without labels, in pieces that `read` takes and that fit in memory."
+        "Yield a file without labels as tables that are small enough to fit in memory."
         if _plain_texts(path, self.input_cols[0], **options) is None:
             options["text_col"] = str(self.input_cols[0])  # With it, any file is read as a table.
         return read_pieces(path, self.input_cols, **options)
 
     def present(self, table: pd.DataFrame, labelled: bool) -> dict[Hashable, np.ndarray]:
-        "For each column that the task needs, a mask of the rows that have a value in it."
+        "Map each column that the task needs to a mask of the rows that have a value in it."
         columns = [*self.input_cols, *(self.target_cols if labelled else ())]
         return {column: column_of(table, column).notna().to_numpy() for column in columns}
 
     def why_missing(self, column: Hashable) -> str:
-        "The error message for a row that has no value in `column`."
+        "Return the error message for a row that has no value in `column`."
         return f"{column!r} is missing"
 
-# %% ../../nbs/pretrained/07_task_data.ipynb #be28689a
-class TaskReader(_TableReader):
+# %% ../../nbs/pretrained/07_task_data.ipynb #dee3a7dd
+class _TaskEncoding(TaskReader):
     "The methods of `Task` that tokenize a table."
 
     classes: list[ClassName] | None = None
-    tokenizer: ModelTokenizer  # The factory sets it, before `setup`
-    tokenizer_options: ClassVar[Mapping[str, object]] = {}  # For one that is loaded by name
+    tokenizer: ModelTokenizer  # Set by the factory before it calls `setup`
+    tokenizer_options: ClassVar[Mapping[str, object]] = {}  # For loading a tokenizer by name
 
     def setup(self, tables: Sequence[pd.DataFrame]) -> None:
-        "Learn from the training and validation tables what `encode` needs, such as the classes."
+        "Collect what `encode` needs, such as classes, from the training and validation tables."
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
-        "Tokenize the rows of `table`, whole, with their targets if `labelled`."
+        "Tokenize the rows of `table` without truncation, and add their targets if `labelled`."
         raise NotImplementedError
 
     def note_training_data(self, examples: Examples) -> None:
-        "Remember what predictions need to know of the rows for training."
+        "Record any statistics of the training rows that prediction needs, such as a length."
 
     def copies(self, examples: Examples) -> np.ndarray:
-        "A number for each row, equal for duplicates, which a random split keeps together."
+        "Return a hash of each row's input. A random split keeps rows with equal hashes together."
         return document_hashes(examples.texts.corpus, seed=0)
 
     def row_classes(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-        "The row and the id of each class that a row has. A random split keeps them in proportion."
+        """Return two aligned arrays, of row numbers and class ids, with an entry for each class
+        that a row has. Both are empty if the task has no classes."""
         targets = examples.targets
         if self.classes is None or not isinstance(targets, np.ndarray):
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
@@ -159,16 +162,16 @@ class TaskReader(_TableReader):
         rows, ids = np.nonzero(targets)
         return rows, ids
 
-# %% ../../nbs/pretrained/07_task_data.ipynb #dee3a7dd
-class _LongRows(TaskReader):
-    "The methods of `Task` that cut, split or refuse long rows."
+# %% ../../nbs/pretrained/07_task_data.ipynb #129b3ae4
+class _TaskWindows(_TaskEncoding):
+    "The methods of `Task` that truncate, split or reject rows that are too long."
 
-    can_split: ClassVar[bool] = False  # Whether `split` and `join` suit this task
+    can_split: ClassVar[bool] = False  # Whether `join` can combine the windows of a row
     max_len_cuts: ClassVar[bool] = False  # Whether giving `max_len` means `too_long="truncate"`
     too_long = "error"
 
     def choose_rule(self, too_long: str | None) -> None:
-        "Set `self.too_long` from the factory's argument and from what this task can do."
+        "Set `self.too_long` from the factory's `too_long` argument and the task's abilities."
         rules = [None, "split", "truncate", "skip", "error"]
         if not self.can_split:
             rules.remove("split")
@@ -181,7 +184,8 @@ class _LongRows(TaskReader):
             self.too_long = "split" if self.can_split else "error"
 
     def unusable(self, examples: Examples, too_long: str | None = None) -> dict[str, np.ndarray]:
-        "A mask of rows to leave out for each reason. It raises unless the user chose to skip."
+        """Map each reason to leave out rows to a mask of those rows. A long row that is neither
+        split nor truncated is an error, unless `too_long` is "skip"."""
         if (too_long or self.too_long) in ("split", "truncate"):
             return {}
         return self.check_lengths(examples, examples.lengths, skip=too_long == "skip")
@@ -189,7 +193,7 @@ class _LongRows(TaskReader):
     def check_lengths(
         self, examples: Examples, lengths: np.ndarray, skip: bool
     ) -> dict[str, np.ndarray]:
-        "The rows whose `lengths` are over `max_len`. They are an error unless `skip` is true."
+        'Return `{"too long": mask}` for rows over `max_len`. Such a row raises unless `skip`.'
         is_long = lengths > (max_len := self.tokenizer.max_len)
         if is_long.any() and not skip:
             cause = f"{lengths[is_long][0]:,} tokens are more than {max_len=}"
@@ -198,49 +202,49 @@ class _LongRows(TaskReader):
         return {"too long": is_long}
 
     def windows(self, examples: Examples, training: bool) -> RowWindows:
-        "The windows of all rows, under this task's rule."
+        "Return the windows of all rows, with long rows split or truncated as `too_long` says."
         if self.too_long == "split":
             return self.split(examples, training)
         return examples.texts.cut(self.tokenizer.max_len)
 
     def split(self, examples: Examples, training: bool) -> RowWindows:
-        "Windows that cover all of each row."
+        "Return windows that together cover every token of each row."
         return examples.texts.split(self.tokenizer.max_len)
 
-# %% ../../nbs/pretrained/07_task_data.ipynb #129b3ae4
-class TaskData(_LongRows):
-    "The methods of `Task` that make batches of examples."
+# %% ../../nbs/pretrained/07_task_data.ipynb #e081bdc3
+class TaskData(_TaskWindows):
+    "The methods of `Task` that build the arrays of a batch."
 
     compares_rows: ClassVar[bool] = False  # Whether a row's loss depends on the rest of its batch
-    target_pad: ClassVar[int | None] = None  # The padding of targets, if each token has one
+    target_pad: ClassVar[int | None] = None  # Pads the targets, if there is one for each token
 
     def costs(self, examples: Examples, windows: RowWindows) -> np.ndarray:
-        "How many tokens each window takes of a batch's budget."
+        "Return the number of tokens that each window takes from a batch's `max_tokens`."
         return windows.lengths
 
     def facts(self, examples: Examples) -> dict[str, int]:
-        "The task's own counts for `describe`, by name."
+        "Return any further counts that `describe` should show for this task, by name."
         return {}
 
     def weights(self, windows: RowWindows) -> np.ndarray | None:
-        "Each window's weight in training, or None if the loss needs none. A row's add up to 1."
+        "Return each window's weight in training, or None for equal ones. A row's add up to 1."
         return 1 / np.bincount(windows.rows)[windows.rows] if windows.is_split else None
 
     def inputs(self, examples: Examples, windows: RowWindows) -> Arrays:
-        "The model's keyword arguments for a batch."
+        "Return the model's keyword arguments for a batch of windows, as arrays."
         return examples.texts.inputs(windows)
 
     def targets(
         self,
         examples: Examples,
         windows: RowWindows,
-        inputs: Arrays,  # Which a task may change
-        rng: np.random.Generator | None,  # None in validation
+        inputs: Arrays,  # The result of `inputs`, which this method may modify in place
+        rng: np.random.Generator | None,  # For random targets such as masks; None in validation
     ) -> np.ndarray:
-        "The targets of a batch. They line up with the logits, with -100 where nothing counts."
+        "Return the targets of a batch, aligned with the logits. The loss ignores any of -100."
         assert isinstance(examples.targets, np.ndarray)
         return examples.targets[windows.rows]
 
     def __str__(self) -> str:
-        "The settings that affect the batches. A loader refuses a state saved with others."
+        "Describe the settings that affect batches. A saved loader state must have the same."
         return f"{type(self).__name__} of up to {self.tokenizer.max_len} tokens"

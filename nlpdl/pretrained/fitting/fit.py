@@ -24,22 +24,23 @@ from ..class_names import output_layer
 from .new_head import LongerSteps
 from .recipe import Recipe
 
-# %% ../../../nbs/pretrained/fitting/02_fit.ipynb #27741170
+# %% ../../../nbs/pretrained/fitting/02_fit.ipynb #aeb684db
 class KeepBest(Callback):
-    "End a fit with the weights of its best epoch."
+    "A callback that ends a fit with the weights of its best epoch on the validation rows."
 
     order = Recorder.order + 1
 
     def __init__(self, metric_name: str | None = None) -> None:
-        self.metric_name = metric_name  # If None, the lowest loss is the best
+        self.metric_name = metric_name  # The metric to maximize; None minimizes the loss
         self.best: dict[str, Any] = {}
 
-    def offer(self, learn: Learner, epoch: int) -> None:
-        "Remember the weights if the latest validation is the best yet."
+    def record_if_best(self, learn: Learner, epoch: int) -> None:
+        "Copy the trainable weights if the latest validation is the best so far."
         loss = float(learn.recorder.loss.value)
         score = next((float(x.value) for x in learn.metrics if x.name == self.metric_name), loss)
-        merit = [score if self.metric_name else -loss, -loss]
-        if not any(map(math.isnan, merit)) and (not self.best or merit > self.best["merit"]):
+        merit = [score if self.metric_name else -loss, -loss]  # The loss breaks ties.
+        is_best = not self.best or merit > self.best["merit"]
+        if is_best and not any(map(math.isnan, merit)):
             self.best = {"epoch": epoch, "score": score, "merit": merit}
             self.best["weights"] = {
                 name: weight.detach().to("cpu", copy=True)
@@ -48,26 +49,36 @@ class KeepBest(Callback):
             }
 
     def after_epoch(self) -> None:
-        self.offer(self.learn, self.epoch + 1)
+        self.record_if_best(self.learn, self.epoch + 1)
 
     def after_fit(self) -> None:
+        "Restore the best weights."
         for name, weight in self.best.get("weights", {}).items():
             get_model(self.learn.model).get_parameter(name).detach().copy_(weight)
 
     def state_dict(self) -> dict[str, Any]:
+        "Return the best epoch's number, score and weights, for a checkpoint."
         return self.best
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        "Continue from the result of `state_dict`."
         self.best = state
 
 # %% ../../../nbs/pretrained/fitting/02_fit.ipynb #5d3829f4
-def _say(sentences: Iterable[str]) -> None:
+def _counted(number: int, singular: str, plural: str) -> str:
+    'Return a number with its noun, such as "1 epoch" or "3 epochs".'
+    return f"{number:,} {singular if number == 1 else plural}"
+
+
+def _print_once(sentences: Iterable[str]) -> None:
+    "Print each sentence, in the first process only."
     for sentence in sentences:
         if not rank_distrib():
             print(sentence, flush=True)
 
 
 def _train(learn: Learner, recipe: Recipe, cbs: list[Callback]) -> None:
+    "Train for the recipe's epochs, with a cosine schedule that warms up and with clipping."
     is_clipped = any(isinstance(callback, GradientClip) for callback in (*learn.cbs, *cbs))
     cbs = [*recipe.cbs, *cbs] if is_clipped else [*recipe.cbs, GradientClip(1.0), *cbs]
     if recipe.head_lr:
@@ -78,7 +89,7 @@ def _train(learn: Learner, recipe: Recipe, cbs: list[Callback]) -> None:
 
 
 def _train_and_keep_best(learn: Learner, recipe: Recipe, cbs: list[Callback]) -> str:
-    "Train, with the recipe's metric among the learner's, and say which epoch was kept."
+    "Train, restore the best epoch's weights, and return a sentence that says which was kept."
     own, name = copy(learn.metrics), None
     if recipe.metric is not None:
         name = (metric := mk_metric(recipe.metric)).name
@@ -87,34 +98,37 @@ def _train_and_keep_best(learn: Learner, recipe: Recipe, cbs: list[Callback]) ->
     try:
         if recipe.may_keep_start:
             learn.validate()
-            keeper.offer(learn, 0)
+            keeper.record_if_best(learn, 0)
         _train(learn, recipe, [keeper, *cbs])
     finally:
         learn.metrics = own
     if not (best := keeper.best):
         return "Kept the last epoch, since no epoch has a score on the validation rows."
-    kept = f"epoch {best['epoch']} of {recipe.epochs}" if best["epoch"] else "the start"
-    return f"Kept {kept}, which has the best validation {name or 'loss'}: {best['score']:.4f}."
+    all_epochs = _counted(recipe.epochs, "epoch", "epochs")
+    when = f"after {best['epoch']} of {all_epochs}" if best["epoch"] else "from before training"
+    score = f"{name or 'loss'}: {best['score']:.4f}"
+    return f"Kept the weights {when}, which had the best validation {score}."
 
 # %% ../../../nbs/pretrained/fitting/02_fit.ipynb #9cb423ca
 def fit_by_recipe(
     learn: Learner, epochs: int | None, cbs: Callback | Iterable[Callback] | None
 ) -> None:
-    "Carry out `fit_default`."
+    "Prepare, train and tune the model as its task says. This implements `fit_default`."
     if not len(learn.dls.train_ds):
         raise ValueError("this learner has no data; make one with transformer_learner(dls, folder)")
     epochs = None if epochs is None else whole_number("epochs", epochs)
-    _say(learn.task.start_fit(learn))
+    _print_once(learn.task.start_fit(learn))
     recipe = learn.task.recipe(learn)
     recipe.epochs = epochs or recipe.epochs
-    length = f"{recipe.epochs} x {len(learn.dls.train):,} batches"
+    batches = _counted(len(learn.dls.train), "batch", "batches")
+    length = f"{_counted(recipe.epochs, 'epoch', 'epochs')} of {batches}"
     of_head = f", and {recipe.head_lr:.2g} for the head" if recipe.head_lr else ""
-    _say([f"Training for {length}, at a learning rate of up to {recipe.lr:.2g}{of_head}."])
+    _print_once([f"Training for {length}, at a learning rate of up to {recipe.lr:.2g}{of_head}."])
     if len(learn.dls.valid_ds):
-        _say([_train_and_keep_best(learn, recipe, list(L(cbs)))])
+        _print_once([_train_and_keep_best(learn, recipe, list(L(cbs)))])
     else:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your generator is empty")  # From the progress bar
             _train(learn, recipe, list(L(cbs)))
-        _say(["Kept the last epoch, since there are no validation rows."])
-    _say(learn.task.finish_fit(learn))
+        _print_once(["Kept the last epoch, since there are no validation rows."])
+    _print_once(learn.task.finish_fit(learn))
