@@ -11,6 +11,7 @@ import pytest
 import transformers as tf
 from fastai.learner import load_learner
 from fastai.torch_core import set_seed
+from processes import run_python
 from transformer_cases import check_ranks, check_resume, make_model, make_tokenizer, quiet_learner
 
 from nlpdl import (
@@ -319,6 +320,26 @@ def test_batches_and_results_show_the_changes(learn):
     loader, batch, choices = learn.first_results(dl, 9)
     _, targets, predicted = zip(*loader.table(batch, choices, 9).rows, strict=True)
     assert predicted == targets
+
+
+SUMMARY_SCRIPT = """
+import transformers as tf
+
+import nlpdl
+from nlpdl.dialog.synthetic import synthetic_dialogs
+
+tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "food"]
+tok = tf.BertTokenizer(vocab={token: id for id, token in enumerate(tokens)})
+dls = nlpdl.TransformerDataLoaders.for_dialogs(synthetic_dialogs(5), tok, generative=False)
+sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+config = tf.BertConfig(vocab_size=len(tok), num_hidden_layers=1, num_labels=dls.c, **sizes)
+config.initializer_range = 0.3
+print(nlpdl.transformer_learner(dls, tf.BertForTokenClassification(config)).summary())
+"""
+
+
+def test_summary_needs_no_import_from_fastai():
+    assert "Total params" in run_python(SUMMARY_SCRIPT)
 
 
 def test_the_loss_doesnt_depend_on_the_batches(dialogs):
