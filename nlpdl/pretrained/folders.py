@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,8 +18,8 @@ from tempfile import TemporaryDirectory
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
+from ..checks import whole_number
 from .embedding.pooling import read_pooling, write_pooling
-from .folder_checks import check_content, check_settings, naming_damage
 from .task import Task
 from .tokenizer import USUAL_TOKENS, ModelTokenizer, import_transformers
 from .tuning.adapters import open_config, save_model
@@ -101,23 +101,33 @@ def _task_class(name: str, origin: str) -> type[Task]:
     return kinds[name]
 
 
+@contextmanager
+def _naming_damage(file: str) -> Iterator[None]:
+    "Turn an error about the content of `file` into a `ValueError` that names the file."
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"{file} is damaged: {cause}; fix it, or save the model again") from error
+
+
 def _saved_task(name: str, file: str) -> Task:
     "Return the task that the nlpdl.json `file` describes, with the tokenizer of the model `name`."
-    with naming_damage(file):
+    with _naming_damage(file):
         content = json.loads(Path(file).read_bytes())
-    version = content.get("version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > _VERSION:
+        version = whole_number("version", content["version"])
+    if version > _VERSION:
         raise ValueError(
             f"{file} has format version {version}, and this nlpdl reads up to {_VERSION}; "
             "upgrade nlpdl"
         )
-    with naming_damage(file):
-        check_content(content)
-    kind = _task_class(content["task"], f"named in {file}")
-    with naming_damage(file):
-        check_settings(content["settings"], kind)
-        task = kind.from_settings(content["settings"])
-    task.tokenizer = ModelTokenizer(name, content["max_len"])
+    with _naming_damage(file):
+        max_len = whole_number("max_len", content["max_len"])
+        class_name, settings = str(content["task"]), dict(content["settings"])
+    kind = _task_class(class_name, f"named in {file}")
+    with _naming_damage(file):
+        task = kind.from_settings(settings)
+    task.tokenizer = ModelTokenizer(name, max_len)
     return task
 
 # %% ../../nbs/pretrained/18_folders.ipynb #c1d4cbd1
