@@ -80,11 +80,11 @@ def test_validation_data_with_other_ids_or_classes_is_refused():
     learn = Learner(DataLoaders(train, train), nn.EmbeddingBag(len(VOCAB), 2))
     learn.validate(dl=loader(VOCAB, ["neg", "neg"]))
     for other in loader(VOCAB, ["pos", "pos"]), loader(VOCAB[::-1], ["neg", "pos"]):
-        with pytest.raises(ValueError, match="otherwise than the training loader"):
+        with pytest.raises(ValueError, match="differently from the training loader"):
             learn.validate(dl=other)
 
     learn = make_learner("dialog")
-    with pytest.raises(ValueError, match="otherwise than the training loader"):
+    with pytest.raises(ValueError, match="differently from the training loader"):
         learn.validate(dl=DialogLoader(learn.dls.valid_ds, list(learn.dls.vocab)[::-1]))
 
 

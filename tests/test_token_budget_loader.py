@@ -21,6 +21,7 @@ from fastai.text.all import (
     TensorMultiCategory,
     TensorText,
     TextBlock,
+    TfmdLists,
     Transform,
     accuracy,
     load_learner,
@@ -293,6 +294,12 @@ def test_a_users_transforms_see_unpadded_items():
     docs = documents([80, 3])
     x, _ = TokenBudgetLoader(docs, labels, bs=2, before_batch=pad_input_chunk).one_batch()
     assert x[1].tolist() == [PAD] * 72 + docs[1] + [PAD] * 5
+
+
+def test_transforms_and_fixed_shapes_work_on_a_dataset_without_n_inp():
+    pairs = TfmdLists([(TensorText([2]), 0), (TensorText([3, 4]), 1)], [])
+    x, y = TokenBudgetLoader(pairs, shapes=[(3, 4)], after_item=Doubled()).one_batch()
+    assert x.tolist() == [[3, 3, 4, 4], [2, 2, 1, 1], [1, 1, 1, 1]] and y.tolist() == [1, 0, -100]
 
 
 def test_a_given_order_is_obeyed():

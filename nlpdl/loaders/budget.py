@@ -20,7 +20,7 @@ from ..plans.shapes import as_shapes
 
 # %% ../../nbs/loaders/11_budget.ipynb #5bb0420f
 class BudgetLoader(Loader):
-    "Plans batches of items of similar length. The arguments are those of `TokenBudgetLoader`."
+    "A loader that batches items of similar length. `TokenBudgetLoader` explains the arguments."
 
     settings: tuple[str, ...] = ("bs", "max_tokens", "bsz_mult", "shapes", "too_long")
 
@@ -38,36 +38,38 @@ class BudgetLoader(Loader):
         self.max_tokens, self.bsz_mult, self.too_long = max_tokens, bsz_mult, too_long
         self.shapes = None if shapes is None else as_shapes(shapes)
         super().__init__(dataset, as_limit("bs", bs), **kwargs)
-        self._planner()
+        self._planner()  # This checks the budget and the items' lengths.
 
     def _item_lengths(self) -> np.ndarray:
-        "The tokens of each item, as the budget counts them."
+        "Return the number of tokens that each item counts for in the budget."
         raise NotImplementedError
 
     @property
     def _segment(self) -> int | None:
-        "For fastai's classifier, the `seq_len` that each width must be a multiple of."
+        "The `seq_len` of fastai's classifier, if each width must be a multiple of it, or None."
         return None
 
     @cached_property
-    def _kept(self) -> tuple[Any, Any]:
+    def _latest_planner(self) -> tuple[Any, Any]:
         "The settings of the latest planner, and that planner. Both are None at first."
         return None, None
 
     def _planner(self) -> BudgetPlanner:
-        "The planner for the present settings, which keeps the sorted order from epoch to epoch."
+        "Return the planner for the current settings. It is cached, so items are sorted only once."
         budget = make_budget(self.max_tokens, self.bs, self.bsz_mult, self.shapes, self._segment)
         options = {name: getattr(self, name) for name in ("too_long", "shuffle", "drop_last")}
+        # The batch normalization in fastai's classifier can't train on a single row.
         options["single_rows"] = not (self._segment and self.training)
-        if self._kept[0] != (budget, options):
-            self._kept = (budget, options), BudgetPlanner(self._item_lengths(), budget, **options)
-        return self._kept[1]
+        if self._latest_planner[0] != (budget, options):
+            planner = BudgetPlanner(self._item_lengths(), budget, **options)
+            self._latest_planner = (budget, options), planner
+        return self._latest_planner[1]
 
     @property
     def n_too_long(self) -> int:
-        "How many items are truncated or skipped."
+        "The number of items that are too long for the budget, and are truncated or skipped."
         return self._planner().n_too_long
 
     def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> Batches:
-        "Batches of items of similar length, or of neighbours in `order`."
+        "Return batches of items of similar length, or of consecutive items of `order`."
         return self._planner().plan(rng) if order is None else self._planner().plan_in_order(order)

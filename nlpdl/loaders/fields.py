@@ -17,48 +17,48 @@ from ..ragged import divide_up
 
 # %% ../../nbs/loaders/01_fields.ipynb #9ec6e60e
 @lru_cache(4096)
-def _prefixes(width: int) -> np.ndarray:
-    "A table of masks, in which row `n` starts with `n` true values. Rows share memory."
+def _prefix_masks(width: int) -> np.ndarray:
+    "Return a table of masks of `width` values, in which the first `n` of row `n` are true."
     return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 # %% ../../nbs/loaders/01_fields.ipynb #2b045ab1
 @dataclass(frozen=True)
 class Field:
-    "One element of a batch. For a dict of tensors, it describes the first of them."
+    "The name and the padding of one element of a batch, or of the first tensor of a dict."
 
-    name: str  # Its heading in `show_batch`
+    name: str  # The heading of its column in `show_batch`
     pad: int | None = None  # The value of padding; None if the element has no padding
     layout: str = "right"  # Or "left", or "chunks"
-    segment: int = 1  # Widths are a multiple of this
+    segment: int = 1  # Tokens in a segment; the width of a batch is a multiple of this
 
     def widths(self, longest: np.ndarray) -> np.ndarray:
-        "The width of batches whose longest rows have these lengths."
+        "Return the padded width of each batch, given the length of its longest row."
         return np.maximum(divide_up(longest, self.segment), 1) * self.segment
 
     def firsts(self, lengths: np.ndarray, width: int) -> np.ndarray:
-        "The column in which each row's values begin."
+        "Return the column in which each row's values begin, in a batch of this `width`."
         if self.layout == "right":
             return np.zeros_like(lengths)
         spare = width - lengths
         return spare - spare % self.segment
 
     def mask(self, lengths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        "A mask that is true for values, and false for padding and for rows past `lengths`."
+        "Return a mask that is true for values, and false for padding and for any extra rows."
         rows, width = shape[:2]
         if rows > len(lengths):
             lengths = np.pad(lengths, (0, rows - len(lengths)))
         if self.layout == "right":
-            return _prefixes(width)[lengths]
+            return _prefix_masks(width)[lengths]
         firsts = self.firsts(lengths, width)
-        return _prefixes(width)[firsts + lengths] ^ _prefixes(width)[firsts]
+        return _prefix_masks(width)[firsts + lengths] ^ _prefix_masks(width)[firsts]
 
     def lay_out(
         self,
-        values: np.ndarray,  # The rows end to end, as `TokenCorpus.gather` gives them
-        lengths: np.ndarray,
+        values: np.ndarray,  # All rows in one flat array, as `TokenCorpus.gather` returns them
+        lengths: np.ndarray,  # The number of values in each row
         shape: tuple[int, int] | None = None,  # By default, the smallest that the layout allows
-    ) -> np.ndarray:  # int64, or float32 for floats
-        "The rows in one padded array."
+    ) -> np.ndarray:  # `[rows, width]`; int64, or float32 if the values are floats
+        "Pad rows of different lengths, and return them as one two-dimensional array."
         longest = max(lengths.tolist())
         n_segments = max(divide_up(longest, self.segment), 1)
         rows, width = shape or (len(lengths), n_segments * self.segment)
@@ -74,15 +74,15 @@ class Field:
 # %% ../../nbs/loaders/01_fields.ipynb #a80c5f1f
 @dataclass(frozen=True)
 class TokenLabels:
-    "A column with a label for each token, which a corpus carries beside its ids."
+    "A column with a label for each token. The labels are stored in a corpus, beside its ids."
 
     corpus: TokenCorpus
-    field: str  # The name under which the corpus gathers them
+    field: str  # The name of the labels among the corpus's `fields`
 
     def __len__(self) -> int:
         return len(self.corpus)
 
 # %% ../../nbs/loaders/01_fields.ipynb #fe885fed
 def pad_idx_of(corpus: TokenCorpus) -> int | None:
-    "The id of the corpus's padding token, or fastai's if there is no vocab."
+    "Return the padding id of the corpus's vocab, None if it has none, or 1 without a vocab."
     return 1 if corpus.vocab is None else corpus.special_ids.pad

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from fastai.data.core import Datasets
 from fastai.text.data import LMTensorText, TensorText
 from fastai.torch_core import batch_to_samples
 from fastcore.foundation import L
@@ -22,7 +21,7 @@ from fastcore.foundation import L
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
-from .arrays import as_corpus, as_prompts
+from .arrays import as_corpus, as_prompts, lists_of
 from .base import Loader, as_tensor
 from .datasets import as_dataset
 from .fields import Field
@@ -33,29 +32,30 @@ from ..ragged import offsets_of
 class LanguageModelType(Enum):
     "The direction in which a language model reads."
 
-    FwdLM = 1
-    BwdLM = 2  # Each row reversed
-    BiLM = 3  # Forward and backward rows, stacked on a last axis
+    FwdLM = 1  # Forward: predict the next token
+    BwdLM = 2  # Backward: each row is reversed, to predict the previous token
+    BiLM = 3  # Both: forward and backward rows are stacked on a last axis
 
 # %% ../../nbs/loaders/10_language_model.ipynb #ef34e29e
 _BLOCK_TOKENS = 2**18
 
 
 class _Block(NamedTuple):
-    "The ids of some neighbouring windows of a plan."
+    "The ids of some consecutive windows of a plan."
 
     plan: WindowPlan | None
-    windows: range
-    edges: list[int]  # Of those windows, among the `ids`
-    ids: np.ndarray  # `[rows, tokens]`, and a last axis for two directions
+    windows: range  # The indices of the windows in the plan
+    edges: list[int]  # The column of `ids` at which each window starts, and where the last ends
+    ids: np.ndarray  # `[rows, tokens]`, or `[rows, tokens, 2]` for both directions
 
 
 def _read_block(
     corpus: TokenCorpus, plan: WindowPlan, first: int, kind: LanguageModelType
 ) -> _Block:
-    "Gather the window `first`, and as many of the next as fit in a block."
-    count = max(_BLOCK_TOKENS * len(plan) // (len(plan.rows) * int(plan.edges[-1])), 1)
-    stop = min(first + count, len(plan))
+    "Gather the window at index `first`, and as many of the following windows as fit in a block."
+    n_tokens = len(plan.rows) * int(plan.edges[-1])
+    n_windows = max(_BLOCK_TOKENS * len(plan) // n_tokens, 1)
+    stop = min(first + n_windows, len(plan))
 
     def read(backward: bool) -> np.ndarray:
         ids = corpus.gather(*plan.pieces(first, stop, backward=backward))
@@ -88,7 +88,7 @@ def _check_settings(loader: "LanguageModelLoader") -> None:
 
 
 def _row_length(corpus: TokenCorpus, bs: int, world_size: int) -> int:
-    "The number of targets in each row of the stream. Too few tokens are an error."
+    "Return the number of targets in each row of the stream. Too few tokens are an error."
     n_rows = int(bs) * world_size
     if corpus.n_tokens <= n_rows:
         ranks = f" on each of {world_size} ranks" if world_size > 1 else ""
@@ -98,93 +98,68 @@ def _row_length(corpus: TokenCorpus, bs: int, world_size: int) -> int:
         )
     return (corpus.n_tokens - 1) // n_rows
 
-# %% ../../nbs/loaders/10_language_model.ipynb #b37b15ed
+# %% ../../nbs/loaders/10_language_model.ipynb #31e39d38
 def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    "Each tensor of a batch as `[rows, length]`, whatever its direction and `flatten_y`."
+    "Return each tensor of a batch as `[rows, length]`, whatever its direction and `flatten_y`."
     parts = [part.view(batch[0].shape) if part.ndim < batch[0].ndim else part for part in batch]
     return tuple(part.transpose(1, 2).flatten(0, 1) if part.ndim == 3 else part for part in parts)
 
-# %% ../../nbs/loaders/10_language_model.ipynb #31e39d38
-class _StreamTable(Loader):
-    "The methods of `LanguageModelLoader` that turn a batch into a table of texts."
-
-    @property
-    def _texts(self) -> Any:
-        "The dataset's list of texts, whose transforms decode ids."
-        return self.dataset.tls[0] if isinstance(self.dataset, Datasets) else self.dataset
+# %% ../../nbs/loaders/10_language_model.ipynb #60d71b75
+class _ShownStreamLoader(Loader):
+    "The base of `LanguageModelLoader` that decodes and shows its batches."
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        "The input and the target of the first rows, as text."
-        samples = L(batch_to_samples(_plain_rows(batch), max_n))
+        "Decode the input and the target of the first `max_n` rows of a batch."
+        texts, samples = lists_of(self.dataset)[0], L(batch_to_samples(_plain_rows(batch), max_n))
         samples = samples.map(self.before_batch.decode).map(self.after_item.decode)
-        return L(tuple(self._texts.decode(ids, full=full) for ids in sample) for sample in samples)
+        return L(tuple(texts.decode(ids, full=full) for ids in sample) for sample in samples)
 
     def table(
         self,
         batch: Any,
-        predicted: Any,
+        predicted: Any,  # The predicted ids, or None
         max_n: int,
-        trunc_at: int | None = 150,
-        reading_order: bool = True,
+        trunc_at: int | None = 150,  # Most tokens to show of a row
+        reading_order: bool = True,  # Reverse backward rows again, so that they can be read
     ) -> Table:
-        "The first rows of a batch, with the direction of each unless all go forward."
-        columns = self.decode(batch)
+        "Return a table of the inputs, the targets and any predictions of the first `max_n` rows."
+        texts, columns = lists_of(self.dataset)[0], self.decode(batch)
         if predicted is not None:
             columns = (*columns, self.decode((batch[0], predicted))[1])
-        names = [transform.name for transform in self._texts.tfms.fs]
-        reversed_documents = "reverse_text" in names  # fastai's `backwards=True`
+        # fastai's `backwards=True` adds this transform.
+        reversed_documents = any(transform.name == "reverse_text" for transform in texts.tfms.fs)
         directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[self.lm_type.name]
         rows, header = [], ["input", "target", "predicted"][: len(columns)]
         for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
             backward = directions[number % len(directions)] != reversed_documents
             parts = [ids[:trunc_at] for ids in sample]
             parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
-            decoded = [self._texts.decode(ids, full=False) for ids in parts]
+            decoded = [texts.decode(ids, full=False) for ids in parts]
             rows.append(["backward" if backward else "forward", *decoded])
         if all(row[0] == "forward" for row in rows):
             return Table([row[1:] for row in rows], header)
         caption = "Backward rows are shown in reading order" if reading_order else ""
         return Table(rows, ["direction", *header], caption)
 
-# %% ../../nbs/loaders/10_language_model.ipynb #4a8099bf
-class _ShownStreamLoader(_StreamTable):
-    "The methods of `LanguageModelLoader` that show its batches."
-
-    def show_batch(  # type: ignore[override]
-        self,
-        b: Any = None,
-        max_n: int = 9,
-        ctxs: Any = None,
-        show: bool = True,  # If False, return the decoded batch, as fastai does
-        unique: bool = False,  # Show one row `max_n` times, to see what random transforms do
-        *,
-        trunc_at: int | None = 150,  # Most tokens to show of a row
-        reading_order: bool = True,  # Turn backward rows round
-    ) -> Any:
-        "Show some rows of `b`, or of the next batch, with their targets."
-        return super().show_batch(
-            b, max_n, ctxs, show, unique, trunc_at, reading_order=reading_order
-        )
-
     def show_results(  # type: ignore[override]
         self,
-        b: Any,
-        out: torch.Tensor,  # The predicted ids
-        max_n: int = 9,
-        ctxs: Any = None,
+        b: Any,  # A batch
+        out: torch.Tensor,  # The predicted ids for that batch
+        max_n: int = 9,  # Most rows to show
+        ctxs: Any = None,  # Passed to fastai's own display
         show: bool = True,  # If False, return the decoded results, as fastai does
         *,
-        trunc_at: int | None = 150,
-        reading_order: bool = True,
+        trunc_at: int | None = 150,  # Most tokens to show of a row
+        reading_order: bool = True,  # Reverse backward rows again, so that they can be read
     ) -> Any:
-        "Like `show_batch`, with the predictions beside the targets."
+        "Show the first rows of a batch in a table, with their targets and the predictions."
         return super().show_results(
             b, out, max_n, show, trunc_at, ctxs, reading_order=reading_order
         )
 
-# %% ../../nbs/loaders/10_language_model.ipynb #60d71b75
+# %% ../../nbs/loaders/10_language_model.ipynb #f2988031
 class _StreamLoader(_ShownStreamLoader):
-    "The methods of `LanguageModelLoader` that plan and gather its windows."
+    "The base of `LanguageModelLoader` that plans and gathers its windows."
 
     @cached_property
     def _corpus(self) -> TokenCorpus:
@@ -197,11 +172,11 @@ class _StreamLoader(_ShownStreamLoader):
 
     @property
     def n_items(self) -> int:
-        "The rows of a batch."
+        "The number of rows in a batch. `get_idxs` gives their indices."
         return int(self.bs)
 
     def _window_lengths(self, rng: np.random.Generator) -> np.ndarray:
-        "The length of each window of this epoch."
+        "Return the length of each window of this epoch."
         if not len(self._corpus):
             return np.empty(0, np.int64)
         row_length = _row_length(self._corpus, self.bs, self.world_size)
@@ -212,12 +187,12 @@ class _StreamLoader(_ShownStreamLoader):
             int(self.bptt),
             max_len=int(self.max_len),
             p_bptt=self.p_bptt,
-            longest_first=self.epoch == 0,  # A lack of memory then shows at the first step.
+            longest_first=self.epoch == 0,  # If memory is short, the very first step fails.
             rng=rng,
         )
 
     def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> WindowPlan:
-        "This rank's rows of the epoch's stream, and their windows."
+        "Join the documents into this epoch's stream, and return this process's rows and windows."
         _check_settings(self)
         edges = offsets_of(self._window_lengths(rng))
         stream = Stream(self._corpus.lengths, rng if self.shuffle else None)
@@ -225,7 +200,7 @@ class _StreamLoader(_ShownStreamLoader):
         return WindowPlan(stream, rows + self.rank * self.n_items, edges)
 
     def gather(self, plan: WindowPlan, index: int, rng: np.random.Generator) -> tuple:
-        "One window, and the same moved on by a token."
+        "Return the ids of one window, and the same ids shifted by one token as targets."
         if self._block.plan is not plan or index not in self._block.windows:
             self._block = _read_block(self._corpus, plan, index, self.lm_type)
         _, windows, edges, ids = self._block
@@ -235,7 +210,7 @@ class _StreamLoader(_ShownStreamLoader):
         return as_tensor(x, LMTensorText), as_tensor(y, TensorText)
 
     def fingerprint(self) -> str:
-        "The fingerprint of the corpus."
+        "Return the fingerprint of the corpus."
         return self._corpus.fingerprint()
 
     def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
@@ -244,9 +219,9 @@ class _StreamLoader(_ShownStreamLoader):
         x, y, *rest = super()._transform_items(transform, (x, y.view(x.shape)), plan, index)
         return x, y.flatten(0, 1) if self.flatten_y else y, *rest
 
-# %% ../../nbs/loaders/10_language_model.ipynb #f2988031
+# %% ../../nbs/loaders/10_language_model.ipynb #7a648b8b
 class LanguageModelLoader(_StreamLoader):
-    "Batches `(x, y)` of `[bs, length]` ids, in which each row goes on in the next batch."
+    "Batches `(x, y)` of `[bs, length]` ids, in which each row continues in the next batch."
 
     settings = ("bs", "bptt", "lm_type", "max_len", "p_bptt", "seq_len", "flatten_y")
     fields = (Field("input"), Field("target"))
@@ -256,14 +231,14 @@ class LanguageModelLoader(_StreamLoader):
     def __init__(
         self,
         dataset: Any,  # A `TokenCorpus`, a list of id sequences or a fastai `Datasets`
-        bs: int = 64,  # Rows, on each rank
-        bptt: int | None = _DEFAULT_BPTT,  # Usual window, in tokens
-        lm_type: LanguageModelType = LanguageModelType.FwdLM,
+        bs: int = 64,  # Rows in a batch, in each process
+        bptt: int | None = _DEFAULT_BPTT,  # The usual length of a window, in tokens
+        lm_type: LanguageModelType = LanguageModelType.FwdLM,  # The direction of reading
         shuffle: bool = False,  # Join the documents in a new order in each epoch
         max_len: int = 25,  # Most tokens that a window may have beyond `bptt`
         p_bptt: float = 0.95,  # Chance of a window around `bptt`, and not around half of it
         *,
-        seq_len: int | None = None,  # Fixed windows, as in fastai, in place of `bptt`
+        seq_len: int | None = None,  # A fixed length of windows, as in fastai, in place of `bptt`
         flatten_y: bool = False,  # Give `y` as `[bs * length]`, or `[bs * length, 2]`
         **kwargs: Any,  # `seed`, `rank`, `world_size` and fastai's keywords
     ) -> None:
@@ -273,8 +248,8 @@ class LanguageModelLoader(_StreamLoader):
         self.seq_len, self.flatten_y = seq_len, flatten_y
         super().__init__(dataset, bs, shuffle, **kwargs)
         _check_settings(self)
-        corpus = self._corpus  # Refuses a dataset that holds no texts
-        if kwargs.get("do_setup", True):  # False in `new`, which must accept a short prompt
+        corpus = self._corpus  # This raises an error if the dataset holds no texts.
+        if kwargs.get("do_setup", True):  # `new` passes False, to accept a short prompt.
             _row_length(corpus, self.bs, self.world_size)
             if seq_len is not None and self.bptt not in (_DEFAULT_BPTT, seq_len):
                 advice = "pass seq_len=None for windows of varying length"
@@ -282,20 +257,20 @@ class LanguageModelLoader(_StreamLoader):
 
     @property
     def items(self) -> Sequence[TensorText]:
-        "The ids of each document, as `LMLearner.predict` reads its prompt."
+        "The ids of each document. fastai's `LMLearner.predict` reads its prompt from these."
         return as_prompts(self.dataset)
 
     def create_batch(self, b: Any) -> Any:
-        "Stack whole documents, cut to the shortest, as `DataBlock.summary` asks."
+        "Stack whole documents, cut to the shortest, for fastai's `DataBlock.summary`."
         length = min(len(item[0]) for item in b)
         return super().create_batch([tuple(part[:length] for part in item) for item in b])
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        "A loader with the same settings, apart from `kwargs`."
+        "Return a loader with the same settings and seed, apart from `kwargs`."
         if kwargs.get("bptt") is not None:
             kwargs.setdefault("seq_len", None)
         loader = super().new(dataset, cls, **kwargs)
-        if "bs" in kwargs and len(loader.dataset):  # As fastai makes a validation loader
+        if "bs" in kwargs and len(loader.dataset):  # fastai is making a validation loader.
             if kwargs["bs"] == self.bs and not loader.training:
                 n_targets = (loader._corpus.n_tokens - 1) // loader.world_size
                 loader.bs = max(min(self.bs, n_targets), 1)

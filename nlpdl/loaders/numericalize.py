@@ -37,42 +37,50 @@ from ..text.vocab import FAKE, Vocab, check_limits, fastai_vocab
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #7315e83f
 class Texts(NamedTuple):
-    "The texts to tokenize, with the indices of the dataset's items and of those to count."
+    "The texts to tokenize, and which of them belong to the dataset and count towards the vocab."
 
-    source: Any  # As `TokenCorpus.from_texts` takes it
-    items: np.ndarray  # Which of the texts each item is
-    counted: np.ndarray  # The texts that the vocab is built from, in order
-    store: Mapping[str, Any] = {}  # The `path` and `cache_key` of a store for the tokens
+    source: Any  # The texts, in any form that `TokenCorpus.from_texts` takes
+    items: np.ndarray  # For each item of the dataset, the index of its text
+    counted: np.ndarray  # The indices of the texts that the vocab is built from, in order
+    store: Mapping[str, Any] = {}  # The `path` and `cache_key` under which to save the corpus
 
 
-def _every_word(source: Any, tokenize: Tokenize, **options: Any) -> TokenCorpus:
+def _full_corpus(source: Any, tokenize: Tokenize, **options: Any) -> TokenCorpus:
     "Tokenize `source` into a corpus whose vocab has every token that occurs."
     if isinstance(source, list):  # The strings of a list might be taken for the names of files.
         source = np.array(source, object)
     return TokenCorpus.from_texts(source, tokenize, min_freq=0, max_vocab=None, **options)
 
 # %% ../../nbs/loaders/03_numericalize.ipynb #47f74cf5
-def _count_corpus(corpus: TokenCorpus) -> tuple[np.ndarray, np.ndarray]:
-    "The distinct ids of a corpus in order of first appearance, and the count of each."
-    return tally(corpus.gather(np.arange(len(corpus))), len(corpus.vocab or ()))
+_Counts = tuple[list[str], Any]  # The distinct tokens, and a list or an array of their counts
 
 
-def _count_lists(texts: Iterable[Iterable[str]]) -> Counter[str]:
-    "Count the tokens in lists of tokens, and refuse plain strings."
-    counter = Counter[str]()
-    for tokens in texts:
-        if isinstance(tokens, str):
-            raise TypeError(
-                f"Numericalize is set up on lists of tokens, but got {tokens!r:.60}; call "
-                "setup(Tokenize().batch(texts)), or use TfmdLists(texts, transforms), since "
-                "Pipeline.setup gives every transform the raw items"
-            )
-        counter.update(tokens)
-    return counter
+def _count_ids(ids: np.ndarray, tokens: Sequence[str]) -> _Counts:
+    "Count the tokens of `ids`, which are indices into `tokens`."
+    distinct, counts = tally(ids, len(tokens))
+    return [tokens[index] for index in distinct], counts
 
-# %% ../../nbs/loaders/03_numericalize.ipynb #00c961e9
+
+def _count_tokens(texts: Any) -> _Counts:
+    "Count the tokens in a `TokenBatch` or in lists of tokens. Plain strings are an error."
+    if isinstance(texts, TokenBatch):
+        return _count_ids(texts.ids, texts.tokens)
+    counter = getattr(texts, "counter", None)  # fastai's Tokenizer has counted its texts already.
+    if not counter:
+        counter = Counter[str]()
+        for tokens in texts:
+            if isinstance(tokens, str):
+                raise TypeError(
+                    f"Numericalize is set up on lists of tokens, but got {tokens!r:.60}; call "
+                    "setup(Tokenize().batch(texts)), or use TfmdLists(texts, transforms), since "
+                    "Pipeline.setup gives every transform the raw items"
+                )
+            counter.update(tokens)
+    return list(counter), list(counter.values())
+
+# %% ../../nbs/loaders/03_numericalize.ipynb #4d7ecb78
 class _TokenIds(dict[str, int]):
-    "The id of each token of a vocab; other tokens count as unknown."
+    "A dict from tokens to ids, which returns the unknown id for a token that it lacks."
 
     def __init__(self, vocab: Vocab) -> None:
         super().__init__(vocab.w2i)
@@ -83,28 +91,29 @@ class _TokenIds(dict[str, int]):
             raise TypeError(f"Numericalize takes tokens, which are strings, but got {token!r}")
         return self.vocab.get(token)
 
-# %% ../../nbs/loaders/03_numericalize.ipynb #4d7ecb78
+# %% ../../nbs/loaders/03_numericalize.ipynb #519a254b
 def vocab_with_roles(tokens: Sequence[str]) -> Vocab:
-    "`tokens` as a `Vocab` that knows its unknown and its padding token."
+    "Return `tokens` as a `Vocab` in which the unknown token and any padding token are marked."
     if isinstance(tokens, Vocab):
         return tokens
     if not (vocab := Vocab(tokens)):
         raise ValueError("the vocab is empty; pass None to build one from the texts")
-    has_odd_pad = vocab.pad_idx is None and "".join(vocab[1:2]).strip("_<>[]").lower() == "pad"
-    unk, pad = vocab[0] if vocab.unk_idx is None else None, vocab[1] if has_odd_pad else None
+    second_is_pad = "".join(vocab[1:2]).strip("_<>[]").lower() == "pad"
+    unk = vocab[0] if vocab.unk_idx is None else None
+    pad = vocab[1] if vocab.pad_idx is None and second_is_pad else None
     return Vocab(vocab, unk=unk, pad=pad) if unk or pad else vocab
 
-# %% ../../nbs/loaders/03_numericalize.ipynb #519a254b
+# %% ../../nbs/loaders/03_numericalize.ipynb #ac2d563f
 def missing_end(tokenize: Tokenize) -> str | None:
-    "The tokenizer's own end token, if it marks neither the start nor the end of a text."
+    "Return the tokenizer's end token if it adds no tokens around a text, and otherwise None."
     end = tokenize.special_ids().eos
     return None if end is None or tokenize("") else tokenize.vocab[end]
 
-# %% ../../nbs/loaders/03_numericalize.ipynb #2d902a77
+# %% ../../nbs/loaders/03_numericalize.ipynb #3ef91f4a
 class _VocabTransform(Transform):
-    "The methods of `Numericalize` that hold the vocab and look tokens up."
+    "The base of `Numericalize` that holds the vocab, looks tokens up in it, and pickles it."
 
-    end_token: str | None = None  # Follows each text that doesn't end with it
+    end_token: str | None = None  # Appended to each text that doesn't end with this token
 
     @property
     def vocab(self) -> Any:
@@ -118,21 +127,20 @@ class _VocabTransform(Transform):
 
     @property
     def o2i(self) -> _TokenIds:
-        "The id of any token."
+        "The dict from tokens to ids. An unknown token gives the unknown id."
         if self._table is None:
             raise AttributeError("Numericalize has no vocab yet: pass vocab=, or call setup")
         return self._table
 
-    def _build(self, tokens: Sequence[str], seen: Iterable[int], counts: Any) -> None:
-        "Set the vocab to the one that fastai would build from these counts."
+    def _build(self, words: list[str], counts: Any) -> None:
+        "Set the vocab to the one that fastai would build from these `words` and their `counts`."
         special = defaults.text_spec_tok if self.special_toks is None else self.special_toks
-        words = [tokens[index] for index in seen]
         self.vocab = list(fastai_vocab(words, counts, self.min_freq, self.max_vocab, special))
-        # To fastai this word is unknown in a vocab that it built, though not in one it was given.
+        # fastai treats `xxfake` as unknown in a vocab that it built, but not in a given vocab.
         self.o2i[FAKE] = self.o2i.vocab.unk_idx or 0
 
     def _ids(self, tokens: Iterable[str]) -> np.ndarray:
-        "The id of each token, followed by the end token if one is needed."
+        "Return the id of each token, followed by the id of `end_token` if the text lacks it."
         if isinstance(tokens, str) or not isinstance(tokens, Iterable):
             raise TypeError(f"Numericalize takes a list of tokens, but got {tokens!r:.60}")
         if self.end_token and (tokens := list(tokens))[-1:] != [self.end_token]:
@@ -140,7 +148,7 @@ class _VocabTransform(Transform):
         return np.fromiter(map(self.o2i.__getitem__, tokens), np.int64)
 
     def __getstate__(self) -> dict:
-        "The settings and the tokens as plain data. Exported learners hold this."
+        "Return the settings and the tokens as plain data, which an exported learner stores."
         state = dict(vars(self))
         tokens, table = state.pop("_tokens"), state.pop("_table")
         if table is None:
@@ -157,106 +165,106 @@ class _VocabTransform(Transform):
         if fake_id is not None:
             self.o2i[FAKE] = fake_id
 
-# %% ../../nbs/loaders/03_numericalize.ipynb #ac2d563f
-class _BulkNumericalize(_VocabTransform):
-    "The methods of `Numericalize` that encode many texts at once."
+# %% ../../nbs/loaders/03_numericalize.ipynb #58f10972
+def _renumbered(corpus: TokenCorpus, table: _TokenIds) -> TokenCorpus:
+    "Return `corpus` with its ids translated into the ids of `table`."
+    vocab, words = table.vocab, list(corpus.vocab or ())
+    if words == vocab and FAKE not in vocab:
+        return corpus
+    counts = np.zeros(len(words), np.int64)
+    np.add.at(counts, corpus.ids, 1)
+    if FAKE in table:
+        words = [vocab[table[FAKE]] if word == FAKE else word for word in words]
+    batch = TokenBatch(corpus.ids, np.append(corpus.starts, corpus.n_tokens), words, counts)
+    return TokenCorpus.from_batch(batch, vocab, corpus.tokenizer)
 
-    # A `TextBlock` sets these for `setup`.
-    _n_workers: int | None = None
-    _folder_texts: Callable[[TfmdLists, np.ndarray | None], Texts] | None = None
 
-    def _encode_items(self, lists: TfmdLists, train_only: bool) -> TokenCorpus:
-        "Tokenize all items of `lists` at once, build any missing vocab, and return their ids."
-        items = np.arange(len(lists))
-        counted = items[lists.splits[0]] if train_only else items
-        if self._folder_texts:
-            texts = self._folder_texts(lists, None if self.vocab else counted)
-        else:
-            column, remaining = recall(lists)
-            texts = Texts(texts_of(apply_to_all(remaining[:-1], column)), items, counted)
-        options = {"eos": bool(self.end_token), "n_workers": self._n_workers, **texts.store}
-        corpus = _every_word(texts.source, lists.tfms.fs[-1], **options)
-        if self.vocab is None:
-            self._build(corpus.vocab or [], *_count_corpus(corpus[texts.counted]))
-        return self._renumbered(corpus)[texts.items]
+def _encode_items(transform: "Numericalize", lists: TfmdLists, train_only: bool) -> TokenCorpus:
+    "Tokenize all items of `lists` at once, build the vocab if there is none, and return the ids."
+    items = np.arange(len(lists))
+    counted = items[lists.splits[0]] if train_only else items
+    if transform._folder_texts:
+        texts = transform._folder_texts(lists, None if transform.vocab else counted)
+    else:
+        column, remaining = recall(lists)
+        texts = Texts(texts_of(apply_to_all(remaining[:-1], column)), items, counted)
+    options = {"eos": bool(transform.end_token), "n_workers": transform._n_workers, **texts.store}
+    corpus = _full_corpus(texts.source, lists.tfms.fs[-1], **options)
+    if transform.vocab is None:
+        ids = corpus[texts.counted].gather(np.arange(len(texts.counted)))
+        transform._build(*_count_ids(ids, corpus.vocab or []))
+    return _renumbered(corpus, transform.o2i)[texts.items]
 
-    def _renumbered(self, corpus: TokenCorpus) -> TokenCorpus:
-        "`corpus` with its ids translated into those of this transform's vocab."
-        vocab, words = self.o2i.vocab, list(corpus.vocab or ())
-        if words == vocab and FAKE not in vocab:
-            return corpus
-        counts = np.zeros(len(words), np.int64)
-        np.add.at(counts, corpus.ids, 1)
-        if FAKE in self.o2i:
-            words = [vocab[self.o2i[FAKE]] if word == FAKE else word for word in words]
-        batch = TokenBatch(corpus.ids, np.append(corpus.starts, corpus.n_tokens), words, counts)
-        return TokenCorpus.from_batch(batch, vocab, corpus.tokenizer)
+# %% ../../nbs/loaders/03_numericalize.ipynb #d2dd3451
+def _set_up_in_bulk(transform: "Numericalize", lists: TfmdLists, train_setup: bool) -> None:
+    "Set up `transform` on a pipeline that ends with a `Tokenize`, and cache the ids in `lists`."
+    tokenize = lists.tfms.fs[-1]
+    if transform.vocab is None or transform.vocab == tokenize.vocab:
+        transform.vocab = tokenize.vocab
+    if transform._marks_ends:
+        transform.end_token = missing_end(tokenize)
+    if serves_all_splits(lists) and has_bulk_version(transform):
+        train_only = train_setup if transform.train_setup is None else transform.train_setup
+        remember(lists, [*lists.tfms.fs, transform], _encode_items(transform, lists, train_only))
+    else:
+        Transform.setup(transform, lists, train_setup)
+    share_with_splits(lists)
+    if tokenize.vocab is not None:
+        lists.tfms.vocab = transform.vocab  # Otherwise fastai would list both transforms' vocabs.
 
-# %% ../../nbs/loaders/03_numericalize.ipynb #3ef91f4a
-class Numericalize(_BulkNumericalize):
+# %% ../../nbs/loaders/03_numericalize.ipynb #e51eaa1a
+class Numericalize(_VocabTransform):
     "Turn a list of tokens into a `TensorText` of int64 ids, and back."
 
     input_types = (list, L)
-    _marks_ends = False  # A `TextBlock` sets this for `setup`.
+    # A `TextBlock` sets these three, and `setup` reads them.
+    _marks_ends = False
+    _n_workers: int | None = None
+    _folder_texts: Callable[[TfmdLists, np.ndarray | None], Texts] | None = None
 
     def __init__(
         self,
         vocab: Sequence[str] | None = None,  # By default built from the data, in `setup`
-        min_freq: int = 3,  # Rarer tokens are unknown
-        max_vocab: int = 60000,  # Most tokens, before the padding to a multiple of 8
-        special_toks: Sequence[str] | None = None,  # Come first; fastai's nine by default
+        min_freq: int = 3,  # Tokens that occur less often get the unknown id
+        max_vocab: int = 60000,  # Most tokens in the vocab, before it is filled to a multiple of 8
+        special_toks: Sequence[str] | None = None,  # Start the vocab; by default fastai's nine
     ) -> None:
         check_limits(min_freq, max_vocab)
         self.min_freq, self.max_vocab, self.special_toks = min_freq, max_vocab, special_toks
         self.vocab = vocab
 
     def encodes(self, tokens: Any) -> Any:
+        "Return the ids of a list of tokens."
         return torch.from_numpy(self._ids(tokens)).as_subclass(TensorText)
 
     def decodes(self, ids: Any) -> Any:
+        "Return the token of each id."
         return L(self.vocab[index] for index in (ids.tolist() if torch.is_tensor(ids) else ids))
 
     def setups(self, texts: Any) -> None:
-        "Build the vocab from tokens that are given, unless there is one already."
+        "Build the vocab from tokenized `texts`, unless there is a vocab already."
         if texts is None or self.vocab is not None:
             return
-        if isinstance(texts, TokenBatch):
-            self._build(texts.tokens, *tally(texts.ids, len(texts.tokens)))
-            return
-        # fastai's Tokenizer leaves its count of all texts here.
-        counter = getattr(texts, "counter", None) or _count_lists(texts)
         if self.special_toks is None:
             self.special_toks = getattr(texts, "special_toks", None)
-        self._build(list(counter), range(len(counter)), list(counter.values()))
+        self._build(*_count_tokens(texts))
 
     def setup(
         self,
         items: Any = None,  # Lists of tokens, the result of `Tokenize.batch`, or a `TfmdLists`
         train_setup: bool = False,  # Count only the training split
     ) -> None:
-        "Build the vocab, if there is none. Behind a `Tokenize`, encode all of `items` as well."
-        transforms = list(items.tfms.fs) if isinstance(items, TfmdLists) else []
-        if not transforms or type(transforms[-1]) is not Tokenize:
-            super().setup(items, train_setup)
-            return
-        tokenize = transforms[-1]
-        if self.vocab is None or self.vocab == tokenize.vocab:
-            self.vocab = tokenize.vocab
-        if self._marks_ends:
-            self.end_token = missing_end(tokenize)
-        if serves_all_splits(items) and has_bulk_version(self):
-            train_only = train_setup if self.train_setup is None else self.train_setup
-            remember(items, [*transforms, self], self._encode_items(items, train_only))
+        "Build the vocab, if there is none. After a `Tokenize`, also encode and cache `items`."
+        transforms = items.tfms.fs if isinstance(items, TfmdLists) else []
+        if transforms and type(transforms[-1]) is Tokenize:
+            _set_up_in_bulk(self, items, train_setup)
         else:
             super().setup(items, train_setup)
-        share_with_splits(items)
-        if tokenize.vocab is not None:
-            items.tfms.vocab = self.vocab  # fastai would list the tokenizer's beside it.
 
     def _encode_all(self, column: Any) -> TokenCorpus:
-        "Encode a whole column of texts or of lists of tokens at once."
-        # The builder can end a text only with the tokenizer's own token.
+        "Return a corpus of the ids of a whole column of texts, or of lists of tokens."
+        # `from_texts` can append only the tokenizer's own end token.
         if isinstance(column, PendingTokens) and (column.tokenize.vocab or not self.end_token):
-            corpus = _every_word(column.texts, column.tokenize, eos=bool(self.end_token))
-            return self._renumbered(corpus)
+            corpus = _full_corpus(column.texts, column.tokenize, eos=bool(self.end_token))
+            return _renumbered(corpus, self.o2i)
         return TokenCorpus.from_ids([self._ids(text) for text in entries(column)], self.o2i.vocab)

@@ -17,7 +17,7 @@ from fastcore.foundation import L
 from ..checks import whole_number
 from ..corpus.core import TokenCorpus
 from ..display import Table
-from .arrays import as_columns, as_corpus
+from .arrays import as_columns, as_corpus, lists_of
 from .base import Loader, as_tensor
 from .datasets import as_dataset
 from .fields import Field, TokenLabels, pad_idx_of
@@ -27,14 +27,8 @@ from ..plans.packing import PackedRows, pack_sequences
 from ..ragged import join_ranges, offsets_of
 
 # %% ../../nbs/loaders/13_packed.ipynb #34736943
-class PackedBatches(Batches):
-    "Batches whose items are the numbers of packed rows."
-
-    packed: PackedRows
-
-
 def _token_targets(dataset: Any) -> tuple[TokenCorpus, str | None] | None:
-    "The corpus and the field that hold a target for each token, if the items have targets."
+    "Return the corpus and the field that hold a label for each token, or None without targets."
     lengths = as_corpus(dataset).lengths
     match as_columns(dataset)[1:] if len(dataset) else []:
         case []:
@@ -49,79 +43,79 @@ def _token_targets(dataset: Any) -> tuple[TokenCorpus, str | None] | None:
     )
 
 # %% ../../nbs/loaders/13_packed.ipynb #e8a8cee9
-class _ShownPackedLoader(Loader):
-    "The methods of `PackedLoader` that show its batches."
-
-    def _documents(self, batch: Any, max_n: int) -> list[tuple]:
-        "The row, the text and the targets of the first documents of a batch."
-        ids, positions, targets = (part.cpu().numpy() for part in batch)
-        spare = (ids == self.pad_idx) & (positions == 0)
-        real = ~np.logical_and.accumulate(spare[:, ::-1], axis=1)[:, ::-1]
-        pieces, lists = np.cumsum(positions == 0, axis=1), getattr(self.dataset, "tls", None)
-        decoders = (lists[0], lists[-1]) if lists else (self.dataset, self.dataset)
-        lines = []
-        for row, first in np.argwhere(real & (positions == 0))[:max_n].tolist():
-            values = [part[row, pieces[row] == pieces[row, first]] for part in (ids, targets)]
-            values = [as_tensor(part[part != IGNORED], TensorText) for part in values]
-            lines.append((row, *(d.decode(x) for d, x in zip(decoders, values, strict=True))))
-        return lines
-
-    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        "An `(input, target)` for each document, not for each row."
-        return L(line[1:] for line in self._documents(batch, max_n))
-
-    def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:
-        "The first documents of a batch and their rows; with predictions, also their targets."
-        lines, headings = self._documents(batch, max_n), ["row", "text"]
-        if predicted is not None:
-            results = self._documents((*batch[:2], predicted), max_n)
-            lines = [(*line, result[2]) for line, result in zip(lines, results, strict=True)]
-            headings = ["row", "input", "target", "predicted"]
-        rows = [[as_cell(cell, trunc_at) for cell in line[: len(headings)]] for line in lines]
-        return Table(rows, headings)
+def _decode_documents(batch: Any, dataset: Any, pad_idx: int, max_n: int) -> list[tuple]:
+    "Return the row number, the text and the targets of the first `max_n` documents of a batch."
+    ids, positions, targets = (part.cpu().numpy() for part in batch)
+    is_start = positions == 0
+    like_padding = is_start & (ids == pad_idx)
+    is_padding = np.logical_and.accumulate(like_padding[:, ::-1], axis=1)[:, ::-1]
+    numbers, lists, documents = np.cumsum(is_start, axis=1), lists_of(dataset), []
+    for row, first in np.argwhere(is_start & ~is_padding)[:max_n].tolist():
+        parts = [part[row, numbers[row] == numbers[row, first]] for part in (ids, targets)]
+        text, target = (as_tensor(part[part != IGNORED], TensorText) for part in parts)
+        documents.append((row, lists[0].decode(text), lists[-1].decode(target)))
+    return documents
 
 # %% ../../nbs/loaders/13_packed.ipynb #eedc396f
-class _PackingLoader(_ShownPackedLoader):
-    "The methods of `PackedLoader` that plan and gather its batches."
+class PackedBatches(Batches):
+    "A plan whose items are the indices of rows in `packed`."
+
+    packed: PackedRows
+
+
+class _PackingLoader(Loader):
+    "The base of `PackedLoader` that plans and gathers its batches."
+
+    @cached_property
+    def corpus(self) -> TokenCorpus:
+        "The corpus of the documents."
+        return as_corpus(self.dataset)
+
+    @cached_property
+    def _targets(self) -> tuple[TokenCorpus, str | None] | None:
+        "The corpus and the field of the labels, or None to predict the next token."
+        return _token_targets(self.dataset)
 
     @property
     def n_items(self) -> int:
-        "The packed rows of an epoch."
+        "The number of packed rows in an epoch. `get_idxs` gives their indices."
         return len(pack_sequences(self.corpus.lengths, self.seq_len))
 
     def plan(self, rng: np.random.Generator, order: np.ndarray | None) -> PackedBatches:
-        "The packed rows, `bs` at a time."
+        "Pack the documents into rows, and return batches of `bs` rows."
         rows = pack_sequences(self.corpus.lengths, self.seq_len, rng=rng if self.shuffle else None)
-        order, bs = np.arange(len(rows)) if order is None else order, whole_number("bs", self.bs)
+        order = np.arange(len(rows)) if order is None else order
+        bs = whole_number("bs", self.bs)
         plan = PackedBatches.of_size(order, bs, self.seq_len, drop_last=self.drop_last)
         plan.packed = rows
         return plan
 
     def row_lengths(self, plan: PackedBatches, index: int, position: int) -> np.ndarray:
-        "The tokens in each row of a batch."
+        "Return the number of tokens before the padding in each row of a batch."
         return plan.packed.lengths[plan[index]]
 
     def gather(self, plan: PackedBatches, index: int, rng: np.random.Generator) -> tuple:
-        "The ids, their positions and their targets."
+        "Return the ids, the positions and the targets of the batch at `index`."
         docs, starts, lengths = plan.packed[plan[index]].pieces().T
         if self._targets:
             corpus, field = self._targets
-            following = corpus.gather(docs, starts, lengths, field)
+            targets = corpus.gather(docs, starts, lengths, field)
         else:
-            is_last = starts + lengths == self.corpus.lengths[docs]
-            following = self.corpus.gather(docs, starts + 1, lengths - is_last).astype(np.int64)
-            following = np.insert(following, offsets_of(lengths - is_last)[1:][is_last], IGNORED)
-        ids, steps = self.corpus.gather(docs, starts, lengths), join_ranges(0 * lengths, lengths)
+            is_last = starts + lengths == self.corpus.lengths[docs]  # The piece ends its document.
+            targets = self.corpus.gather(docs, starts + 1, lengths - is_last).astype(np.int64)
+            targets = np.insert(targets, offsets_of(lengths - is_last)[1:][is_last], IGNORED)
+        ids = self.corpus.gather(docs, starts, lengths)
+        positions = join_ranges(np.zeros_like(lengths), lengths)
         filled, shape = plan.packed.lengths[plan[index]], plan.shapes[index]
         return (
             as_tensor(Field("", self.pad_idx).lay_out(ids, filled, shape), LMTensorText),
-            as_tensor(Field("", 0).lay_out(steps, filled, shape)),
-            as_tensor(Field("", IGNORED).lay_out(following, filled, shape), TensorText),
+            as_tensor(Field("", 0).lay_out(positions, filled, shape)),
+            as_tensor(Field("", IGNORED).lay_out(targets, filled, shape), TensorText),
         )
 
 # %% ../../nbs/loaders/13_packed.ipynb #215de382
 class PackedLoader(_PackingLoader):
-    "Documents packed into rows by best fit. Without `drop_last`, every token comes once."
+    "Batches with several documents in each row. Without `drop_last`, every token occurs once."
 
     settings = ("bs", "seq_len", "pad_idx")
     n_inp = 2
@@ -133,12 +127,12 @@ class PackedLoader(_PackingLoader):
         seq_len: int = 1024,  # Tokens in a row
         *,
         targets: Any = None,  # A label for each token of each text; by default the next token
-        pad_idx: int | None = None,  # By default the vocab's; it is masked, so any id will do
-        shuffle: bool = False,  # A new order, and new neighbours among documents of equal length
+        pad_idx: int | None = None,  # By default the vocab's; padding is masked, so any id works
+        shuffle: bool = False,  # Shuffle the rows, and swap documents of equal length, each epoch
         **kwargs: Any,  # `seed`, `rank`, `world_size`, `drop_last` and fastai's own
     ) -> None:
         dataset = as_dataset(dataset, targets)
-        _token_targets(dataset)
+        _token_targets(dataset)  # This raises an error for targets that can't be packed.
         if pad_idx is None:
             pad_idx = pad_idx_of(as_corpus(dataset)) or 0
         self.seq_len = whole_number("seq_len", seq_len)
@@ -146,24 +140,30 @@ class PackedLoader(_PackingLoader):
         super().__init__(dataset, bs, shuffle, **kwargs)
         self.bs: int = whole_number("bs", self.bs)  # It may have come as `batch_size`.
 
-    @cached_property
-    def corpus(self) -> TokenCorpus:
-        "The documents."
-        return as_corpus(self.dataset)
-
-    @cached_property
-    def _targets(self) -> tuple[TokenCorpus, str | None] | None:
-        return _token_targets(self.dataset)
-
     @property
     def fields(self) -> tuple[Field, ...]:
-        "The ids, their positions and their targets."
+        "The name and the padding of the ids, the positions and the targets."
         return Field("text", self.pad_idx), Field("position", 0), Field("target", IGNORED)
 
     def fingerprint(self) -> str:
-        "The fingerprint of the texts, and of their labels if they have any."
+        "Return a string that identifies the texts, and their labels if they have any."
         corpora = [self.corpus, self._targets[0]] if self._targets else [self.corpus]
         return "+".join(corpus.fingerprint() for corpus in corpora)
+
+    def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
+        "Decode an `(input, target)` for each of the first `max_n` documents, not for each row."
+        return L(line[1:] for line in _decode_documents(batch, self.dataset, self.pad_idx, max_n))
+
+    def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:
+        "Return a table of a batch's first documents. Targets are shown only with predictions."
+        lines = _decode_documents(batch, self.dataset, self.pad_idx, max_n)
+        headings = ["row", "text"]
+        if predicted is not None:
+            results = _decode_documents((*batch[:2], predicted), self.dataset, self.pad_idx, max_n)
+            lines = [(*line, result[2]) for line, result in zip(lines, results, strict=True)]
+            headings = ["row", "input", "target", "predicted"]
+        rows = [[as_cell(cell, trunc_at) for cell in line[: len(headings)]] for line in lines]
+        return Table(rows, headings)
 
 # %% ../../nbs/loaders/13_packed.ipynb #ef48d06a
 def packed_attention_mask(
@@ -173,7 +173,7 @@ def packed_attention_mask(
     window: int | None = None,  # A token attends only to those fewer than this many steps away
     dtype: torch.dtype = torch.bool,  # A float type gives a mask to add to the scores
 ) -> torch.Tensor:  # `[bs, 1, length, length]`; True, or 0, where a query may attend to a key
-    "The block-diagonal attention mask of packed rows."
+    "Return an attention mask that keeps each token of a packed row within its own document."
     documents = (torch.as_tensor(position_ids).as_subclass(torch.Tensor) == 0).cumsum(dim=-1)
     allowed = (documents.unsqueeze(-1) == documents.unsqueeze(-2)).unsqueeze(-3)
     if window is not None:

@@ -6,6 +6,8 @@
 __all__ = ['as_cell', 'ShownLoader']
 
 # %% ../../nbs/loaders/06_showing.ipynb #cf7d25cc
+from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,21 @@ from fastcore.foundation import L
 from ..display import Table
 from .adapter.dataloader import AdaptedLoader
 from .delivery import user_transforms
+from .fields import Field
 from ..plans.batches import IGNORED
 
-# %% ../../nbs/loaders/06_showing.ipynb #34c762fe
+# %% ../../nbs/loaders/06_showing.ipynb #165a5f50
+def _without_padding(row: Sequence[torch.Tensor], fields: Sequence[Field]) -> tuple:
+    "Return the tensors of one row of a batch, with padding and -100 removed from the padded ones."
+    pads = chain((field.pad for field in fields), repeat(None))
+    return tuple(
+        entry if pad is None else entry[(entry != pad) & (entry != IGNORED)]
+        for entry, pad in zip(row, pads, strict=False)
+    )
+
+
 def as_cell(entry: Any, trunc_at: int | None) -> Any:
-    "A decoded text or label, as a table shows it."
+    "Return a decoded text or label as a table's cell. A text is cut to `trunc_at` words."
     if isinstance(entry, MultiCategory):
         return ";".join(map(str, entry))
     if isinstance(entry, torch.Tensor):
@@ -30,26 +42,34 @@ def as_cell(entry: Any, trunc_at: int | None) -> Any:
     return entry.truncate(trunc_at) if trunc_at and isinstance(entry, TitledStr) else entry
 
 # %% ../../nbs/loaders/06_showing.ipynb #44f413a0
-class _DecodedLoader(AdaptedLoader):
-    "The methods of `Loader` that turn a batch into a table."
+def _plot_shapes(shapes: Sequence[tuple[int, int]], padding_share: float, ax: Any) -> Any:
+    "Draw a dot for each distinct `(rows, width)` on `ax`, or on new axes, and return the axes."
+    import matplotlib.pyplot as plt
+
+    ax = ax or plt.subplots(figsize=(5, 3), layout="constrained")[1]
+    distinct, counts = np.unique(np.reshape(shapes, (-1, 2)), axis=0, return_counts=True)
+    sizes = 10 + 90 * counts / counts.max(initial=1)
+    ax.scatter(distinct[:, 1], distinct[:, 0], s=sizes, alpha=0.6)
+    title = f"{len(shapes):,} batches, {padding_share:.1%} padding"
+    ax.set(xlabel="width", ylabel="rows", title=title)
+    return ax
+
+# %% ../../nbs/loaders/06_showing.ipynb #90b4301d
+class ShownLoader(AdaptedLoader):
+    "The base of `Loader` that decodes and shows its batches."
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        "The first items of a batch on the CPU, decoded without their padding and filler rows."
-        tensors, items = [item_find(part)[:max_n] for part in batch], L()
-        pads = {position: field.pad for position, field in enumerate(self.fields)}
-        for row in zip(*tensors, strict=True):
-            entries = tuple(
-                entry if pads.get(at) is None else entry[(entry != pads[at]) & (entry != IGNORED)]
-                for at, entry in enumerate(row)
-            )
+        "Decode the first `max_n` items of a batch on the CPU, without padding or filler rows."
+        items = L()
+        for row in zip(*[item_find(part)[:max_n] for part in batch], strict=True):
+            entries = _without_padding(row, self.fields)
             if items and getattr(self, "shapes", None) and not entries[0].numel():
-                break
-            item = self.after_item.decode(user_transforms(self.before_batch).decode(entries))
-            items.append(getcallable(self.dataset, "decode")(item, full=full))
-        return items
+                break  # The remaining rows only fill the batch to a fixed shape.
+            items.append(self.after_item.decode(user_transforms(self.before_batch).decode(entries)))
+        return items.map(getcallable(self.dataset, "decode"), full=full)
 
     def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:
-        "The first items of a batch, beside the `predicted` targets unless those are None."
+        "Return a table of the first `max_n` items of a batch, with any `predicted` targets."
         rows = [list(item) for item in self.decode_batch(batch, max_n, full=False)]
         headings = [field.name for field in self.fields]
         if predicted is not None:
@@ -59,21 +79,17 @@ class _DecodedLoader(AdaptedLoader):
             headings += ["predicted"] * (len(results) - self.n_inp)
         return Table([[as_cell(entry, trunc_at) for entry in row] for row in rows], headings)
 
-# %% ../../nbs/loaders/06_showing.ipynb #90b4301d
-class ShownLoader(_DecodedLoader):
-    "The methods of `Loader` that show its batches."
-
     def show_batch(
         self,
-        b: Any = None,
-        max_n: int = 9,
-        ctxs: Any = None,
+        b: Any = None,  # A batch; by default the one that the next pass starts with
+        max_n: int = 9,  # Most items to show
+        ctxs: Any = None,  # Passed to fastai's own display
         show: bool = True,  # If False, return the decoded batch, as fastai does
         unique: bool = False,  # Show one item `max_n` times, to see what random transforms do
         trunc_at: int | None = 150,  # Most words to show of a text
-        **options: Any,  # For `table`
+        **options: Any,  # Passed to `table`
     ) -> Any:
-        "Show some items of `b`, or of the next batch."
+        "Show the first items of a batch in a table, with their targets."
         if b is None:
             loader = self.new(get_idxs=lambda: [0] * max_n, drop_last=False) if unique else self
             b = loader.one_batch()
@@ -83,28 +99,19 @@ class ShownLoader(_DecodedLoader):
 
     def show_results(
         self,
-        b: Any,
-        out: Any,  # The decoded predictions
+        b: Any,  # A batch
+        out: Any,  # The decoded predictions for that batch
         max_n: int = 9,
         show: bool = True,  # If False, return the decoded results, as fastai does
         trunc_at: int | None = 150,
         ctxs: Any = None,
         **options: Any,
     ) -> Any:
-        "Like `show_batch`, with the predictions beside the targets."
+        "Show the first items of a batch in a table, with their targets and the predictions."
         if ctxs is not None or not show:
             return super().show_results(b, out, max_n, ctxs, show, trunc_at=trunc_at)
         return self.table(b, out, max_n, trunc_at, **options).show()
 
     def plot_shapes(self, ax: Any = None) -> Any:
         "Plot rows against width for this epoch's batches. Larger dots are more frequent shapes."
-        import matplotlib.pyplot as plt
-
-        ax = ax or plt.subplots(figsize=(5, 3), layout="constrained")[1]
-        plan = self._current_plan()
-        shapes, counts = np.unique(np.reshape(plan.shapes, (-1, 2)), axis=0, return_counts=True)
-        sizes = 10 + 90 * counts / counts.max(initial=1)
-        ax.scatter(shapes[:, 1], shapes[:, 0], s=sizes, alpha=0.6)
-        title = f"{len(plan):,} batches, {self.padding_share:.1%} padding"
-        ax.set(xlabel="width", ylabel="rows", title=title)
-        return ax
+        return _plot_shapes(self._current_plan().shapes, self.padding_share, ax)

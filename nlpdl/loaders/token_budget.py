@@ -9,6 +9,7 @@ __all__ = ['TokenBudgetLoader']
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,20 @@ from ..plans.batches import IGNORED, Batches
 from ..plans.cursor import digest
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #39c4a682
+def _corpus_of(column: Any) -> TokenCorpus:
+    "Return the corpus that holds a column of texts or of token labels."
+    return column.corpus if isinstance(column, TokenLabels) else column
+
+
+def _fingerprint(column: Column) -> str:
+    "Return a string that identifies the data of a column."
+    if isinstance(column, torch.Tensor):
+        return digest(column.numpy())
+    return _corpus_of(column).fingerprint()
+
+
 def _longest_texts(columns: list[Column], *, shapes: bool, segments: bool) -> np.ndarray:
-    "The length of each item's longest text, after checking that the columns suit the layout."
+    "Check that the columns suit the layout, and return the length of each item's longest text."
     texts = [column.lengths for column in columns if isinstance(column, TokenCorpus)]
     if not texts:
         raise TypeError("the dataset's items hold no text; end a pipeline with Numericalize")
@@ -53,63 +66,128 @@ def _longest_texts(columns: list[Column], *, shapes: bool, segments: bool) -> np
     return texts[0] if len(texts) == 1 else np.maximum.reduce(texts)
 
 # %% ../../nbs/loaders/12_token_budget.ipynb #fd7c9a82
-_CHECKED_TOKENS = 2**20
-
-
-def _own_pads(columns: list[Column]) -> list[int | None]:
-    "The padding id of each column of texts."
+def _vocab_pads(columns: list[Column]) -> list[int | None]:
+    "Return the padding id of the vocab of each column of texts."
     return [pad_idx_of(column) for column in columns if isinstance(column, TokenCorpus)]
 
 
-def _default_padding(columns: list[Column], *, is_input: bool) -> int | None:
-    "The vocab's padding id for the inputs or the targets, or -100 for targets without one."
-    pads = _own_pads(columns)
-    pad_idx = pads[0 if is_input else -1] if pads else None
-    if pad_idx is not None or all(map(torch.is_tensor, columns)):
+def _input_pad(columns: list[Column], pad_idx: int | None) -> int | None:
+    "Return `pad_idx`, or by default the padding id of the first text's vocab, which must have one."
+    if pad_idx is not None or not (pads := _vocab_pads(columns)):
         return pad_idx
-    if is_input:
+    if pads[0] is None:
         raise ValueError(
             "the vocab has no padding token; pass pad_idx= with an id that no text holds"
         )
-    return IGNORED
+    return pads[0]
 
 
-def _check_unused(corpus: TokenCorpus, pad: int | None, keyword: str) -> None:
-    "Raise a `ValueError` if the texts use the padding id as an ordinary token."
-    special = corpus.special_ids
-    if pad in (None, IGNORED):
+def _target_pad(
+    targets: list[Column], target_pad_idx: int | None, pad_idx: int | None
+) -> int | None:
+    "Return the padding id of the `targets`, given the user's ids, or None if they need no padding."
+    if all(map(torch.is_tensor, targets)):
+        return None
+    if target_pad_idx is not None:
+        return target_pad_idx
+    if pad_idx is not None and isinstance(targets[-1], TokenCorpus):
+        return pad_idx
+    pads = _vocab_pads(targets)
+    return pads[-1] if pads and pads[-1] is not None else IGNORED
+
+
+def _checked_pad(keyword: str, pad: int | None) -> int | None:
+    "Return `pad`, after checking that it is None or a whole number from -100 up."
+    return None if pad is None else whole_number(keyword, pad, IGNORED)
+
+# %% ../../nbs/loaders/12_token_budget.ipynb #896983c8
+def _from_pad_chunk(
+    transform: Pad_Chunk, columns: list[Column], padding: str, pad_idx: int | None
+) -> tuple[str, int, int | None]:
+    "Return the `padding`, `seq_len` and `pad_idx` that have the effect of fastai's `transform`."
+    if padding == "left":
+        raise ValueError('padding="left" contradicts Pad_Chunk; pass before_batch=None')
+    pads = _vocab_pads(columns)
+    if pad_idx is None and (len(pads) < 2 or transform.pad_idx not in pads):
+        pad_idx = transform.pad_idx
+    return "chunks" if transform.pad_first else "right", transform.seq_len, pad_idx
+
+
+def _column_pad(
+    column: Column,
+    side: list[Column],  # All input columns or all target columns, whichever `column` is among
+    pad: int | None,  # The loader's padding id for that side
+) -> int | None:
+    "Return the padding id of one column. Several texts on one side each keep their vocab's id."
+    if isinstance(column, torch.Tensor):
+        return None
+    if len(side) > 1 and isinstance(column, TokenCorpus) and pad in _vocab_pads(side):
+        return pad if column.special_ids.pad is None else column.special_ids.pad
+    return pad
+
+# %% ../../nbs/loaders/12_token_budget.ipynb #cf68fe9d
+_CHECKED_TOKENS = 2**20
+
+
+def _check_unused(column: Column, field: Field) -> None:
+    "Raise a `ValueError` if a column of texts uses its field's padding id as an ordinary token."
+    if not isinstance(column, TokenCorpus) or field.pad in (None, IGNORED):
         return
+    pad, special = field.pad, column.special_ids
     if pad == special.pad and pad not in (special.bos, special.eos, special.unk):
         return
-    sample = corpus[:: corpus.n_tokens // _CHECKED_TOKENS + 1]
+    sample = column[:: column.n_tokens // _CHECKED_TOKENS + 1]
     if any(pad in ids for ids, _ in runs_of(sample, progress=False)):
+        keyword = "pad_idx" if field.name == "text" else "target_pad_idx"
         raise ValueError(
             f"the texts hold the id {pad}, so a model could take it for padding; pass {keyword}= "
             f"with an id that no text holds, or {keyword}={pad} if the model masks by position"
         )
 
-# %% ../../nbs/loaders/12_token_budget.ipynb #2c7f8247
+# %% ../../nbs/loaders/12_token_budget.ipynb #cdd4a4ee
 def _with_filler(labels: torch.Tensor, n_rows: int) -> torch.Tensor:
-    "`labels`, followed by rows of -100 until there are `n_rows`."
+    "Return `labels`, followed by rows of -100 until there are `n_rows` rows."
     labels = labels if labels.is_floating_point() else labels.long()  # A bool can't hold -100.
     filler = labels.new_full((n_rows - len(labels), *labels.shape[1:]), IGNORED)
     return torch.cat([labels, filler])
 
 
-def _corpus_of(column: Any) -> TokenCorpus:
-    "The corpus that holds a column of texts or of token labels."
-    return column.corpus if isinstance(column, TokenLabels) else column
+def _padded(column: Column, field: Field, plan: Batches, index: int, fixed: bool) -> np.ndarray:
+    "Return one column of a batch as a padded array, which has the plan's shape if `fixed`."
+    corpus, items = _corpus_of(column), plan[index]
+    lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
+    values = corpus.gather(items, 0, lengths, getattr(column, "field", None))
+    batch = field.lay_out(values, lengths, plan.shapes[index] if fixed else None)
+    if fixed and field.name == "target":
+        batch[len(items) :] = IGNORED
+    return batch
 
-# %% ../../nbs/loaders/12_token_budget.ipynb #896983c8
+# %% ../../nbs/loaders/12_token_budget.ipynb #2d92ce1e
 def _without_padding(part: Any, field: Field, lengths: np.ndarray) -> list[Any]:
-    "The rows of one element of a batch, each cut to its own length."
+    "Return the rows of one element of a batch, each without its padding."
     firsts = field.firsts(lengths, item_find(part).shape[1]).tolist()
     rows = zip(rows_of(part), firsts, lengths.tolist(), strict=False)
-    return [apply(lambda x, a=a, n=n: x[a : a + n], row) for row, a, n in rows]
+    return [apply(itemgetter(slice(first, first + length)), row) for row, first, length in rows]
+
+
+def _as_items(
+    batch: tuple,
+    fields: Sequence[Field],
+    lengths: list[np.ndarray | None],  # The row lengths of each element; None if it isn't padded
+    n_items: int,
+) -> list[tuple]:
+    "Split a batch into its items, without padding or filler rows."
+    columns = []
+    for position, (part, part_lengths) in enumerate(zip(batch, lengths, strict=True)):
+        if part_lengths is None:
+            columns.append(rows_of(part)[:n_items])
+        else:
+            columns.append(_without_padding(part, fields[position], part_lengths))
+    return list(zip(*columns, strict=True))
 
 
 def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None) -> Any:
-    "Pad and stack one element of the transformed items into a batch again."
+    "Pad and stack one element of the transformed items, to `shape` if that is given."
     first = entries[0]
     if isinstance(first, dict):
         fields = [field, *[replace(field, pad=0)] * (len(first) - 1)]
@@ -122,114 +200,95 @@ def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None
     labels = retain_type(fa_collate(entries), first)
     return _with_filler(labels, shape[0]) if shape else labels
 
+
+def _as_batch(
+    items: list[tuple], fields: Sequence[Field], shape: tuple[int, int] | None, n_inputs: int
+) -> tuple:
+    "Pad and stack transformed items, which may have more elements than there are `fields`."
+    batch = []
+    for position, entries in enumerate(zip(*items, strict=True)):
+        field = fields[position] if position < len(fields) else Field("target")
+        if field.pad is None and isinstance(entries[0], TensorText):  # A transform made this text.
+            field = replace(fields[0], name=field.name)
+        batch.append(_stacked(entries, field, shape))
+        if shape and position >= n_inputs:
+            batch[-1][len(items) :] = IGNORED
+    return tuple(batch)
+
+# %% ../../nbs/loaders/12_token_budget.ipynb #77cb1f2e
+def _padding_share(
+    columns: list[Column], field: Field, plan: Batches, shapes: Sequence | None
+) -> float:
+    "Return the share of padding in all columns of texts, computed from their lengths alone."
+    n_tokens, n_positions = 0, 0
+    for column in columns:
+        if isinstance(column, TokenCorpus) and len(plan):
+            limits = np.repeat(plan.widths, np.diff(plan.offsets))
+            lengths = np.minimum(column.lengths[plan.order], limits)
+            widths = field.widths(np.maximum.reduceat(lengths, plan.offsets[:-1]))
+            n_positions += int(plan.rows @ (plan.widths if shapes else widths))
+            n_tokens += int(lengths.sum())
+    return 1 - n_tokens / n_positions if n_positions else 0.0
+
 # %% ../../nbs/loaders/12_token_budget.ipynb #b9218fdb
 class _ColumnLoader(BudgetLoader):
-    "The methods of `TokenBudgetLoader` that describe its columns."
+    "The base of `TokenBudgetLoader` that builds padded batches from the dataset's columns."
 
     @cached_property
     def _columns(self) -> list[Column]:
-        "The data of each element of an item."
+        "The dataset's columns, one for each element of an item."
         return as_columns(self.dataset)
 
     @cached_property
     def _labels(self) -> dict[int, np.ndarray]:
-        "The columns of labels as arrays. Any method of fastai's tensors takes as long as a gather."
+        "The columns of labels by position, as arrays, which are faster than fastai's tensors."
         return {at: part.numpy() for at, part in enumerate(self._columns) if torch.is_tensor(part)}
 
-    @property
-    def _segment(self) -> int | None:
-        "`seq_len`, in the layout of fastai's classifier."
-        if self.padding not in ("right", "left", "chunks"):
-            raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
-        seq_len = whole_number("seq_len", self.seq_len)
-        return seq_len if self.padding == "chunks" else None
-
-    def _item_lengths(self) -> np.ndarray:
-        "The length of each item's longest text."
-        return _longest_texts(self._columns, shapes=bool(self.shapes), segments=bool(self._segment))
-
     def _field(self, position: int) -> Field:
-        "The name, the padding id and the layout of one element of a batch."
+        "Return the name, the padding id and the layout of a batch's element at `position`."
         n_inputs = getattr(self.dataset, "n_inp", 1)
-        is_input, column = position < n_inputs, self._columns[position]
-        pad = self.pad_idx if is_input else self.target_pad_idx
-        side = self._columns[:n_inputs] if is_input else self._columns[n_inputs:]
-        if position in self._labels:
-            pad = None
-        elif len(side) > 1 and isinstance(column, TokenCorpus) and pad in _own_pads(side):
-            pad = pad if column.special_ids.pad is None else column.special_ids.pad
+        if position < n_inputs:
+            name, side, pad = "text", self._columns[:n_inputs], self.pad_idx
+        else:
+            name, side, pad = "target", self._columns[n_inputs:], self.target_pad_idx
         segment = self.seq_len if self.padding == "chunks" else 1
-        return Field("text" if is_input else "target", pad, self.padding, segment)
+        return Field(name, _column_pad(self._columns[position], side, pad), self.padding, segment)
 
     @property
     def fields(self) -> Sequence[Field]:
-        "A field for each column."
+        "The name and the padding of each element of a batch."
         return [self._field(position) for position in range(len(self._columns))]
 
-    def fingerprint(self) -> str:
-        "The fingerprints of all columns, joined."
-        return "+".join(
-            digest(self._labels[at]) if at in self._labels else _corpus_of(column).fingerprint()
-            for at, column in enumerate(self._columns)
-        )
-
-# %% ../../nbs/loaders/12_token_budget.ipynb #f5bd7683
-class _PaddingLoader(_ColumnLoader):
-    "The methods of `TokenBudgetLoader` that gather and pad a batch."
-
     def row_lengths(self, plan: Batches, index: int, position: int) -> np.ndarray | None:
-        "The tokens of each text in a batch, after truncation."
+        "Return the length of each text of a batch after truncation, or None for a label."
         if position >= len(self._columns) or position in self._labels:
             return None
-        return np.minimum(
-            _corpus_of(self._columns[position]).lengths[plan[index]], plan.widths[index]
-        )
-
-    def _padded(self, plan: Batches, index: int, position: int) -> np.ndarray:
-        "The ids or token labels of one element of a batch, as a padded array."
-        column, field = self._columns[position], self._field(position)
-        corpus, name = _corpus_of(column), getattr(column, "field", None)
-        items = plan[index]
-        lengths = np.minimum(corpus.lengths.take(items), plan.widths[index])
-        values = corpus.gather(items, 0, lengths, name)
-        batch = field.lay_out(values, lengths, plan.shapes[index] if self.shapes else None)
-        if self.shapes and field.name == "target":
-            batch[len(items) :] = IGNORED
-        return batch
+        lengths = _corpus_of(self._columns[position]).lengths[plan[index]]
+        return np.minimum(lengths, plan.widths[index])
 
     def gather(self, plan: Batches, index: int, rng: np.random.Generator) -> tuple:
-        "A tensor for each column."
-        batch = []
+        "Return the batch at `index` of `plan`, with a tensor for each column."
+        batch, fixed = [], bool(self.shapes)
         for position, column in enumerate(self._columns):
             if isinstance(column, torch.Tensor):
                 labels = as_tensor(self._labels[position].take(plan[index], axis=0), type(column))
-                batch.append(_with_filler(labels, int(plan.rows[index])) if self.shapes else labels)
+                batch.append(_with_filler(labels, int(plan.rows[index])) if fixed else labels)
             else:
-                batch.append(as_tensor(self._padded(plan, index, position), TensorText))
+                ids = _padded(column, self._field(position), plan, index, fixed)
+                batch.append(as_tensor(ids, TensorText))
         return tuple(batch)
 
     def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
         "Apply a user's transforms to the items without padding, and pad the results again."
-        columns, fields = [], list(self.fields)
-        for position, part in enumerate(batch):
-            if (lengths := self.row_lengths(plan, index, position)) is None:
-                columns.append(rows_of(part)[: len(plan[index])])
-            else:
-                columns.append(_without_padding(part, fields[position], lengths))
-        items = transform(list(zip(*columns, strict=True)))
-        shape, stacked = plan.shapes[index] if self.shapes else None, []
-        for position, entries in enumerate(zip(*items, strict=True)):
-            field = fields[position] if position < len(fields) else Field("target")
-            if field.pad is None and isinstance(entries[0], TensorText):  # The transform's own
-                field = replace(fields[0], name=field.name)
-            stacked.append(_stacked(entries, field, shape))
-            if shape and position >= self.n_inp:
-                stacked[-1][len(items) :] = IGNORED
-        return tuple(stacked)
+        lengths = [self.row_lengths(plan, index, position) for position in range(len(batch))]
+        items = transform(_as_items(batch, self.fields, lengths, len(plan[index])))
+        # If the dataset has no `n_inp`, fastai would load a batch to find it, which leads here.
+        n_inputs = self.n_inp if hasattr(self.dataset, "n_inp") else max(len(batch) - 1, 1)
+        return _as_batch(items, self.fields, plan.shapes[index] if self.shapes else None, n_inputs)
 
-# %% ../../nbs/loaders/12_token_budget.ipynb #fab3f5fc
-class TokenBudgetLoader(_PaddingLoader):
-    "Padded batches of texts of similar length. Without `drop_last`, every item comes once."
+# %% ../../nbs/loaders/12_token_budget.ipynb #f5bd7683
+class TokenBudgetLoader(_ColumnLoader):
+    "Padded batches of texts of similar length. Without `drop_last`, every item occurs once."
 
     settings = (*BudgetLoader.settings, "padding", "seq_len", "pad_idx", "target_pad_idx")
 
@@ -238,61 +297,53 @@ class TokenBudgetLoader(_PaddingLoader):
         dataset: Any,  # A `TokenCorpus`, id sequences, or a fastai `Datasets`
         targets: Any = None,  # A class, a number or a row for each text, or a second corpus
         *,
-        max_tokens: int | None = None,  # Most rows × width, on the longer side
+        max_tokens: int | None = None,  # Most tokens in a tensor of a batch, padding included
         bs: int | None = None,  # Most items in a batch
-        bsz_mult: int = 1,  # A batch of more rows than this has a multiple of it
-        shapes: Iterable[Sequence[int]] | None = None,  # Every text tensor has one of these
-        too_long: str = "error",  # Or "truncate", or "skip"; both warn with their count
+        bsz_mult: int = 1,  # The rows of any larger batch are a multiple of this
+        shapes: Iterable[Sequence[int]] | None = None,  # The allowed `(rows, width)` of a batch
+        too_long: str = "error",  # Or "truncate" or "skip", which warn with a count of the texts
         padding: str = "right",  # Or "left", or "chunks" for fastai's classifier
-        seq_len: int = 72,  # Tokens in a segment; the same as the classifier's
+        seq_len: int = 72,  # For "chunks": the `seq_len` of the classifier, in tokens
         pad_idx: int | None = None,  # By default the vocab's, or 1 if there is no vocab
         target_pad_idx: int | None = None,  # By default as `pad_idx`, or -100 for labels
-        shuffle: bool = False,  # New neighbours and a new order in each epoch
+        shuffle: bool = False,  # Group the items anew, and in a new order, in each epoch
         **kwargs: Any,  # `seed`, `rank`, `world_size`, `drop_last` and fastai's own
     ) -> None:
         dataset = as_dataset(dataset, targets)
         columns, n_inputs = as_columns(dataset), getattr(dataset, "n_inp", 1)
-        chooses_pad, chooses_target_pad = pad_idx is None, target_pad_idx is None
+        default_pad, default_target_pad = pad_idx is None, target_pad_idx is None
         for transform in Pipeline(kwargs.get("before_batch")).fs:
             if isinstance(transform, Pad_Chunk):
-                if padding == "left":
-                    raise ValueError('padding="left" contradicts Pad_Chunk; pass before_batch=None')
-                padding = "chunks" if transform.pad_first else "right"
-                seq_len = transform.seq_len
-                # A `DataBlock` keeps only its last block's, whose id may not suit the other texts.
-                pads = _own_pads(columns)
-                if pad_idx is None and (len(pads) < 2 or transform.pad_idx not in pads):
-                    pad_idx = transform.pad_idx
+                padding, seq_len, pad_idx = _from_pad_chunk(transform, columns, padding, pad_idx)
         if len(dataset):  # An empty one, as in an exported learner, keeps the settings as they are.
-            outputs = columns[n_inputs:]
-            if all(map(torch.is_tensor, outputs)):
-                target_pad_idx = None
-            elif target_pad_idx is None:
-                shares_id = pad_idx is not None and isinstance(outputs[-1], TokenCorpus)
-                target_pad_idx = pad_idx if shares_id else _default_padding(outputs, is_input=False)
-            if pad_idx is None:
-                pad_idx = _default_padding(columns, is_input=True)
+            target_pad_idx = _target_pad(columns[n_inputs:], target_pad_idx, pad_idx)
+            pad_idx = _input_pad(columns, pad_idx)
         self.padding, self.seq_len = padding, seq_len
-        self.pad_idx = None if pad_idx is None else whole_number("pad_idx", pad_idx, IGNORED)
-        if target_pad_idx is not None:
-            target_pad_idx = whole_number("target_pad_idx", target_pad_idx, IGNORED)
-        self.target_pad_idx = target_pad_idx
+        self.pad_idx = _checked_pad("pad_idx", pad_idx)
+        self.target_pad_idx = _checked_pad("target_pad_idx", target_pad_idx)
         kwargs |= {"max_tokens": max_tokens, "bs": bs, "bsz_mult": bsz_mult, "shapes": shapes}
         super().__init__(dataset, too_long=too_long, shuffle=shuffle, **kwargs)
         for field, column in zip(self.fields, columns, strict=True):
-            is_input = field.name == "text"
-            if isinstance(column, TokenCorpus) and chooses_pad and (is_input or chooses_target_pad):
-                _check_unused(column, field.pad, "pad_idx" if is_input else "target_pad_idx")
+            if default_pad and (field.name == "text" or default_target_pad):
+                _check_unused(column, field)
+
+    @property
+    def _segment(self) -> int | None:
+        "`seq_len` if the layout is that of fastai's classifier, and otherwise None."
+        if self.padding not in ("right", "left", "chunks"):
+            raise ValueError(f'padding must be "right", "left" or "chunks", not {self.padding!r}')
+        seq_len = whole_number("seq_len", self.seq_len)
+        return seq_len if self.padding == "chunks" else None
+
+    def _item_lengths(self) -> np.ndarray:
+        "Return the length of each item's longest text."
+        return _longest_texts(self._columns, shapes=bool(self.shapes), segments=bool(self._segment))
+
+    def fingerprint(self) -> str:
+        "Return a string that identifies the texts and the targets."
+        return "+".join(map(_fingerprint, self._columns))
 
     @property
     def padding_share(self) -> float:
-        "The share of this epoch's tokens that are padding, from 0 to 1."
-        plan, n_tokens, n_cells = self._current_plan(), 0, 0
-        for column in self._columns:
-            if isinstance(column, TokenCorpus) and len(plan):
-                limits = np.repeat(plan.widths, np.diff(plan.offsets))
-                lengths = np.minimum(column.lengths[plan.order], limits)
-                widths = self._field(0).widths(np.maximum.reduceat(lengths, plan.offsets[:-1]))
-                n_cells += int(plan.rows @ (plan.widths if self.shapes else widths))
-                n_tokens += int(lengths.sum())
-        return 1 - n_tokens / n_cells if n_cells else 0.0
+        "The share of this epoch's input and target positions that are padding, from 0 to 1."
+        return _padding_share(self._columns, self._field(0), self._current_plan(), self.shapes)

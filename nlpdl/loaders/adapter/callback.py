@@ -45,40 +45,40 @@ from ...plans.cursor import Cursor
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #784d9896
 def find_callbacks(learn: Learner, kind: type | tuple[type, ...]) -> list[Any]:
-    "The callbacks of `learn` that are a `kind`."
+    "Return the callbacks of `learn` that are instances of `kind`."
     return [callback for callback in learn.cbs if isinstance(callback, kind)]
 
 
-def _progress(epoch: int, n_epoch: int, step: int, n_steps: int) -> float:
-    "fastai's `pct_train`, added up step by step so that it rounds as in an unbroken run."
+def _pct_train(epoch: int, n_epoch: int, step: int, n_steps: int) -> float:
+    "Return fastai's `pct_train` after `step` steps of `epoch`, with the same rounding errors."
     progress = epoch / n_epoch
     for _ in range(step):
         progress += 1.0 / (n_steps * n_epoch)
     return progress
 
 
-def _own_loaders(learn: Learner) -> list[AdaptedLoader]:
-    "The learner's loaders that are nlpdl's."
+def _nlpdl_loaders(learn: Learner) -> list[AdaptedLoader]:
+    "Return those of the learner's loaders that are nlpdl's."
     return [dl for dl in getattr(learn.dls, "loaders", ()) if isinstance(dl, AdaptedLoader)]
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #bfd7130d
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #97c9fac3
 def _vocabs(dl: AdaptedLoader) -> list[Any]:
-    "The vocab or the classes of each element of an item."
+    "Return the vocab or the classes of each element of an item, or None where it has neither."
     return [getattr(part, "vocab", None) for part in getattr(dl.dataset, "tls", [dl])]
 
 
 def _check_same_ids(train: AdaptedLoader, dl: AdaptedLoader) -> None:
-    "Raise a `ValueError` if `dl` numbers its tokens or classes otherwise than `train`."
+    "Raise a `ValueError` if `dl` numbers its tokens or classes differently from `train`."
     for trained, own in zip(_vocabs(train), _vocabs(dl), strict=False):
         comparable = isinstance(trained, Iterable) and isinstance(own, Iterable)
         if comparable and own is not trained and any(map(ne, trained, own)):
             raise ValueError(
-                "this loader numbers its tokens or classes otherwise than the training loader; "
+                "this loader numbers its tokens or classes differently from the training loader; "
                 "build its data with the training vocab= and classes, or use dls.test_dl"
             )
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #97c9fac3
-def _agree_on_padding(model: Any, dl: AdaptedLoader) -> None:
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #30fe13db
+def _set_model_padding(model: Any, dl: AdaptedLoader) -> None:
     "Make fastai's classifier mask the id with which `dl` pads."
     for encoder in model.modules() if isinstance(model, torch.nn.Module) else ():
         if isinstance(encoder, SentenceEncoder) and dl.fields[0].pad not in (None, encoder.pad_idx):
@@ -87,7 +87,7 @@ def _agree_on_padding(model: Any, dl: AdaptedLoader) -> None:
                     part.padding_idx = dl.fields[0].pad
             encoder.pad_idx = dl.fields[0].pad
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #30fe13db
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #3d539739
 def _hand_over(gatherer: GatherPredsCallback) -> list:
     "Return the tensors that `get_preds` collected, and drop the callback's own copy."
     results = type(gatherer).all_tensors(gatherer)
@@ -96,7 +96,7 @@ def _hand_over(gatherer: GatherPredsCallback) -> list:
 
 
 def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> None:
-    "Pad and join the batches' predictions, and add those of the other ranks."
+    "Prepare the batches in `gatherer` for joining, and add those of the other ranks."
     plan, n_ranks = dl._current_plan(), dl.world_size if is_shared(dl) else 1
     if dl.shares == "rows":
         join_windows(gatherer, plan.shapes)
@@ -108,196 +108,218 @@ def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> Non
         if n_ranks > 1:
             merge_predictions(gatherer, streams=False)
         pad_predictions(gatherer, [field.pad for field in dl.fields])
-        batches = np.array(dl._cursor.share(len(plan), even=False), int)
-        order = (plan if n_ranks > 1 else plan[batches]).order.tolist()
+        own_batches = np.array(dl._cursor.share(len(plan), even=False), int)
+        order = (plan if n_ranks > 1 else plan[own_batches]).order.tolist()
     if isinstance(dl.get_idxs, _ConstantFunc):  # `get_preds` is going to sort the results.
         gatherer.all_tensors = partial(_hand_over, gatherer)
         if order is not None and isinstance(dl.get_idxs.o, list):
             dl.get_idxs.o[:] = order
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #3d539739
-def _leave_unrecorded(learn: Learner) -> None:
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #2c0d1c87
+def _reserve_memory(learn: Learner, largest: float) -> float:
+    "Check that the predictions will fit and allocate them. Return the most bytes in a row so far."
+    for gatherer in find_callbacks(learn, GatherPredsCallback):
+        if gatherer.with_preds and (outputs := tensors_in(vars(learn).get("pred"))):
+            row_bytes = sum(output.nbytes for output in outputs) / find_bs(learn.xb)
+            if row_bytes > largest:
+                largest = row_bytes
+                check_room(outputs, learn.dl, gatherer.preds)
+            if not gatherer.preds:
+                gatherer.preds = collector(learn.pred, learn.dl)
+    return largest
+
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #51023398
+def _cut_filler_rows(learn: Learner) -> None:
+    "Remove the filler rows from the latest batch's predictions, targets and collected inputs."
+    n_rows = find_bs(learn.xb)
+    cut = partial(without_filler, n_rows=n_rows, n_real=n_rows - learn.dl._n_filler)
+    learn.pred, learn.yb = cut(learn.pred), cut(learn.yb)
+    for gatherer in find_callbacks(learn, GatherPredsCallback):
+        if gatherer.with_input:
+            gatherer.inputs[-1] = cut(gatherer.inputs[-1])
+
+
+def _skip_recording(learn: Learner) -> None:
     "Keep the latest batch out of the recorder's losses."
-    learn.yb = ()  # fastai's recorder passes over such a batch.
+    learn.yb = ()  # fastai's recorder skips a batch without targets.
     for recorder in find_callbacks(learn, Recorder):
         # The recorders of the other ranks average their loss with this rank's, and wait for it.
         to_detach(recorder.smooth_loss.value.to(learn.loss) if recorder.losses else learn.loss)
         if not recorder.losses:
             learn.smooth_loss = torch.tensor(torch.inf)  # Callbacks read it after every batch.
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #2c0d1c87
-class _StepEvents(Callback):
-    "The methods of `NlpdlCallback` that run within a step."
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #2922f4e7
+def _row_losses(loss: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    "Average a loss for each target over the `counts` of each row. Return any other loss as it is."
+    if loss.ndim and loss.numel() == targets.numel() and targets.dtype == torch.int64:
+        return loss.view(len(counts), -1).sum(1) / counts.clamp(min=1)
+    return loss
 
-    _skipped = 0  # Steps of this epoch taken before a resume
-    _void: torch.Tensor | bool = False  # The latest batch has no targets, and so had no loss
+
+def _recorded_metrics(learn: Learner) -> list[Metric]:
+    "Return the metrics that the recorder accumulates in this pass, except the smoothed loss."
+    if (recorder := getattr(learn, "recorder", None)) is None:
+        return []
+    return list(recorder._train_mets[1:] if learn.training else recorder._valid_mets)
+
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #b8cb1eaf
+class _BatchEvents(Callback):
+    "The base of `NlpdlCallback` that handles the events of each batch."
+
+    _n_skipped = 0  # The steps of this epoch that were taken before a resume
+    _no_targets: torch.Tensor | bool = False  # The latest batch has no targets, and so no loss
+    _unit = 1.0  # The unit of the metrics' sums: the targets per row of the latest batch
+    _row_bytes = 0.0  # The most bytes of outputs for one row in this pass
 
     @property
     def _loader(self) -> AdaptedLoader | None:
-        "The loader of this pass, if it is one of ours."
+        "The loader of this pass if it is one of nlpdl's, and otherwise None."
         dl = vars(self.learn).get("dl")
         return dl if isinstance(dl, AdaptedLoader) else None
 
     def before_batch(self) -> None:
+        "Count the steps from the start of the epoch, also after a resume."
         if self._loader is not None:
-            self.learn.iter += self._skipped
+            self.learn.iter += self._n_skipped
 
     def after_pred(self) -> None:
-        learn = self.learn
-        if self._loader is not None and learn.dl._n_filler:
-            n_rows = find_bs(learn.xb)
-            cut = partial(without_filler, n_rows=n_rows, n_real=n_rows - learn.dl._n_filler)
-            learn.pred, learn.yb = cut(learn.pred), cut(learn.yb)
-            for gatherer in find_callbacks(learn, GatherPredsCallback):
-                if gatherer.with_input:
-                    gatherer.inputs[-1] = cut(gatherer.inputs[-1])
+        "Remove any filler rows before the loss is computed."
+        if self._loader is not None and self._loader._n_filler:
+            _cut_filler_rows(self.learn)
 
     def after_loss(self) -> None:
+        "Replace the NaN loss of a batch without targets by 0."
         if self._loader is not None and self.yb and torch.is_tensor(targets := self.yb[0]):
             n_targets = count_targets(targets.as_subclass(torch.Tensor), self.loss_func).sum()
-            # A mean over no targets is NaN. Asking now would hold up a GPU's backward pass.
-            self._void = self.loss.as_subclass(torch.Tensor).isnan().all() & (n_targets == 0)
-            self.learn.loss = self.loss.masked_fill(self._void, 0)
+            # This stays a tensor, since reading its value would delay a GPU's backward pass.
+            self._no_targets = self.loss.as_subclass(torch.Tensor).isnan().all() & (n_targets == 0)
+            self.learn.loss = self.loss.masked_fill(self._no_targets, 0)
 
     def before_backward(self) -> None:
+        "Weight the batch by its targets, if gradients are accumulated."
         if self._loader is not None:
             for accumulation in find_callbacks(self.learn, GradientAccumulation):
                 reweigh(self.learn, accumulation, shared=is_shared(self._loader))
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #51023398
-class _BatchEvents(_StepEvents):
-    "The methods of `NlpdlCallback` that run after each batch."
-
-    _unit = 1.0  # Targets for each row of the latest batch: the unit of the metrics' sums
-    _row_bytes = 0.0  # The largest outputs for one row that this pass has given
-
-    def _make_room(self) -> None:
-        "Check that the results of `get_preds` will fit in memory, and allocate them."
-        for gatherer in find_callbacks(self.learn, GatherPredsCallback):
-            if gatherer.with_preds and (outputs := tensors_in(vars(self.learn).get("pred"))):
-                row_bytes = sum(output.nbytes for output in outputs) / find_bs(self.xb)
-                if row_bytes > self._row_bytes:
-                    self._row_bytes = row_bytes
-                    check_room(outputs, self.learn.dl, gatherer.preds)
-                if not gatherer.preds:
-                    gatherer.preds = collector(self.learn.pred, self.learn.dl)
-
     def after_batch(self) -> None:
-        if not self.training and self._loader is not None:
-            self._make_room()
-        void, self._void = self._void, False
-        if self.training and void:
-            _leave_unrecorded(self.learn)
-        if not (metrics := self._averaged()) or not self.yb or not torch.is_tensor(self.yb[0]):
+        "Make the recorder weight the batch by its targets, and check the memory for predictions."
+        if self._loader is None:
             return
-        targets, loss = self.yb[0], self.loss
-        counts = count_targets(targets, self.loss_func)
-        if loss.ndim and loss.numel() == targets.numel() and targets.dtype == torch.int64:
-            # `get_preds(with_loss=True)` would average each row's losses over its padding too.
-            self.learn.loss = loss.view(len(counts), -1).sum(1) / counts.clamp(min=1)
-        unit = max(int(counts.sum()), 1e-9) / len(counts)
-        rescale_averages(metrics, self._unit / unit)
-        self._unit = unit
+        if not self.training:
+            self._row_bytes = _reserve_memory(self.learn, self._row_bytes)
+        no_targets, self._no_targets = self._no_targets, False
+        if self.training and no_targets:
+            _skip_recording(self.learn)
+        if (metrics := _recorded_metrics(self.learn)) and self.yb and torch.is_tensor(self.yb[0]):
+            counts = count_targets(self.yb[0], self.loss_func)
+            self.learn.loss = _row_losses(self.loss, self.yb[0], counts)
+            unit = max(int(counts.sum()), 1e-9) / len(counts)
+            rescale_averages(metrics, self._unit / unit)
+            self._unit = unit
 
-    def _averaged(self) -> list[Metric]:
-        "The metrics that the recorder accumulates over this pass of one of our loaders."
-        recorder = getattr(self.learn, "recorder", None)
-        if recorder is None or self._loader is None:
-            return []
-        return list(recorder._train_mets[1:] if self.training else recorder._valid_mets)
-
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #2922f4e7
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #2a95c183
 class _PassEvents(_BatchEvents):
-    "The methods of `NlpdlCallback` that run for each pass over a loader."
+    "The base of `NlpdlCallback` that handles the start and the end of each pass over a loader."
 
-    _began: int | None = None  # The loader's epoch, if this epoch's training has begun
-    _validated = 0  # The epoch of the loader in validation
+    _train_epoch: int | None = None  # The training loader's epoch, once this epoch has begun
+    _valid_epoch = 0  # The validation loader's epoch
 
     def before_train(self) -> None:
+        "Check that the ranks agree, and restore the fit's progress after a resume."
         if isinstance(dl := self.learn.dl, AdaptedLoader):
             dl.training = True
-            _agree_on_padding(self.learn.model, dl)
+            _set_model_padding(self.learn.model, dl)
             if is_shared(dl):
                 check_ranks_agree(dl)
-                check_mergeable(getattr(self.learn, "metrics", ()))  # Not only an epoch later
-            self._began, self._unit = dl.epoch, 1.0
-            # Rounded down, or a state from other ranks could run past the schedule's end.
-            self._skipped = dl._cursor.start // dl._cursor.stride
-            if self._skipped:
-                self.learn.pct_train = _progress(self.epoch, self.n_epoch, self._skipped, len(dl))
+                check_mergeable(getattr(self.learn, "metrics", ()))  # Fail before the epoch
+            self._train_epoch, self._unit = dl.epoch, 1.0
+            # Round down, or a state saved with more or fewer ranks could overrun the schedule.
+            self._n_skipped = dl._cursor.start // dl._cursor.stride
+            if self._n_skipped:
+                progress = _pct_train(self.epoch, self.n_epoch, self._n_skipped, len(dl))
+                self.learn.pct_train = progress
 
     def before_validate(self) -> None:
+        "Check the loader's vocab, and validate on a copy so that the loader keeps its position."
         if isinstance(self.learn.dl, AdaptedLoader):
             if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
                 _check_same_ids(train, self.learn.dl)
             self.learn.dl = validation_loader(self.learn.dl)
-            self._skipped, self._unit, self._validated = 0, 1.0, self.learn.dl.epoch
-            _agree_on_padding(self.learn.model, self.learn.dl)
+            self._n_skipped, self._unit, self._valid_epoch = 0, 1.0, self.learn.dl.epoch
+            _set_model_padding(self.learn.model, self.learn.dl)
             share_buffers(self.learn.model)
             self._row_bytes = 0.0
 
     def after_train(self) -> None:
+        "Finish the training metrics."
         self._finish_metrics()
 
     def after_validate(self) -> None:
+        "Finish the validation metrics, and any predictions that `get_preds` collected."
         self._finish_metrics()
         if isinstance(self.learn.dl, AdaptedLoader):
-            self.learn.dl.set_epoch(self._validated)  # Back to the plan that gave the results
+            self.learn.dl.set_epoch(self._valid_epoch)  # Return to the plan of this pass.
             for gatherer in find_callbacks(self.learn, GatherPredsCallback):
                 _finish_predictions(gatherer, self.learn.dl)
 
-    def after_epoch(self) -> None:
-        # A callback that cuts epochs short would otherwise get the same batches every time.
-        if self._began is not None and self.dls.train.epoch == self._began:
-            self.dls.train.set_epoch(self._began + 1)
-        self._began = None
-
     def _finish_metrics(self) -> None:
-        "Turn the metrics' sums into counts of targets, and merge them over the ranks."
-        rescale_averages(metrics := self._averaged(), self._unit)
+        "Convert the metrics' sums to counts of targets, and merge them over the ranks."
+        if self._loader is not None:
+            metrics = _recorded_metrics(self.learn)
+            rescale_averages(metrics, self._unit)
+            # A rank on which a callback cancelled the pass has no metrics to merge.
+            if is_shared(self._loader) and all(from_all_ranks(bool(metrics))):
+                merge_metrics(metrics)
         self._unit = 1.0
-        # A rank on which a callback cancelled the pass has no metrics to merge.
-        shared = self._loader is not None and is_shared(self._loader)
-        if shared and all(from_all_ranks(bool(metrics))):
-            merge_metrics(metrics)
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #5857c9aa
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #e5bbcc21
 class NlpdlCallback(_PassEvents):
-    "Makes a `Learner` train and validate exactly on nlpdl's loaders."
+    "The callback that gives a `Learner` exact losses, metrics and epochs with nlpdl's loaders."
 
     order = -1
-    _parked: Cursor | None = None  # The training loader's own cursor, during `lr_find`
+    _saved_cursor: Cursor | None = None  # The training loader's own cursor, during `lr_find`
 
     def after_create(self) -> None:
-        for dl in _own_loaders(self.learn)[:1]:
-            _agree_on_padding(self.learn.model, dl)
+        "Give fastai's classifier the padding id of the first loader."
+        for dl in _nlpdl_loaders(self.learn)[:1]:
+            _set_model_padding(self.learn.model, dl)
 
     def before_fit(self) -> None:
+        "Adapt any `DistributedTrainer`, go to `start_epoch`, and save the position for `lr_find`."
         if distributed := sys.modules.get("fastai.distributed"):
             for trainer in find_callbacks(self.learn, distributed.DistributedTrainer):
-                adapt_trainer(self.learn, trainer, has_own_loaders=bool(_own_loaders(self.learn)))
-        self._began = None
+                has_own_loaders = bool(_nlpdl_loaders(self.learn))
+                adapt_trainer(self.learn, trainer, has_own_loaders=has_own_loaders)
+        self._train_epoch = None
         if isinstance(train := getattr(self.dls, "train", None), AdaptedLoader):
             for skip in find_callbacks(self.learn, SkipToEpoch):
                 train.set_epoch(skip._skip_to)
             if find_callbacks(self.learn, LRFinder):
-                self._parked = copy(train._cursor)
+                self._saved_cursor = copy(train._cursor)
                 train._cursor.rewind()
 
+    def after_epoch(self) -> None:
+        "Move the training loader to the next epoch, if this epoch's pass was cut short."
+        if self._train_epoch is not None and self.dls.train.epoch == self._train_epoch:
+            self.dls.train.set_epoch(self._train_epoch + 1)
+        self._train_epoch = None
+
     def after_fit(self) -> None:
-        if self._parked and find_callbacks(self.learn, LRFinder):
-            self.dls.train._cursor = self._parked
-        self._parked = None
+        "Restore the training loader's position after `lr_find`."
+        if self._saved_cursor and find_callbacks(self.learn, LRFinder):
+            self.dls.train._cursor = self._saved_cursor
+        self._saved_cursor = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # A learner exported without our loaders must load where nlpdl isn't installed.
+        "Pickle as a plain `Callback` unless nlpdl's loaders are used, so loading needs no nlpdl."
         if self.learn is None:
             return type(self), ()
-        return type(self) if _own_loaders(self.learn) else Callback, (), {"learn": self.learn}
+        kind = type(self) if _nlpdl_loaders(self.learn) else Callback
+        return kind, (), {"learn": self.learn}
 
-# %% ../../../nbs/loaders/adapter/06_callback.ipynb #b8cb1eaf
+# %% ../../../nbs/loaders/adapter/06_callback.ipynb #b4171aa1
 def install() -> None:
-    "Add the callback to fastai's defaults, once, and make the repairs."
+    "Add the callback to fastai's defaults unless it is there already, and apply the repairs."
     if not any(getattr(kind, "__name__", "") == "NlpdlCallback" for kind in defaults.callbacks):
         defaults.callbacks.append(NlpdlCallback)
     repair_fastai()

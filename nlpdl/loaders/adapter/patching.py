@@ -19,17 +19,20 @@ _fastai_init = TextBlock.__init__
 
 @functools.wraps(_fastai_init)
 def _patched_init(block: TextBlock, *args: Any, **kwargs: Any) -> None:
+    "Initialize a `TextBlock` as fastai does, and then replace its language-model loader."
     _fastai_init(block, *args, **kwargs)
     if block.dl_type is LMDataLoader:
         block.dl_type = LanguageModelLoader
 
 
 class _Patch:
+    "The applied patch. As a context manager, it restores the previous state at the block's end."
+
     def __init__(self) -> None:
         self._previous, TextBlock.__init__ = TextBlock.__init__, _patched_init
 
     def undo(self) -> None:
-        "Give fastai its own loader again, however often it was patched."
+        "Make fastai use its own loader again, however often it was patched."
         TextBlock.__init__ = _fastai_init
 
     def __enter__(self) -> "_Patch":
@@ -42,6 +45,6 @@ class _Patch:
         return "fastai's factories use LanguageModelLoader, until undo()"
 
 
-def patch_fastai() -> _Patch:  # Has `undo()`; as a context manager, it lasts for the block
+def patch_fastai() -> _Patch:  # Call its `undo()`, or use it in a `with` statement
     "Make fastai's own `TextBlock` and `TextDataLoaders` use `LanguageModelLoader`."
     return _Patch()
