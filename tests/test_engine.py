@@ -29,7 +29,7 @@ from nlpdl.text.engine.arrays import Cuts
 from nlpdl.text.engine.core import TAIL, Engine, WordTokens
 from nlpdl.text.engine.strings import as_strings, bytes_and_bounds
 from nlpdl.text.loops import loading
-from nlpdl.text.splitters.ties import Ties
+from nlpdl.text.splitters.rounding import RoundingCheck
 from nlpdl.text.tokens import TokenBatch
 
 TEXTS = st.lists(st.text(" abZ@{/\n\0é😀一䷿鿿ꀀ", max_size=150), max_size=8)
@@ -176,10 +176,10 @@ def test_templates_of_any_words_give_the_tokens_of_the_general_path():
 
 
 def test_near_ties_mark_the_words_with_two_equal_cuts():
-    ties = Ties(["\0", "▁", "a", "aa"], np.array([0.0, -2, -3, -4]), unk=0)
+    check = RoundingCheck(["\0", "▁", "a", "aa"], np.array([0.0, -2, -3, -4]), unk=0)
     encoded = np.array([1, 2, 1, 2, 3, 1, 3]), np.array([2, 3, 2])
-    ids, lengths = ties.mark(as_strings([" a", " aaa", " aa"]), encoded, group_size=1)
-    (ids, lengths), is_doubtful = ties.unmark(TokenBatch(ids, np.append(0, lengths.cumsum()), []))
+    ids, lengths = check.mark(as_strings([" a", " aaa", " aa"]), encoded, group_size=1)
+    (ids, lengths), is_doubtful = check.unmark(TokenBatch(ids, np.append(0, lengths.cumsum()), []))
     assert is_doubtful.tolist() == [False, True, False]
     assert (ids.tolist(), lengths.tolist()) == (encoded[0].tolist(), [2, 3, 2])
 

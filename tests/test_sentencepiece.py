@@ -80,7 +80,7 @@ def test_ties_that_rounding_decides_fall_as_in_the_whole_text(imdb_sample):
     for form in FORMS:
         with using(form):
             assert ids_of(tok.batch(texts, 2)) == expected
-    assert tok.splitter.via == "the engine" and tok.splitter.ties
+    assert tok.splitter.via == "the engine" and tok.splitter.rounding_check
     assert tok.special_ids() == (0, None, 1, 2, None)
 
 

@@ -522,7 +522,7 @@ def test_columns_of_flags_are_a_class_each():
 def test_regression_on_several_columns_keeps_gaps():
     df = REVIEWS.assign(stars=REVIEWS.stars.astype("Float64").mask(REVIEWS.index == 1))
     options = {"label_col": ["long", "stars"], "y_block": stock.RegressionBlock(2)}
-    with pytest.warns(UserWarning, match="1 targets are missing"):
+    with pytest.warns(UserWarning, match=r"missing targets stay as NaN \(1 in all\)"):
         dls = from_df(df, **options)
     assert dls.valid_ds[0][1].isnan().tolist() == [False, True]
     with pytest.warns(UserWarning, match="skip"):

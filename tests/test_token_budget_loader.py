@@ -140,7 +140,7 @@ def test_texts_that_are_too_long():
         ({"shapes": [(2, 8)], "max_tokens": 12}, "more tokens than max_tokens"),
         ({"shapes": [(2, 2)]}, "item 0 has 3 tokens, more than the widest shape"),
         ({"max_tokens": 1, "too_long": "skip", "targets": [[2], [2, 2]]}, "leaves nothing"),
-        ({"max_tokens": 64, "padding": "chunks"}, "can't hold one chunk"),
+        ({"max_tokens": 64, "padding": "chunks"}, "can't hold one segment"),
         ({"bs": 2, "padding": "chunks"}, "item 1 is empty"),
         ({"bs": 2, "padding": "left", "before_batch": Pad_Chunk()}, "contradicts Pad_Chunk"),
         ({"bs": 2, "targets": [[2], [2, 2]], "target_pad_idx": 1.5}, "target_pad_idx must be"),

@@ -52,7 +52,7 @@ from ..text.engine.strings import as_strings
 from ..text.rules import SPECIAL_TOKENS
 from ..text.tokenize import Tokenize
 from ..text.tokens import TokenBatch, TokenCounter
-from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, ranked, vocab_fields
+from ..text.vocab import FAKE, Vocab, id_type, look_up, padded_vocab, rank_tokens, vocab_fields
 
 # %% ../../nbs/corpus/05_build.ipynb #95c489ed
 class Lookup:
@@ -142,7 +142,9 @@ def _count(
     table = TokenCounter()
     for block in blocks:
         spool.write(table.add(block.tokens, block.counts).data)
-    kept, counts, found = ranked(table.tokens, table.counts, SPECIAL_TOKENS, min_freq, max_vocab)
+    kept, counts, found = rank_tokens(
+        table.tokens, table.counts, SPECIAL_TOKENS, min_freq, max_vocab
+    )
     vocab = padded_vocab(kept, counts)
     final = found.clip(0).astype(id_type(len(vocab)))  # xxunk is id 0
     if min_freq:

@@ -24,7 +24,7 @@ from .contents import Run, cut_into_runs
 from .manifest import Manifest, file_names, read_manifest
 from .store import Head, checked_digest, open_store, read_json_file
 from ..io.columns import Skipped
-from ..text.engine.arrays import pooled, translate
+from ..text.engine.arrays import pooled_array, translate
 from ..text.tokens import TokenBatch
 
 # %% ../../nbs/corpus/04_shards.ipynb #e35f80ef
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     @classmethod
     def provisional(cls, batch: TokenBatch) -> Self:
         "Return the block for a batch with provisional ids, which it narrows to two bytes."
-        ids = pooled(len(batch.ids), np.uint16)
+        ids = pooled_array(len(batch.ids), np.uint16)
         np.minimum(batch.ids, _RARE, out=ids, dtype=np.int32, casting="unsafe")
         block = cls(ids, batch.lengths, batch.strings, batch.counts)
         has_rare = len(batch.strings) > _RARE

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from ..display import shorten
 from .options import ReadOptions
-from .remote import shown
+from .remote import format_path
 from ..ragged import offsets_of
 
 # %% ../../nbs/io/03_columns.ipynb #32401483
@@ -116,9 +116,9 @@ class Place(NamedTuple):
                     offset, line = offset - len(text), line + 1
                     row = None if row is None else row + (not text.isspace())
         if path and row is None:
-            return f"line {line} of {shown(path)}" if line else shown(path)
+            return f"line {line} of {format_path(path)}" if line else format_path(path)
         where = f"row {row} (line {line})" if line else f"row {row}"
-        return f"{where} of {shown(path)}" if path else where
+        return f"{where} of {format_path(path)}" if path else where
 
 
 class Skipped(dict[str, list]):

@@ -21,10 +21,10 @@ import pyarrow.csv
 
 from ..display import shorten
 from .columns import is_blank, plain_name
-from .files import extension, naming_faults, read_blocks
+from .files import extension, naming_file_in_errors, read_blocks
 from .layout import Row, Splits, find_header
 from .options import ReadOptions
-from .remote import shown
+from .remote import format_path
 
 # %% ../../nbs/io/06_delimited.ipynb #9dfde7f3
 _SPEC: Any = find_spec("_csv")
@@ -57,7 +57,7 @@ def _read_lines(path: str, options: ReadOptions, keeps_crlf: bool = False) -> It
         elif b"\r" in block:
             block = block if keeps_crlf else block.replace(b"\r\n", b"\n")
             block = re.sub(rb"\r(?!\r?\n)", _ESCAPE + b"\r", block)
-        with naming_faults(path):
+        with naming_file_in_errors(path):
             lines = list(map(bytes.decode, io.BytesIO(block)))
         yield from _replace_delimiter(lines, delimiter) if len(delimiter) > 1 else lines
 
@@ -142,11 +142,11 @@ def _find_dialect(path: str, options: ReadOptions, names: set[str]) -> Dialect:
     skip = header if isinstance(header, int) else 0
     splits = _opening_rows(_read_lines(path, options), delimiters, is_quoted, skip)
     if not any(splits.values()):
-        raise ValueError(f"{shown(path)} " + (f"has no row {skip}" if skip else "is empty"))
+        raise ValueError(f"{format_path(path)} " + (f"has no row {skip}" if skip else "is empty"))
     try:
         (first, *others), delimiter = find_header(splits, names, is_sought=header == "infer")
     except ValueError as error:
-        raise ValueError(f"in {shown(path)}, {error}") from None
+        raise ValueError(f"in {format_path(path)}, {error}") from None
 
     n_delimiters = len(first.cells) - 1
     if not n_delimiters and delimiter != "\t" and not options.delimiter:
@@ -171,7 +171,7 @@ def _quote_error(error: Exception, line: int, path: str) -> ValueError:
     if "expected after" in str(error):
         fault = 'has a stray quote (inside a quoted cell, a quote is written "")'
     fix = "mend it, or pass quoting=csv.QUOTE_NONE if quotes are plain text"
-    return ValueError(f"line {line} of {shown(path)} {fault}; {fix}")
+    return ValueError(f"line {line} of {format_path(path)} {fault}; {fix}")
 
 
 def _parse(lines: Iterable[str], dialect: Dialect, path: str, size: int) -> Iterator[Batch]:
@@ -256,9 +256,9 @@ class DelimitedFile:
             count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
             first = "header" if self.has_header else "first row"
             raise ValueError(
-                f"line {line} of {shown(self.path)} has {count}, but the {first} has {width}: "
-                f"{shorten(repr(cells), 80)}; put quotes around a text that holds a line break or "
-                f"{self.dialect.delimiter!r}, or check delimiter=, header= and quoting="
+                f"line {line} of {format_path(self.path)} has {count}, but the {first} has "
+                f"{width}: {shorten(repr(cells), 80)}; put quotes around a text that holds a line "
+                f"break or {self.dialect.delimiter!r}, or check delimiter=, header= and quoting="
             )
         return cells[:width] + [""] * (width - len(cells))
 

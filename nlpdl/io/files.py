@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'STORE_MANIFEST', 'Stamp', 'is_compressed', 'extension', 'name_list', 'is_folder', 'list_files',
-           'match_paths', 'stamp_of', 'unchanged', 'codec_name', 'wrong_encoding', 'naming_faults', 'open_bytes',
-           'unpacked', 'read_blocks', 'document_starts', 'read_text']
+           'match_paths', 'stamp_of', 'unchanged', 'codec_name', 'wrong_encoding', 'naming_file_in_errors',
+           'open_bytes', 'unpacked', 'read_blocks', 'document_starts', 'read_text']
 
 # %% ../../nbs/io/02_files.ipynb #c2256631
 import codecs
@@ -23,7 +23,7 @@ from typing import Any
 import fsspec
 
 from ..display import printable
-from .remote import Remote, fetched, is_url, open_url, remote, shown
+from .remote import Remote, fetched, format_path, is_url, open_url, remote
 
 # %% ../../nbs/io/02_files.ipynb #edcd6276
 PathLike = str | os.PathLike[str]
@@ -146,7 +146,9 @@ def stamp_of(path: str) -> Stamp:
         return path.stamp()
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
-        raise ValueError(f"{shown(path)} is no regular file and can't be reread; save it as a file")
+        raise ValueError(
+            f"{format_path(path)} is no regular file and can't be reread; save it as a file"
+        )
     # A tool can restore a file's mtime after an edit, but not its ctime.
     return status.st_size, (status.st_mtime_ns, status.st_ctime_ns)
 
@@ -165,7 +167,7 @@ def unchanged(path: str, stamp: Stamp) -> Iterator[str]:
 
 def _check_stamp(path: str, stamp: Stamp) -> None:
     if stamp_of(path) != stamp:
-        raise ValueError(f"{shown(path)} changed while it was being read; read it again")
+        raise ValueError(f"{format_path(path)} changed while it was being read; read it again")
 
 # %% ../../nbs/io/02_files.ipynb #55960463
 @cache
@@ -188,18 +190,20 @@ def wrong_encoding(error: UnicodeError, encoding: str = "utf-8") -> str:
 
 
 @contextmanager
-def naming_faults(path: str, encoding: str = "utf-8") -> Iterator[None]:
+def naming_file_in_errors(path: str, encoding: str = "utf-8") -> Iterator[None]:
     "Turn errors in decoding or decompressing into a `ValueError` that names the file."
     try:
         yield
     except UnicodeError as error:
-        raise ValueError(f"{shown(path)} {wrong_encoding(error, encoding)}") from None
+        raise ValueError(f"{format_path(path)} {wrong_encoding(error, encoding)}") from None
     except Exception as error:
         # Each decompressor raises its own exceptions. Unlike the system's, they have no errno.
         is_other = isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None)
         if is_other or not is_compressed(path):
             raise
-        raise ValueError(f"{shown(path)} is truncated or damaged: {printable(error)}") from None
+        raise ValueError(
+            f"{format_path(path)} is truncated or damaged: {printable(error)}"
+        ) from None
 
 
 @contextmanager
@@ -209,7 +213,7 @@ def open_bytes(path: str, encoding: str = "utf-8") -> Iterator[Any]:
     with (
         fetched(path) as here,
         open(getattr(here, "local", here), "rb") as raw,
-        naming_faults(path, encoding),
+        naming_file_in_errors(path, encoding),
         fsspec.compression.compr[compression](raw, mode="rb") as file,
     ):
         if compression and not raw.peek(1):  # gzip would read an empty file as an empty text
@@ -228,13 +232,15 @@ def unpacked(path: str) -> list[str]:
         where |= {"fo": path.path, "target_protocol": "simplecache", "target_options": cached}
     if kind == "tar":
         where["compression"] = _COMPRESSIONS.get(os.path.splitext(path)[1].lower())
-    with naming_faults(path):
+    with naming_file_in_errors(path):
         archive = fsspec.filesystem(kind, **where)
         members = list(_walk(remote(archive, "", True, (path, stamp))))
     if odd := [name for name in archive.dir_cache if "//" in name]:  # fsspec won't list these
-        raise ValueError(f"{shown(path)} holds {odd[0]!r}, with two slashes in its name; unpack it")
+        raise ValueError(
+            f"{format_path(path)} holds {odd[0]!r}, with two slashes in its name; unpack it"
+        )
     if not members or (kind == "tar" and len(members) > 1):
-        raise ValueError(f"{shown(path)} holds {len(members):,} files, not one; unpack it")
+        raise ValueError(f"{format_path(path)} holds {len(members):,} files, not one; unpack it")
     # Take the format from the archive's name if the member has no extension (`zip` of a pipe)
     # or repeats the archive's own (pandas' tar files).
     if len(members) == 1 and (not extension(members[0]) or members[0].endswith(_ARCHIVES[1:])):
@@ -250,7 +256,7 @@ def _only_file(path: PathLike) -> str:
         path = open_url(str(path)) if is_url(path) else os.path.expanduser(path)
     first, *others = unpacked(path)
     if others:
-        raise ValueError(f"{shown(path)} holds {len(others) + 1:,} files, not one; unpack it")
+        raise ValueError(f"{format_path(path)} holds {len(others) + 1:,} files, not one; unpack it")
     return first
 
 # %% ../../nbs/io/02_files.ipynb #502f293c
@@ -325,5 +331,5 @@ def read_text(path: PathLike, encoding: str = "utf-8-sig") -> str:
         if "\0" in text[:4]:
             _check_not_utf16(text[:32].encode())
     except UnicodeError as error:
-        raise ValueError(f"{shown(path)} {wrong_encoding(error, encoding)}") from None
+        raise ValueError(f"{format_path(path)} {wrong_encoding(error, encoding)}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -23,7 +23,7 @@ from . import columns, files
 from .delimited import DelimitedFile
 from .layout import is_word
 from .options import ReadOptions
-from .remote import Remote, shown
+from .remote import Remote, format_path
 
 # %% ../../nbs/io/07_formats.ipynb #27a690ca
 def _is_utf8(strings: pa.Array) -> bool:
@@ -87,7 +87,7 @@ def _json_key(records: Iterable[object], text_col: str | int | None, path: str) 
     if not is_textual:
         return text_col if isinstance(text_col, str) else "text"
     textual = [i for i, flag in enumerate(is_textual.values()) if flag]
-    return list(is_textual)[columns.text_position(is_textual, text_col, textual, shown(path))]
+    return list(is_textual)[columns.text_position(is_textual, text_col, textual, format_path(path))]
 
 
 def _json_values(block: bytes, lines: list | pa.Array, key: str) -> list | pa.Array:
@@ -119,7 +119,7 @@ def json_records(path: str, encoding: str, wanted: Collection[object]) -> list:
     try:
         value = _parse_json(files.read_text(path, encoding))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{shown(path)} isn't valid JSON: {error}") from None
+        raise ValueError(f"{format_path(path)} isn't valid JSON: {error}") from None
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     if all(isinstance(cells, dict) and "".join(cells).isdigit() for cells in value.values()):
@@ -131,7 +131,9 @@ def json_records(path: str, encoding: str, wanted: Collection[object]) -> list:
     if not keys or not names.isdisjoint(map(columns.plain_name, value)):
         return [value]
     if len(keys) > 1:
-        raise ValueError(f"{shown(path)} has records under each of {keys}; load it and pass one")
+        raise ValueError(
+            f"{format_path(path)} has records under each of {keys}; load it and pass one"
+        )
     return value[keys[0]]
 
 # %% ../../nbs/io/07_formats.ipynb #489f3945
@@ -147,7 +149,7 @@ def _csv_runs(path: str, options: ReadOptions) -> _Runs:
             if any(map(is_word, column)):
                 yield i
 
-    position = columns.text_position(file.columns, options.text_col, textual(), shown(path))
+    position = columns.text_position(file.columns, options.text_col, textual(), format_path(path))
     for rows, lines in file.batches(position):
         yield pa.array([cells[position] or None for cells in rows], pa.large_string()), lines
 
@@ -162,7 +164,7 @@ def open_parquet(path: str) -> Iterator[Any]:
             yield parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         except (pa.ArrowException, OSError) as error:
             fault = f"can't be read as Parquet: {printable(error)}"
-            raise ValueError(f"{shown(path)} {fault}") from None
+            raise ValueError(f"{format_path(path)} {fault}") from None
 
 # %% ../../nbs/io/07_formats.ipynb #8fae007d
 def _line_runs(file: "TextFile", skipped: columns.Skipped) -> _Runs:
@@ -230,7 +232,7 @@ class TextFile:
             yield from _line_runs(self, skipped)
         elif self.format == "parquet":
             with open_parquet(self.path) as table:
-                name = columns.arrow_text_name(table.schema_arrow, text_col, shown(self.path))
+                name = columns.arrow_text_name(table.schema_arrow, text_col, format_path(self.path))
                 for batch in table.iter_batches(256, columns=[name], use_threads=False):
                     batch.validate(full=True)
                     yield batch.column(name), None

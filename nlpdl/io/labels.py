@@ -19,7 +19,15 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from .rows import FLAGS, column_of, each_row, is_total, row_error, row_numbers, saved_value
+from nlpdl.io.rows import (
+    FLAGS,
+    column_of,
+    each_row,
+    is_total,
+    parse_literal,
+    row_error,
+    row_numbers,
+)
 
 # %% ../../nbs/io/13_labels.ipynb #b27e1270
 Label = str | list[str] | dict[str, str]
@@ -44,7 +52,7 @@ def _label(delimiter: str | None, names: Sequence[str], *cells: object) -> Label
     "Convert one row's cells to a `Label`. `names` are the declared classes for ids in a list."
     if len(cells) > 1:
         return [_spelling(cell) for cell in cells]
-    cell = saved_value(cells[0])
+    cell = parse_literal(cells[0])
     if isinstance(cell, Mapping):
         return {str(name): _spelling(value) for name, value in cell.items()}
     if isinstance(cell, Iterable) and not isinstance(cell, str):
@@ -280,7 +288,7 @@ def _declared_classes(tables: Sequence[pd.DataFrame], column: Hashable) -> list[
         categories = getattr(cells.dtype, "categories", ())
         names += list(table.attrs.get("class_names", {}).get(cells.name, categories))
     spellings = [_spelling(name) for name in names if isinstance(name, str)]
-    return list(dict.fromkeys(name for name in spellings if name and saved_value(name) is name))
+    return list(dict.fromkeys(name for name in spellings if name and parse_literal(name) is name))
 
 
 def _found_classes(names: Collection[str]) -> list[ClassName]:

@@ -10,7 +10,7 @@ import csv
 from dataclasses import dataclass
 
 from .files import codec_name, extension
-from .remote import shown
+from .remote import format_path
 
 # %% ../../nbs/io/04_options.ipynb #5c90c2da
 TABLE_EXTENSIONS = {
@@ -75,4 +75,4 @@ class ReadOptions:
             fault = f'is read as {format}, but unit="{self.unit}" is for plain text'
         else:
             return format
-        raise ValueError(f"{shown(path)} {fault}")
+        raise ValueError(f"{format_path(path)} {fault}")

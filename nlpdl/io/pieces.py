@@ -20,7 +20,7 @@ from .formats import TextFile, is_json_document, json_records, open_parquet
 from .frames import column_names, json_objects, present_columns
 from .options import ReadOptions
 from .readers import find_files
-from .remote import shown
+from .remote import format_path
 from .sources import FileSource
 
 # %% ../../nbs/io/14_pieces.ipynb #e1c7309a
@@ -30,7 +30,9 @@ _ROWS = 1024
 def _csv_pieces(path: str, options: ReadOptions, texts: list) -> Iterator[pd.DataFrame]:
     file = DelimitedFile(path, options, texts, keeps_crlf=True)
     names = column_names(file)
-    positions = [column_position(names, col, shown(path)) for col in present_columns(names, texts)]
+    positions = [
+        column_position(names, col, format_path(path)) for col in present_columns(names, texts)
+    ]
     for rows, _ in file.batches(min(positions, default=None), _ROWS):
         piece = pd.DataFrame(rows, columns=names, dtype=object)
         yield piece.where(piece != "", None)
@@ -42,7 +44,7 @@ def _json_pieces(path: str, encoding: str, texts: list) -> Iterator[pd.DataFrame
         return
     first_line = 1
     for block in files.read_blocks(path, encoding):
-        with files.naming_faults(path):
+        with files.naming_file_in_errors(path):
             lines = block.decode().split("\n")[:-1]
         yield pd.DataFrame(json_objects(lines, path, first_line), dtype=object)
         first_line += len(lines)
@@ -82,4 +84,4 @@ def read_pieces(
         n_rows += len(piece)
         yield piece
     if not n_rows:
-        raise ValueError(f"{shown(os.fspath(source))} has no rows")
+        raise ValueError(f"{format_path(os.fspath(source))} has no rows")

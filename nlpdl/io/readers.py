@@ -21,7 +21,7 @@ from .columns import arrow_text_name, text_position
 from .files import PathLike, extension, is_folder, list_files, match_paths, unpacked
 from .formats import TextFile
 from .options import TABLE_EXTENSIONS, ReadOptions
-from .remote import shown
+from .remote import format_path
 from .sources import FileSource, TextSource, ValueSource
 
 # %% ../../nbs/io/09_readers.ipynb #35298c20
@@ -32,7 +32,7 @@ _METADATA = re.compile(r"(?:^|[/\\_])(?:readme|licen[cs]e|infos?|state|meta\w*|c
 def _choose_files(folder: str, paths: list[str], options: ReadOptions) -> list[str]:
     "Return those of the `paths` in a folder or an archive that hold its texts."
     if not paths:
-        raise ValueError(f"the folder {shown(folder)} has no files")
+        raise ValueError(f"the folder {format_path(folder)} has no files")
     wants_table = options.text_col is not None or options.format not in (None, "text")
     texts = [path for path in paths if extension(path) == ".txt" and not wants_table]
     tables = [path for path in paths if extension(path) in TABLE_EXTENSIONS]
@@ -42,13 +42,13 @@ def _choose_files(folder: str, paths: list[str], options: ReadOptions) -> list[s
     kinds = TABLE_EXTENSIONS if wants_table else _TEXT_EXTENSIONS
     doubtful = [path for path in others if extension(path) in kinds and not _METADATA.search(path)]
     if doubtful and not options.format:
-        both = f"{shown(folder)} has both {shown(chosen[0])} and {shown(doubtful[0])}"
+        one, other = format_path(chosen[0]), format_path(doubtful[0])
         format = TABLE_EXTENSIONS.get(ending := extension(chosen[0]), "text")
         fix = f'choose with a glob such as *{ending}, or with read_texts(..., format="{format}")'
-        raise ValueError(f"{both}; {fix}")
+        raise ValueError(f"{format_path(folder)} has both {one} and {other}; {fix}")
     if others:
-        example = shown(others[0].removeprefix(folder).lstrip("/\\"))
-        message = f"left out {len(others):,} of the {len(paths):,} files in {shown(folder)}"
+        example = format_path(others[0].removeprefix(folder).lstrip("/\\"))
+        message = f"left out {len(others):,} of the {len(paths):,} files in {format_path(folder)}"
         warnings.warn(f"{message}, such as {example}; a glob chooses files by name", stacklevel=5)
     return chosen
 

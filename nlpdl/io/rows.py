@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Result', 'FLAGS', 'row_numbers', 'row_error', 'column_of', 'blank_cells', 'each_row', 'parse_flags', 'is_total',
-           'saved_value']
+           'parse_literal']
 
 # %% ../../nbs/io/12_rows.ipynb #e73f3135
 import ast
@@ -90,7 +90,7 @@ _STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 _ITEM = re.compile(rf"({_STRING}|[\w.+-]++)(\s*+[,:]?)")
 
 
-def saved_value(cell: Any) -> Any:
+def parse_literal(cell: Any) -> Any:
     "Parse a string that spells a list, a tuple or a dict. Return any other cell unchanged."
     if isinstance(cell, str) and re.fullmatch(r"\s*(\[.*\]|\{.*\}|\(.*,.*\))\s*", cell, re.S):
         with suppress(ValueError, RecursionError):

@@ -19,7 +19,7 @@ from fastai.torch_core import TensorCategory, TensorMultiCategory
 from ..corpus.core import TokenCorpus
 from .fields import TokenLabels
 from .numericalize import Numericalize
-from .pipelines import column_of, entries, remember
+from .pipelines import cache_column, column_of, entries
 from ..plans.batches import IGNORED
 from ..text.vocab import Vocab
 
@@ -90,12 +90,12 @@ def _add_columns(earlier: list[Column], lists: TfmdLists) -> list[Column]:
         return [*earlier, TokenCorpus.from_ids([])]
     column = column_of(lists)
     if isinstance(column, list) and is_pair(column[0]):
-        remember(lists, lists.tfms.fs, column)
+        cache_column(lists, lists.tfms.fs, column)
         for part in zip(*column, strict=True):
             earlier = [*earlier, _as_column(list(part), lists, earlier)]
         return earlier
     column = _as_column(column, lists, earlier)
-    remember(lists, lists.tfms.fs, column)
+    cache_column(lists, lists.tfms.fs, column)
     return [*earlier, column]
 
 # %% ../../nbs/loaders/04_arrays.ipynb #715e9f90

@@ -104,7 +104,7 @@ class _IterableLoader(CopyableLoader):
         plan, index, _ = self.latest
         return int(plan.rows[index]) - len(plan[index])
 
-    def _real_cells(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+    def _target_mask(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         "Return a mask that is false for padding and -100 in the latest batch's element `tensor`."
         tensor = tensor.as_subclass(torch.Tensor)
         field = self.fields[position] if position < len(self.fields) else Field("")

@@ -31,7 +31,7 @@ from ..corpus.core import TokenCorpus
 from .arrays import are_token_labels, is_pair
 from .fields import TokenLabels
 from .numericalize import Numericalize
-from .pipelines import BulkLists, class_ids, entries, remember, select
+from .pipelines import BulkLists, cache_column, class_ids, entries, select
 from ..plans.batches import IGNORED
 from ..text.splitters.base import Splitter
 from ..text.tokenize import as_tokenize
@@ -67,7 +67,7 @@ class LostTokenizer(Splitter):
 def _cached_lists(items: Any, transforms: list[Transform], types: list, column: Any) -> BulkLists:
     "Return a `TfmdLists` of `items` that uses `column` as the result of its `transforms`."
     lists = BulkLists(items, Pipeline(transforms), types=types)
-    remember(lists, transforms, column)
+    cache_column(lists, transforms, column)
     return lists
 
 

@@ -22,13 +22,13 @@ from ..corpus.core import TokenCorpus
 from nlpdl.loaders.pipelines import (
     PendingTokens,
     apply_to_all,
+    cache_column,
+    cached_column,
     entries,
     has_bulk_version,
-    recall,
-    remember,
+    read_entries,
     serves_all_splits,
     share_with_splits,
-    texts_of,
 )
 from ..text.engine.arrays import tally
 from ..text.tokenize import Tokenize
@@ -186,8 +186,8 @@ def _encode_items(transform: "Numericalize", lists: TfmdLists, train_only: bool)
     if transform._folder_texts:
         texts = transform._folder_texts(lists, None if transform.vocab else counted)
     else:
-        column, remaining = recall(lists)
-        texts = Texts(texts_of(apply_to_all(remaining[:-1], column)), items, counted)
+        column, remaining = cached_column(lists)
+        texts = Texts(read_entries(apply_to_all(remaining[:-1], column)), items, counted)
     options = {"eos": bool(transform.end_token), "n_workers": transform._n_workers, **texts.store}
     corpus = _full_corpus(texts.source, lists.tfms.fs[-1], **options)
     if transform.vocab is None:
@@ -205,7 +205,9 @@ def _set_up_in_bulk(transform: "Numericalize", lists: TfmdLists, train_setup: bo
         transform.end_token = missing_end(tokenize)
     if serves_all_splits(lists) and has_bulk_version(transform):
         train_only = train_setup if transform.train_setup is None else transform.train_setup
-        remember(lists, [*lists.tfms.fs, transform], _encode_items(transform, lists, train_only))
+        cache_column(
+            lists, [*lists.tfms.fs, transform], _encode_items(transform, lists, train_only)
+        )
     else:
         Transform.setup(transform, lists, train_setup)
     share_with_splits(lists)

@@ -85,7 +85,7 @@ def make_budget(
         raise ValueError("nothing limits the size of a batch; pass max_tokens, bs or shapes")
     if max_tokens and segment and max_tokens < segment:
         raise ValueError(
-            f"max_tokens={max_tokens} can't hold one chunk of seq_len={segment} tokens"
+            f"max_tokens={max_tokens} can't hold one segment of seq_len={segment} tokens"
         )
     for rows, width in declared or ():
         if max_tokens and rows * width > max_tokens:
@@ -108,7 +108,7 @@ def _count_too_long(lengths: np.ndarray, budget: Budget, too_long: str) -> int:
     if budget.shapes:
         limit, remedy = f"the widest shape, {budget.shapes[-1]}", "add a wider shape"
     elif budget.longest != budget.max_tokens:
-        limit = f"the {budget.longest} that {limit} holds in chunks of {budget.segment}"
+        limit = f"the {budget.longest} that {limit} holds in segments of {budget.segment}"
     if too_long == "error":
         raise ValueError(
             f"item {over[0]} has {lengths[over[0]]:,} tokens, more than {limit}; "

@@ -17,7 +17,7 @@ import pandas as pd
 from ..corpus.sampling import document_hashes
 from ..display import shorten
 from ..io.columns import plain_name
-from ..io.files import naming_faults, read_blocks
+from ..io.files import naming_file_in_errors, read_blocks
 from ..io.formats import TextFile
 from ..io.frames import as_frame
 from ..io.labels import ClassName
@@ -78,7 +78,7 @@ def _has_header(file: TextFile, column: Hashable) -> bool:
     "Return whether the first line of `file` has a cell with the name `column`."
     if file.options.unit == "file" or file.options.header is None:
         return False
-    with naming_faults(file.path):
+    with naming_file_in_errors(file.path):
         start = next(read_blocks(file.path, file.options.encoding, 1024), b"").decode()
     cells = re.split(r"[,;|\t]", start.partition("\n")[0])
     return plain_name(column) in {plain_name(cell.strip('"\r')) for cell in cells}

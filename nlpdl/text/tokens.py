@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Encoded', 'TokenBatch', 'batch_from_strings', 'batch_from_lists', 'TokenCounter', 'join_batches', 'map_threads',
-           'in_threads', 'map_tokens', 'interleave']
+           'tokenize_in_threads', 'map_tokens', 'interleave']
 
 # %% ../../nbs/text/03_tokens.ipynb #e92bd433
 from collections.abc import Callable, Iterable, Sequence
@@ -17,8 +17,8 @@ import pyarrow as pa
 
 from ..ragged import offsets_of
 from .engine.arrays import split_evenly
-from .engine.steps import Growing, StringTable, steps
-from .engine.strings import as_strings, bytes_and_bounds, each, edit
+from .engine.steps import GrowingArray, StringTable, steps
+from .engine.strings import as_strings, bytes_and_bounds, edit_strings, map_strings
 from .rules import show_spaces
 
 # %% ../../nbs/text/03_tokens.ipynb #8c5f4077
@@ -102,7 +102,7 @@ class TokenCounter:
     "A running count of the tokens of several batches."
 
     def __init__(self) -> None:
-        self._table, self._counts = StringTable(), Growing(np.zeros(0, np.int64))
+        self._table, self._counts = StringTable(), GrowingArray(np.zeros(0, np.int64))
 
     @property
     def tokens(self) -> pa.Array:
@@ -153,7 +153,7 @@ def map_threads(
         return list(pool.map(f, items))
 
 
-def in_threads(
+def tokenize_in_threads(
     tokenize: Callable[[pa.Array], TokenBatch],
     texts: pa.Array,
     n_threads: int,
@@ -169,7 +169,7 @@ def map_tokens(batch: TokenBatch, rule: Callable[[str], str]) -> TokenBatch:
     "Return a batch in which every token of `batch` is replaced by `rule(token)`."
     data, _ = bytes_and_bounds(batch.strings)
     if rule is show_spaces and "▁".encode() not in data.tobytes():  # The tokens stay distinct
-        shown = edit(batch.strings, np.flatnonzero(data == ord(" ")), each(rule))
+        shown = edit_strings(batch.strings, np.flatnonzero(data == ord(" ")), map_strings(rule))
         return TokenBatch(batch.ids, batch.offsets, shown, batch.counts)
     numbers, distinct = steps().number(as_strings(list(map(rule, batch.tokens))))
     counts = np.bincount(numbers, batch.counts).astype(np.int64)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FAKE', 'Vocab', 'vocab_fields', 'vocab_from_json', 'vocab_to_json', 'as_vocab', 'id_type', 'look_up', 'check_limits',
-           'ranked', 'padded_vocab', 'fastai_vocab']
+           'rank_tokens', 'padded_vocab', 'fastai_vocab']
 
 # %% ../../nbs/text/04_vocab.ipynb #3e48908a
 import os
@@ -171,7 +171,7 @@ class Vocab(_DisplayedTokens):
         check_limits(min_freq, max_vocab)
         first = _reserved_tokens(reserved, unk, pad, max_vocab)
         counted = _count_source(source, tok, n_workers, executor, progress)
-        tokens, counts, _ = ranked(*counted, first, min_freq, max_vocab)
+        tokens, counts, _ = rank_tokens(*counted, first, min_freq, max_vocab)
         return Vocab(tokens, counts=counts, unk=unk, pad=pad)
 
     @staticmethod
@@ -208,7 +208,7 @@ def _from_fields(fields: vocab_files.VocabFields, file: str | os.PathLike) -> Vo
     try:
         return Vocab(**fields._asdict())
     except (TypeError, ValueError) as error:
-        raise vocab_files.invalid(file, error) from None
+        raise vocab_files.invalid_vocab_error(file, error) from None
 
 
 def vocab_from_json(data: Any, file: Path) -> Vocab:
@@ -246,7 +246,7 @@ def check_limits(min_freq: int, max_vocab: int | None) -> None:
         whole_number("max_vocab", max_vocab)
 
 
-def ranked(
+def rank_tokens(
     tokens: Sequence[str] | pa.Array,  # Distinct, in order of first appearance
     counts: np.ndarray,  # One for each token
     reserved: Iterable[str],  # Tokens to put first, whatever their counts
@@ -317,5 +317,5 @@ def fastai_vocab(
     check_limits(min_freq, max_vocab)
     special = SPECIAL_TOKENS if special_toks is None else special_toks
     counts = np.asarray(counts, np.int64)
-    kept, kept_counts, _ = ranked(tokens, counts, special, min_freq, max_vocab)
+    kept, kept_counts, _ = rank_tokens(tokens, counts, special, min_freq, max_vocab)
     return padded_vocab(kept, kept_counts)

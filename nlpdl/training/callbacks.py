@@ -54,7 +54,7 @@ class WindowLR(Callback):
 def _count_padding(ids: Any, loader: Any, pad_idx: int | None) -> Any:
     "Count the padding tokens in `ids`. The count stays a tensor, to avoid waiting for the GPU."
     if pad_idx is None and isinstance(loader, Loader):
-        return (~loader._real_cells(0, ids)).sum()
+        return (~loader._target_mask(0, ids)).sum()
     if pad_idx is None:
         pad_idx = getattr(getattr(loader, "before_batch", None), "pad_idx", None)
     return 0 if pad_idx is None else (ids == pad_idx).sum()

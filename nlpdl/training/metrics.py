@@ -20,7 +20,7 @@ def _counted_targets(learn: Learner, pad_idx: int | None) -> torch.Tensor:
     loss = getattr(learn.loss_func, "func", learn.loss_func)
     real, ignored = targets != IGNORED, {pad_idx, getattr(loss, "ignore_index", None)}
     if isinstance(dl, Loader):
-        real = dl._real_cells(dl.n_inp, targets)
+        real = dl._target_mask(dl.n_inp, targets)
         ignored -= {field.pad for field in dl.fields[dl.n_inp :][:1]}
     for value in ignored - {None}:
         real &= targets != value

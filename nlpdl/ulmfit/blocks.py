@@ -26,7 +26,7 @@ from ..io.files import list_files, read_text
 from ..io.readers import read_files
 from ..loaders.language_model import LanguageModelLoader, LanguageModelType
 from ..loaders.numericalize import Numericalize, Texts, vocab_with_roles
-from ..loaders.pipelines import apply_to_all, entries, recall, texts_of
+from ..loaders.pipelines import apply_to_all, cached_column, entries, read_entries
 from ..loaders.token_budget import TokenBudgetLoader
 from ..text.tokenize import Tokenize, as_tokenize
 from .inputs import JoinFields, ReadFile
@@ -77,13 +77,13 @@ class _Folder:
         counted: np.ndarray | None,  # The items that the vocab counts; None if there is a vocab
     ) -> Texts:
         "Return the texts to tokenize: the items', and other files that the vocab or store needs."
-        column, (*before, _) = recall(lists)
+        column, (*before, _) = cached_column(lists)
         before = before[:-1] if before[-1:] == [self.reader] else before
         inputs, encoding = list(entries(apply_to_all(before, column))), self.reader.encoding
         counts_files = self.count_all and counted is not None
         counted = np.arange(0) if counted is None else counted
         if not all(isinstance(item, Path) for item in inputs):  # As when a getter reads the files
-            texts = texts_of(inputs, encoding)
+            texts = read_entries(inputs, encoding)
             if counts_files:
                 texts += read_files(self._files(), encoding)
                 counted = np.arange(len(inputs), len(texts))

@@ -16,7 +16,13 @@ from fasttransform import Transform
 
 from ..io.columns import find_column
 from ..io.files import read_text
-from ..loaders.pipelines import column_of, entries, remember, serves_all_splits, texts_of
+from nlpdl.loaders.pipelines import (
+    cache_column,
+    column_of,
+    entries,
+    read_entries,
+    serves_all_splits,
+)
 from ..text.rules import FLD
 
 # %% ../../nbs/ulmfit/02_inputs.ipynb #5efcb2ab
@@ -51,7 +57,7 @@ class JoinFields(Transform):
         if isinstance(frame, pd.DataFrame):
             self.labels = [find_column(frame.columns, column) for column in self.text_cols]
             if serves_all_splits(items):
-                remember(items, [*items.tfms.fs, self], self._encode_all(column_of(items)))
+                cache_column(items, [*items.tfms.fs, self], self._encode_all(column_of(items)))
 
     def encodes(self, row: pd.Series) -> Any:
         return self._encode_all(row.to_frame().T).iloc[0]
@@ -85,10 +91,10 @@ class ReadFile(Transform):
         if serves_all_splits(items):
             inputs = list(entries(column_of(items)))
             if not any(isinstance(entry, Path) for entry in inputs):
-                remember(items, [*items.tfms.fs, self], inputs)
+                cache_column(items, [*items.tfms.fs, self], inputs)
 
     def encodes(self, path: Path) -> Any:
         return read_text(path, self.encoding)
 
     def _encode_all(self, column: Any) -> list:
-        return texts_of(column, self.encoding)
+        return read_entries(column, self.encoding)

@@ -19,10 +19,10 @@ from fastcore.foundation import L
 from fasttransform import Transform
 
 from ..io.columns import find_column
-from ..io.frames import whole_again
+from ..io.frames import restore_integers
 from ..io.labels import check_names, has_label, read_labels, spelled_labels
 from ..io.options import check_choice
-from ..io.rows import saved_value
+from ..io.rows import parse_literal
 
 # %% ../../nbs/ulmfit/01_labels.ipynb #7eb63738
 class ClassNames(Transform):
@@ -70,7 +70,7 @@ def _default_block(
     if len(names) > 1 and scheme.kind == "number":  # Each column holds one of a text's labels
         return MultiCategoryBlock
     if not scheme.is_dense:
-        lists = map(saved_value, column)
+        lists = map(parse_literal, column)
         df[names[0]] = [[cell] if isinstance(cell, str) else cell for cell in lists]
         return MultiCategoryBlock
     targets = scheme.encode(df, names).reshape(len(df), -1)
@@ -136,7 +136,7 @@ def without_gaps(
         absent[name] = ~has_label(df, [name], delimiter=label_delim)
     if n_gaps := int(df[optional].isna().to_numpy().sum()):
         advice = 'the loss has to mask them, or missing="skip" leaves out their rows'
-        warnings.warn(f"{n_gaps:,} targets are missing, and stay as NaN; {advice}", stacklevel=3)
+        warnings.warn(f"missing targets stay as NaN ({n_gaps:,} in all); {advice}", stacklevel=3)
         df = df.astype(dict.fromkeys(optional, float))
     rows, columns = np.nonzero(absent.to_numpy())
     if not len(rows):
@@ -148,5 +148,5 @@ def without_gaps(
         raise ValueError(f"a value is missing in {where}{others}; {fix}")
     skipped = f"{count:,} row{'s' * (count > 1)}"
     warnings.warn(f"skipped {skipped} with a missing text or label, first {where}", stacklevel=3)
-    kept = whole_again(df, labels)[~absent.any(axis=1).to_numpy()].reset_index(drop=True)
+    kept = restore_integers(df, labels)[~absent.any(axis=1).to_numpy()].reset_index(drop=True)
     return kept.astype({name: "int64" for name in labels if kept[name].dtype == "Int64"})

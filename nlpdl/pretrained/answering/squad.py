@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from ...display import shorten
-from ...io.rows import saved_value
+from ...io.rows import parse_literal
 
 # %% ../../../nbs/pretrained/answering/01_squad.ipynb #29651ab6
 def squad_table(
@@ -91,9 +91,11 @@ def answer_spans(
     "Return the distinct `(start, end)` character offsets in `context` of the answers in `cell`."
     if isinstance(cell, str) and (cell not in context or cell == "[]"):
         # The `datasets` library writes NumPy's arrays into a CSV file as Python prints them.
-        cell = saved_value(re.sub(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", r"\1", cell, flags=re.S))
+        cell = parse_literal(
+            re.sub(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", r"\1", cell, flags=re.S)
+        )
     spans = []
-    for answer, start in _texts_and_offsets(cell, saved_value(starts)):
+    for answer, start in _texts_and_offsets(cell, parse_literal(starts)):
         if pd.isna(answer) is not False or not (text := str(answer)).strip():
             raise ValueError("an answer has no text; a question without an answer has the cell []")
         text = text.strip() if pd.isna(start) else text

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ...display import shorten
-from ...io.rows import saved_value
+from ...io.rows import parse_literal
 
 # %% ../../../nbs/pretrained/chat/01_forms.ipynb #3ef11d89
 Message = dict[str, Any]  # A `role`, a `content`, and perhaps `tool_calls` or other keys
@@ -34,7 +34,7 @@ def _brief(value: object) -> str:
 
 def _parsed(value: object, kind: type, name: str) -> Any:
     "Return `value` as a `kind`, list or dict, parsing it if it is a string. Errors call it `name`."
-    decoded = saved_value(value)
+    decoded = parse_literal(value)
     if isinstance(decoded, np.ndarray | tuple):
         decoded = list(decoded)
     if not isinstance(decoded, kind):

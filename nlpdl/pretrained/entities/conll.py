@@ -15,7 +15,7 @@ import pandas as pd
 
 from ...io.columns import column_position, plain_name
 from ...io.files import read_text
-from ...io.remote import shown
+from ...io.remote import format_path
 
 # %% ../../../nbs/pretrained/entities/03_conll.ipynb #d65c30a0
 _Lines = dict[int, list[str]]  # The cells of each line, by its number. A blank line has none
@@ -95,7 +95,7 @@ def read_conll(
     quoting: int = csv.QUOTE_MINIMAL,  # With `csv.QUOTE_NONE`, all quotes are kept
 ) -> pd.DataFrame:  # Two columns of lists, `tokens` and `tags`, or only the first
     "Read a CoNLL file into a table that has a row for each sentence."
-    source = shown(os.fspath(path))
+    source = format_path(os.fspath(path))
     lines = _split_lines(read_text(path, encoding), delimiter, quoting != csv.QUOTE_NONE)
     if isinstance(header, int):
         lines = {number: cells for number, cells in lines.items() if number > header}

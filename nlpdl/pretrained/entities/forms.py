@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from ...display import shorten
-from ...io.rows import saved_value
+from ...io.rows import parse_literal
 from ...text.checked import check_text
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _brief(value: object) -> str:
 
 def _words_or_text(cell: object) -> list[str] | str:
     "Return the cell as a list of words if it holds such a list, and otherwise as a text."
-    words = saved_value(cell)
+    words = parse_literal(cell)
     is_list = isinstance(words, list | tuple | np.ndarray)
     if is_list and all(isinstance(word, str) for word in words):
         return list(words)
@@ -134,7 +134,7 @@ def _tags_of_spans(sentence: Sentence, spans: list, partial_words: str) -> list[
 # %% ../../../nbs/pretrained/entities/02_forms.ipynb #d7b58926
 def _tags_or_spans(cell: object) -> list:
     "Return the tags or the spans in a cell as a list, unwrapping any tool's container objects."
-    items = saved_value(cell)
+    items = parse_literal(cell)
     if isinstance(items, Mapping):
         items = items.get("entities", items.get("ents"))
     if isinstance(items, str):

@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 
 import pandas as pd
 
-from ...io.files import codec_name, extension, naming_faults, read_blocks
+from ...io.files import codec_name, extension, naming_file_in_errors, read_blocks
 from ...io.options import ReadOptions
 from ...io.readers import find_files
-from ...io.rows import blank_cells, column_of, row_error, saved_value
+from ...io.rows import blank_cells, column_of, parse_literal, row_error
 
 # %% ../../../nbs/pretrained/entities/04_tables.ipynb #0531e837
 _SENTENCE_COLUMN = re.compile(r"\W*sent(ence)?[\W_]*(id|idx|no|nr|num|number)?\W*", re.IGNORECASE)
@@ -23,7 +23,7 @@ _SENTENCE_COLUMN = re.compile(r"\W*sent(ence)?[\W_]*(id|idx|no|nr|num|number)?\W
 
 def _has_single_words(column: pd.Series) -> bool:
     "Return whether every cell holds at most one word or tag, and no cell holds a list."
-    cells = map(saved_value, column.dropna())
+    cells = map(parse_literal, column.dropna())
     return all(pd.api.types.is_scalar(cell) and len(str(cell).split()) <= 1 for cell in cells)
 
 
@@ -81,7 +81,7 @@ def whole_sentences(
 # %% ../../../nbs/pretrained/entities/04_tables.ipynb #c65355e0
 def _is_conll(path: str, encoding: str, known_tags: Collection[str] | None) -> bool:
     "Return whether a text file is in the CoNLL format, judging from its first 200 lines."
-    with naming_faults(path):
+    with naming_file_in_errors(path):
         start = next(read_blocks(path, codec_name(encoding)), b"").decode()
     lines = start.strip().replace("\r\n", "\n").split("\n", 200)[:200]
     rows = [line.strip().split("\t") for line in lines if "\t" in line and line[0] != "#"]

@@ -18,7 +18,7 @@ from ...corpus.core import TokenCorpus
 from ...io.columns import plain_name
 from ...io.files import extension
 from ...io.frames import as_frame
-from ...io.rows import blank_cells, column_of, each_row, saved_value
+from ...io.rows import blank_cells, column_of, each_row, parse_literal
 from ...plans.row_windows import RowWindows
 from ..chat.forms import Chat, as_chat
 from ..chat.template import WrittenChat, counted_tokens, write_chat
@@ -61,7 +61,7 @@ def _row_dicts(columns: dict[str, pd.Series]) -> list[dict[str, object]]:
 
 def _is_empty_list(cell: object) -> bool:
     "Return whether a cell holds an empty list, or a string that represents one."
-    cell = saved_value(cell)
+    cell = parse_literal(cell)
     return isinstance(cell, list | tuple | np.ndarray) and not len(cell)
 
 
@@ -76,7 +76,7 @@ def _has_answer(row: dict[str, object]) -> bool:
 # %% ../../../nbs/pretrained/tasks/08_chats.ipynb #4a08ecb1
 def _as_prompt(row: dict[str, object]) -> Chat:
     "Return the chat in `row` without its final answers. A plain string is the user's message."
-    cell = saved_value(text := row.get("messages"))
+    cell = parse_literal(text := row.get("messages"))
     is_chat = isinstance(cell, list) and cell and isinstance(cell[0], Mapping)
     if isinstance(text, str) and not is_chat:
         row = row | {"messages": [{"role": "user", "content": text}]}

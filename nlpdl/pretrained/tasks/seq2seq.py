@@ -21,7 +21,7 @@ from ...plans.row_windows import RowWindows
 from ..bleu import Bleu
 from ..checks import Model, position_limit, was_saved_with_head
 from ..examples import Examples
-from ..generation import USUAL_NEW_TOKENS, settings_of, write_ids
+from ..generation import USUAL_NEW_TOKENS, generate_ids, settings_of
 from ..task import Inputs, RowBatch
 from ..task_data import texts_in
 from .language import LanguageTask, is_tested
@@ -121,7 +121,7 @@ class Seq2Seq(_Seq2SeqBatches):
         if not {"max_new_tokens", "max_length"} & settings_of(model, options).keys():
             wanted = max(USUAL_NEW_TOKENS, self.longest_target)
             options["max_new_tokens"] = min(wanted, (position_limit(model) or 2**31) - 1)
-        ids = write_ids(model, inputs, self.tokenizer.pad_id, options)
+        ids = generate_ids(model, inputs, self.tokenizer.pad_id, options)
         texts = self.tokenizer.own.batch_decode(ids, skip_special_tokens=True)
         n_each = len(ids) // n_rows
         return [texts[start : start + n_each] for start in range(0, len(texts), n_each)]

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 
 from nlpdl.text.engine.strings import (
     bytes_and_bounds,
-    each,
-    edit,
+    edit_strings,
     look_up_characters,
+    map_strings,
     strings_between,
     whitespace_mask,
     widths_of,
@@ -53,14 +53,16 @@ def _find_text(data: np.ndarray, guard: str, text: str) -> np.ndarray:
 def _replace(words: pa.Array, guard: str, old: str, new: str) -> pa.Array:
     "Replace `old` with `new` in each of `words`. `guard` is a rare character of `old`."
     places = _find_text(bytes_and_bounds(words)[0], guard, old)
-    return edit(words, places, partial(pc.replace_substring, pattern=old, replacement=new))
+    return edit_strings(words, places, partial(pc.replace_substring, pattern=old, replacement=new))
 
 
 def _clean_markup(words: pa.Array) -> pa.Array:
     "Apply `rules.clean_markup` to each of `words`."
     for guard, old, new in MARKUP:
         words = _replace(words, guard, old, new)
-    return edit(words, _find_text(bytes_and_bounds(words)[0], "&", "&"), each(html.unescape))
+    return edit_strings(
+        words, _find_text(bytes_and_bounds(words)[0], "&", "&"), map_strings(html.unescape)
+    )
 
 # %% ../../../nbs/text/engine/09_cleaning.ipynb #5f0f7ef2
 def possible_character_repeats(data: np.ndarray) -> np.ndarray:
@@ -119,8 +121,8 @@ def _clean(words: pa.Array) -> pa.Array:
     "Apply the rules for markup, repeats and spaces to each of `words`."
     words = _clean_markup(words)
     places = possible_character_repeats(bytes_and_bounds(words)[0])
-    words = edit(words, places, each(mark_character_repeats))
-    words = edit(words, _possible_word_repeats(words), each(mark_word_repeats))
+    words = edit_strings(words, places, map_strings(mark_character_repeats))
+    words = edit_strings(words, _possible_word_repeats(words), map_strings(mark_word_repeats))
     for symbol in PADDED_SYMBOLS:
         words = _replace(words, symbol, symbol, f" {symbol} ")
     return _squeeze_spaces(words)
@@ -134,7 +136,7 @@ def clean_words(words: pa.Array) -> pa.Array:
     for symbol in {"&", *PADDED_SYMBOLS, *(guard for guard, old, _ in MARKUP if old != "...")}:
         needs_rules[:-1] |= data == ord(symbol)
     places = np.append(np.flatnonzero(needs_rules), possible_character_repeats(data))
-    return edit(words, places, _clean)
+    return edit_strings(words, places, _clean)
 
 # %% ../../../nbs/text/engine/09_cleaning.ipynb #a4b05799
 def case_markers(pieces: pa.Array) -> np.ndarray:
@@ -153,4 +155,6 @@ def case_markers(pieces: pa.Array) -> np.ndarray:
 def lower(pieces: pa.Array) -> pa.Array:
     "Return each of `pieces` in lower case, exactly as `str.lower` gives it."
     pieces = pc.ascii_lower(pieces)
-    return edit(pieces, np.flatnonzero(bytes_and_bounds(pieces)[0] > 0xBF), each(str.lower))
+    return edit_strings(
+        pieces, np.flatnonzero(bytes_and_bounds(pieces)[0] > 0xBF), map_strings(str.lower)
+    )

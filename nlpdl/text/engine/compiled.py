@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...kernels import NO_FORK
-from .arrays import ArraySteps, Cuts, FoundWords, TableBackend, pooled
+from .arrays import ArraySteps, Cuts, FoundWords, TableBackend, pooled_array
 from .strings import bytes_and_bounds, strings_between
 from ..loops.loading import load
 
@@ -30,9 +30,9 @@ _Snapshot = tuple[_Arrays, int]  # A table's arrays and its number of strings
 def _empty_table(n_strings: int, n_bytes: int) -> _Arrays:
     "Return the arrays of an empty table with room for `n_strings` strings of `n_bytes` in all."
     n_slots = 2 << n_strings.bit_length()
-    bounds, slots = pooled(n_slots // 2 + 1, np.int64), pooled(n_slots, np.uint32)
+    bounds, slots = pooled_array(n_slots // 2 + 1, np.int64), pooled_array(n_slots, np.uint32)
     bounds[0], slots[:] = 0, 2**32 - 1
-    return pooled(n_bytes, np.uint8), bounds, pooled(n_slots, np.uint64), slots
+    return pooled_array(n_bytes, np.uint8), bounds, pooled_array(n_slots, np.uint64), slots
 
 
 def _grown(table: _Arrays, n_known: int, n_strings: int, n_bytes: int) -> _Arrays:
@@ -65,7 +65,7 @@ class _HashTable:
             raise ValueError("a text has 2 GB without a place to cut it; split it into documents")
         state = np.array([0, 0, n_strings, 0], np.int64)
         misses = np.empty(6 * _SEARCH_GROUP, np.uint64)
-        recent = pooled(min(2 << len(sizes).bit_length(), _RECENT_SIZE), np.uint64)
+        recent = pooled_array(min(2 << len(sizes).bit_length(), _RECENT_SIZE), np.uint64)
         known, recent[:] = known or (table, 0), 2**64 - 1
         while search(data, sizes, *known, table, state, _SEED, recent, misses) < len(sizes):
             n_done, n_bytes_done, n_strings, n_bytes = state.tolist()
@@ -89,9 +89,9 @@ class _HashTable:
 # %% ../../../nbs/text/engine/04_compiled.ipynb #b6b98fb3
 def _call_with_output(kernel: Callable[[np.ndarray], int], guess: int, dtype: type) -> np.ndarray:
     "Call `kernel(out)` with room for `guess` items, or more if needed, and return what it wrote."
-    size = kernel(out := pooled(guess + 1, dtype))
+    size = kernel(out := pooled_array(guess + 1, dtype))
     if size > guess:
-        kernel(out := pooled(size + 1, dtype))
+        kernel(out := pooled_array(size + 1, dtype))
     return out[:size]
 
 
@@ -130,8 +130,8 @@ class CompiledSteps(ArraySteps):
         return _call_with_output(find, len(words) // 8, np.int64)
 
     def renumber(self, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        ids, numbers = np.require(ids, requirements="W"), pooled(limit, np.int32)
-        used, counts, numbers[:] = pooled(limit, np.int32), pooled(limit, np.int64), -1
+        ids, numbers = np.require(ids, requirements="W"), pooled_array(limit, np.int32)
+        used, counts, numbers[:] = pooled_array(limit, np.int32), pooled_array(limit, np.int64), -1
         n_used = self.kernels.renumber(ids, numbers, used, counts)
         return ids, used[:n_used], counts[:n_used].copy()
 

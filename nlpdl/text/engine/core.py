@@ -18,9 +18,9 @@ import pyarrow as pa
 
 from ...ragged import join_ranges, offsets_of
 from .arrays import Cuts
-from .steps import Growing, StringTable, steps
+from .steps import GrowingArray, StringTable, steps
 from .strings import as_strings, bytes_and_bounds, strings_between
-from ..tokens import TokenBatch, in_threads
+from ..tokens import TokenBatch, tokenize_in_threads
 
 # %% ../../../nbs/text/engine/06_core.ipynb #7d6060e6
 _DEFAULT_LINKS = np.array([[False, True], [True, True]])
@@ -99,8 +99,9 @@ class WordCache:
         group_words: int = _GROUP_WORDS,  # The most words in one call of `tokenize`
     ) -> None:
         self.words, self.tokens = StringTable(), StringTable()
-        self.ids, self.starts = Growing(np.empty(0, np.int32)), Growing(np.zeros(1, np.int64))
-        self.edges, self.links = Growing(np.empty((0, 4), np.uint16)), affixes.links
+        self.ids = GrowingArray(np.empty(0, np.int32))
+        self.starts = GrowingArray(np.zeros(1, np.int64))
+        self.edges, self.links = GrowingArray(np.empty((0, 4), np.uint16)), affixes.links
         self._queue, self._storing = _WordQueue(tokenize, group_words), threading.Lock()
         self.has_links = False  # Set once any word has an edge other than 0
         self.words.number(strings_between(np.array([254, 255], np.uint8), np.array([0, 0, 1, 2])))
@@ -215,7 +216,9 @@ class Engine:
         "Tokenize `texts`, a `large_string` array without nulls, on `n_threads` threads."
         if self._cache.nbytes > _MOST_BYTES:
             self._cache = self._new_cache()
-        return in_threads(partial(self._tokenize, self._cache), texts, n_threads, self._vocab)
+        return tokenize_in_threads(
+            partial(self._tokenize, self._cache), texts, n_threads, self._vocab
+        )
 
     def _tokenize(self, cache: WordCache, texts: pa.Array) -> TokenBatch:
         "Tokenize `texts` on this thread, adding their new words to `cache`."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['as_strings', 'strings_between', 'bytes_and_bounds', 'whitespace_mask', 'widths_of', 'word_characters',
-           'look_up_characters', 'edit', 'each']
+           'look_up_characters', 'edit_strings', 'map_strings']
 
 # %% ../../../nbs/text/engine/01_strings.ipynb #8627a63b
 from collections.abc import Callable
@@ -80,7 +80,7 @@ def look_up_characters(
     return entries
 
 # %% ../../../nbs/text/engine/01_strings.ipynb #f2c5bbe3
-def edit(
+def edit_strings(
     strings: pa.Array,
     places: np.ndarray,  # Positions among the bytes of `strings`
     change: Callable[[pa.Array], pa.Array],  # Returns one string for each that it is given
@@ -96,6 +96,6 @@ def edit(
     return pa.concat_arrays([strings, change(strings.take(rows))]).take(order)
 
 
-def each(rule: Callable[[str], str]) -> Callable[[pa.Array], pa.Array]:
+def map_strings(rule: Callable[[str], str]) -> Callable[[pa.Array], pa.Array]:
     "Turn a function of one string into a function that applies it to each string of an array."
     return lambda strings: as_strings(list(map(rule, strings.to_pylist())))

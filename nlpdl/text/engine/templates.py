@@ -12,7 +12,7 @@ from functools import cache, reduce
 import numpy as np
 import pyarrow as pa
 
-from .arrays import pooled
+from .arrays import pooled_array
 from .core import TokenizeWords, WordCache, WordTokens
 from .language import Language
 from .outlines import sensitive_marks
@@ -63,7 +63,9 @@ class ByTemplate:
         if (kernels := steps().kernels) is None:
             return self._tokenize(words)
         data, bounds = word_arrays = bytes_and_bounds(words)
-        templates, stems = ((pooled(len(data), np.uint8), np.zeros_like(bounds)) for _ in range(2))
+        templates, stems = (
+            (pooled_array(len(data), np.uint8), np.zeros_like(bounds)) for _ in range(2)
+        )
         n_stems = kernels.take_stems(word_arrays, *_exclusions(self._language), templates, stems)
 
         if (known := self._cache) is None or known.nbytes > _MOST_BYTES:
@@ -73,7 +75,7 @@ class ByTemplate:
         letters, token_bounds = bytes_and_bounds(known.tokens.strings.take(ids))
         edges = known.edges.values.take(numbers, 0)
 
-        tokens = pooled(len(letters) + len(data), np.uint8), np.zeros_like(token_bounds)
+        tokens = pooled_array(len(letters) + len(data), np.uint8), np.zeros_like(token_bounds)
         n_put = kernels.put_stems(
             word_arrays, stems, (letters, token_bounds, offsets), edges, tokens
         )

@@ -25,6 +25,7 @@ from ..engine.steps import steps
 from ..engine.strings import bytes_and_bounds, strings_between
 from ..special import Roles
 from .base import BatchTokenizer, Options, is_splitter_name
+from .rounding import N_MARKS, RoundingCheck, rounding_check_for
 from nlpdl.text.splitters.subwords import (
     GLUE,
     SubwordSplitter,
@@ -32,7 +33,6 @@ from nlpdl.text.splitters.subwords import (
     flatten,
     with_edges,
 )
-from .ties import N_MARKS, Ties, ties_of
 from ..tokens import Encoded, TokenBatch, interleave, join_batches
 from ..vocab import Vocab, id_type
 
@@ -104,7 +104,9 @@ class _WordByWord:
         self._splitter, self._processor = splitter, splitter.processor
         self._starts_word = np.array([piece.startswith("▁") for piece in splitter.vocab])
         prefix, suffix = splitter.affixes
-        ids: Any = range(len(splitter.vocab) + N_MARKS)  # The vocab, and the ids of `Ties.mark`
+        ids: Any = range(
+            len(splitter.vocab) + N_MARKS
+        )  # The vocab, and the ids of `RoundingCheck.mark`
         cuts = Cuts(GLUE)
         self._engine = Engine(self._tokenize_words, ids, prefix=prefix, suffix=suffix, cuts=cuts)
 
@@ -125,13 +127,13 @@ class _WordByWord:
             lengths = np.diff(np.flatnonzero(self._starts_word[ids]), append=len(ids))
         if len(lengths) != len(words):
             return self._encode(words, 1)
-        ties = self._splitter.ties
-        return ties.mark(words, (ids, lengths), group_size) if ties else (ids, lengths)
+        check = self._splitter.rounding_check
+        return check.mark(words, (ids, lengths), group_size) if check else (ids, lengths)
 
     def batch(self, texts: pa.Array, n_threads: int = 0) -> TokenBatch:
         "Tokenize `texts`, which is a `large_string` array without nulls."
         splitter = self._splitter
-        if splitter.is_unigram and not (steps(texts.nbytes).kernels and splitter.ties):
+        if splitter.is_unigram and not (steps(texts.nbytes).kernels and splitter.rounding_check):
             return splitter.batch(texts, n_threads)
         slices = split_evenly(texts, texts.nbytes // (_SLICE_BYTES * max(n_threads, 1)) + 1)
         return join_batches([self._by_words(some, n_threads) for some in slices], splitter.vocab)
@@ -141,8 +143,8 @@ class _WordByWord:
         splitter = self._splitter
         batch = self._engine.batch(texts, n_threads)
         (ids, lengths), is_whole = (batch.ids, batch.lengths), np.zeros(len(texts), bool)
-        if splitter.ties:
-            (ids, lengths), is_whole = splitter.ties.unmark(batch)
+        if splitter.rounding_check:
+            (ids, lengths), is_whole = splitter.rounding_check.unmark(batch)
         ids = ids.astype(id_type(len(splitter.vocab)), copy=False)
         if self._processor.normalize(" a") != "▁a":
             is_whole |= pc.starts_with(texts, " ").to_numpy(zero_copy_only=False)
@@ -183,9 +185,9 @@ class SentencePieceSplitter(SubwordSplitter):
         self._takes_words = _keeps_words_apart(processor, pieces)
 
     @cached_property
-    def ties(self) -> Ties | None:
+    def rounding_check(self) -> RoundingCheck | None:
         "The check for words that rounding may cut differently, if a unigram model allows it."
-        return ties_of(self.processor, self.vocab) if self.is_unigram else None
+        return rounding_check_for(self.processor, self.vocab) if self.is_unigram else None
 
     @classmethod
     def adapt(cls, tok: Any, options: Options) -> Self | None:

@@ -21,7 +21,7 @@ from ..engine.language import language_class
 from ..engine.strings import as_strings, bytes_and_bounds, strings_between
 from ..rules import SPECIAL_TOKENS
 from .base import Options, Splitter
-from ..tokens import TokenBatch, batch_from_strings, in_threads
+from ..tokens import TokenBatch, batch_from_strings, tokenize_in_threads
 
 # %% ../../../nbs/text/splitters/02_simple.ipynb #e4a3d406
 def _split_words(words: pa.Array) -> WordTokens:
@@ -53,7 +53,7 @@ class SpaceSplitter(Splitter):
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
         if engine := self.engine():
             return engine.batch(as_strings(texts), n_workers)
-        return in_threads(self._split_on_delimiter, as_strings(texts), n_workers)
+        return tokenize_in_threads(self._split_on_delimiter, as_strings(texts), n_workers)
 
     def _split_on_delimiter(self, texts: pa.Array) -> TokenBatch:
         lists = pc.split_pattern(texts, self.delimiter)
@@ -86,7 +86,7 @@ class CharacterSplitter(Splitter):
         return list(text.strip())
 
     def batch(self, texts: list[str], n_workers: int) -> TokenBatch:
-        return in_threads(_split_characters, as_strings(texts), n_workers)
+        return tokenize_in_threads(_split_characters, as_strings(texts), n_workers)
 
     @classmethod
     def adapt(cls, tok: Any, options: Options) -> Splitter | None:
