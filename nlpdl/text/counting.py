@@ -56,7 +56,7 @@ class _Worker:
         self.n_waiting = 0
 
     def __call__(self, parts: list[SourcePart]) -> list[tuple[Any, Skipped, int]]:
-        "Process one part. Return its result, its skipped rows, and the bytes not yet on the bar."
+        "For the one part in `parts`, return `[(result of work, skipped rows, unreported bytes)]`."
         (part,), skipped = parts, Skipped()
         uncounted = part.size
 

@@ -77,7 +77,7 @@ def _default_rules(splitter: Splitter) -> tuple[Sequence[Rule], Sequence[Rule]]:
 
 
 def _choose_rules(rules: Any, name: str, default: Sequence[Rule]) -> list[Rule]:
-    "Return the argument `name` as a checked list of rules. It may be one rule, several, or `None`."
+    "Return one rule or several as a checked list, or `default` for None. Errors mention `name`."
     if rules is None:
         rules = default
     rules = [rules] if callable(rules) else list(rules)

@@ -240,7 +240,7 @@ def look_up(vocab: Vocab, tokens: Sequence[str]) -> np.ndarray:
 
 # %% ../../nbs/text/04_vocab.ipynb #53940577
 def check_limits(min_freq: int, max_vocab: int | None) -> None:
-    "Raise an error unless `min_freq` is an integer of at least 0, and `max_vocab` of at least 1."
+    "Check that `min_freq` is an integer from 0 up, and `max_vocab` is None or one from 1 up."
     whole_number("min_freq", min_freq, least=0)
     if max_vocab is not None:
         whole_number("max_vocab", max_vocab)

@@ -210,7 +210,7 @@ class ArraySteps:
         return np.flatnonzero(is_linked)
 
     def renumber(self, ids: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        "Return `ids` renumbered by first appearance (maybe in place), and `tally`'s two arrays."
+        "Renumber `ids` by first appearance. Return the new ids, the distinct old ids and counts."
         used, counts = tally(ids, limit)
         numbers = np.empty(limit, np.int32)
         numbers[used] = np.arange(len(used))

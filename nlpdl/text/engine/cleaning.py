@@ -66,7 +66,7 @@ def _clean_markup(words: pa.Array) -> pa.Array:
 
 # %% ../../../nbs/text/engine/09_cleaning.ipynb #5f0f7ef2
 def possible_character_repeats(data: np.ndarray) -> np.ndarray:
-    "Return byte positions that include every place where a character occurs three times in a row."
+    "Return the byte positions where a non-space character may occur three times in a row."
     same = data[1:] == data[:-1]
     narrow = np.flatnonzero(same[1:] & same[:-1] & (data[2:] != ord(" ")))
     first_bytes = np.flatnonzero(data > 0xBF)

@@ -59,7 +59,7 @@ class _HashTable:
         return strings_between(data, bounds[: n_strings + 1])
 
     def add(self, data: np.ndarray, sizes: np.ndarray, known: _Snapshot | None) -> np.ndarray:
-        "Add the new strings in `data`, overwrite `sizes` with all strings' numbers, and return it."
+        "Add the new strings in `data`, and return each string's number in the array `sizes`."
         (table, n_strings), search = self.snapshot, load().search
         if len(data) >= 2**31 and sizes.sum(dtype=np.int64) != len(data):
             raise ValueError("a text has 2 GB without a place to cut it; split it into documents")

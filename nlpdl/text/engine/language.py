@@ -41,7 +41,7 @@ def splits_on_spaces(lang: str) -> bool:
 
 # %% ../../../nbs/text/engine/07_language.ipynb #708c2330
 def _prefix_search(patterns: Sequence[str]) -> Callable:
-    "Return spaCy's search for prefixes, tried only at the start if it can match nowhere else."
+    "Return a function that finds a prefix, with the faster `match` unless a pattern has a `|`."
     from spacy.util import compile_prefix_regex
 
     pattern = compile_prefix_regex(patterns)
@@ -49,7 +49,7 @@ def _prefix_search(patterns: Sequence[str]) -> Callable:
 
 
 def _suffix_search(patterns: Sequence[str]) -> Callable:
-    "Return spaCy's search for suffixes, with its one-character alternatives merged into a set."
+    "Return a function that finds a suffix, with the one-character patterns merged into one class."
     from spacy.util import compile_suffix_regex
 
     singles = [one for one in patterns if re.fullmatch(r"\\\W|[^\s\\.^$|]", one)]
@@ -119,7 +119,7 @@ class Links(NamedTuple):
 
     lefts: pa.Array  # Tokens that may be linked to the next. Token `i` has tail class `i + 2`
     rights: pa.Array  # Tokens that may be linked to the one before, with head classes likewise
-    matrix: np.ndarray  # bool, `[tail, head]`. Class 0 is linked to nothing and 1 to everything
+    matrix: np.ndarray  # bool, `[tail, head]`. Class 1 links to every class, and 0 only to 1
 
     def classes(self, tokens: pa.Array) -> list[np.ndarray]:
         "Return two arrays: the class of each of `tokens` as a head, and its class as a tail."
@@ -128,7 +128,7 @@ class Links(NamedTuple):
 
 
 def _number_groups(groups: dict[str, set[str]]) -> tuple[pa.Array, dict[str, np.ndarray]]:
-    "Return the distinct tokens of all `groups`, and the positions of each group's among them."
+    "Return one array of the tokens in all `groups`, and for each key its tokens' positions there."
     tokens = {token: row for row, token in enumerate(set().union(*groups.values()))}
     positions = {key: np.array([tokens[token] for token in group]) for key, group in groups.items()}
     return as_strings(tokens), positions

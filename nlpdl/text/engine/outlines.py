@@ -53,7 +53,7 @@ _LOWER, _UPPER, _CASELESS, _DIGITS = 1, 2, 3, 4
 
 @cache
 def _letter_classes() -> np.ndarray:
-    "Return the class of each code point up to U+D7FF, or 0 unless it is a letter or 0 to 9."
+    "Return the class of each code point up to U+D7FF. Only letters and digits have one above 0."
     from spacy.lang.char_classes import ALPHA_LOWER, ALPHA_UPPER
 
     is_letter = word_characters() & ~np.char.isdecimal(np.arange(0xD800, dtype="<u4").view("<U1"))

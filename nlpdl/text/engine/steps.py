@@ -75,7 +75,7 @@ class StringTable:
 
     def _current_backend(self) -> TableBackend:
         "Return the table's storage, after converting it if the kernels have been loaded since."
-        # Without kernels a search reads every known string, so those count as work.
+        # Without kernels a search reads every known string, so add them to the running total.
         table_class = steps(len(self)).table_class
         if not isinstance(self._backend, table_class):
             known, self._backend = self.strings, table_class()

@@ -62,7 +62,7 @@ def widths_of(first_bytes: np.ndarray) -> np.ndarray:
 
 @cache
 def word_characters() -> np.ndarray:
-    r"Return a flag for each code point up to U+D7FF, set if `\w` matches it. The last is unset."
+    r"Return a flag for each code point up to U+D7FF, set if `\w` matches it."
     characters = np.arange(0xD800, dtype="<u4").view("<U1")
     return np.char.isalnum(characters) | (characters == "_")
 

@@ -54,7 +54,7 @@ class ByTemplate:
     def __init__(
         self,
         tokenize: TokenizeWords,  # Tokenizes any words under the default rules
-        language: Language,  # Its `sensitive_marks` must not be None
+        language: Language,  # One for which `sensitive_marks(language)` is not None
     ) -> None:
         self._tokenize, self._language = tokenize, language
         self._cache: WordCache | None = None

@@ -38,7 +38,7 @@ inlined = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True,
 
 # %% ../../../nbs/text/loops/01_instructions.ipynb #2e135e86
 def _pointer(context: Any, builder: Any, kind: Any, signature: Any, arguments: Any) -> Any:
-    "Emit the address of `array[at]` as a pointer to `kind`, given those two `arguments` first."
+    "Emit a pointer of type `kind` to `array[at]`, where `arguments` starts with `array, at`."
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
 

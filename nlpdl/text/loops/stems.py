@@ -70,7 +70,7 @@ def _is_between_spaces(word: Bytes, start: int, stop: int) -> bool:
 def _template(
     word: Bytes, is_excluded: Bytes, is_special: Bytes, out: Bytes, stems: Bytes
 ) -> tuple[int, int]:
-    "Write the template and its stems' bounds. Return its size and stem count, or 0, 0 for none."
+    "Write the template of `word` to `out`, and return its length and its number of stems."
     at = size = n_stems = 0
     last_hash = -1
     while at < len(word):
@@ -101,7 +101,7 @@ def take_stems(
     is_excluded: Bytes,  # For each pair of adjacent bytes: whether it rules out a template
     is_special: Bytes,  # For the low bits of a run's hash: whether the run must be kept
     templates: tuple[Bytes, Int64s],  # Output, as large as `words`
-    stems: tuple[Bytes, Int64s],  # Output, as large: two bounds for each stem, and word offsets
+    stems: tuple[Bytes, Int64s],  # Output, as large as `words`: stems' bounds, word offsets
 ) -> int:
     "Write the template of each word and the bounds of its stems. Return the number of stems."
     (data, bounds), (out, out_bounds), (places, offsets) = words, templates, stems
@@ -138,7 +138,7 @@ def put_stems(
     edges: UInt16s,  # The templates' edges, which are changed into the words' edges
     filled: tuple[Bytes, Int64s],  # Output, with room for the bytes of both `words` and `tokens`
 ) -> int:
-    "Write the tokens with each placeholder replaced by its stem in lower case. Return how many."
+    "Replace the placeholders in `tokens` with lowercased stems, and return how many were replaced."
     (data, bounds), (places, offsets), (out, out_bounds) = words, stems, filled
     letters, token_bounds, token_offsets = tokens
     size = n_put = 0

@@ -83,7 +83,7 @@ def _first_slot(low: int, high: int, seed: int, slots: UInt32s) -> int:
 
 
 def fill_slots(keys: UInt64s, slots: UInt32s, seed: int) -> int:
-    "Enter the number of each of `keys` into the empty `slots`, and return how many there are."
+    "Enter the number of each of `keys` into the empty `slots`, and return the count of keys."
     n_keys = len(keys) // 2
     for number in range(n_keys):
         ahead = 2 * min(number + 64, n_keys - 1)
@@ -109,7 +109,7 @@ def _recent_place(low: int, high: int, seed: int, recent: UInt64s) -> int:
 def _search_recent(
     data: Bytes, start: int, group: Int32s, seed: int, recent: UInt64s, misses: UInt64s
 ) -> int:
-    "Overwrite the sizes in `group` with numbers from `recent`, and return where `misses` ends."
+    "Look up `group` in `recent`, record each miss, and return the length of `misses` in use."
     end = ZERO
     for row in range(len(group)):
         size = uint64(group[row])
@@ -125,7 +125,7 @@ def _search_recent(
 # %% ../../../nbs/text/loops/02_tables.ipynb #285ba2eb
 @inlined
 def _probe(data: Bytes, miss: UInt64s, table: Table, n_strings: int) -> tuple[int, int]:
-    "Return the slot that holds the string `miss`, or the empty one it belongs in, and its value."
+    "Return the slot for the string `miss` and its number, which is `n_strings` or more if absent."
     strings, bounds, keys, slots = table
     start, size, low, high = miss[_START], miss[_SIZE], miss[_KEY_LOW], miss[_KEY_HIGH]
     slot = miss[_SLOT]

@@ -91,7 +91,7 @@ class Splitter:
         "Train the tokenizer on `texts`. `settings` must afterwards include what was learned."
 
     def roles(self) -> Roles:
-        'Return the tokens for "pad", "bos", "eos", "unk" and "mask"; usual ones may be left out.'
+        'Return a dict from any of "pad", "bos", "eos", "unk" and "mask" to that special token.'
         return {}
 
     def settings(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Splitter:
         return None
 
     def take_rules(self, rules: list[Rule]) -> list[Rule]:
-        "Take over any of `rules` that the splitter applies itself, and return the others."
+        "Return the `rules` that the caller must apply. The splitter will apply the rest itself."
         return rules
 
     @property
@@ -135,7 +135,7 @@ def _import_built_in() -> None:
 
 
 def _classes_defining(attribute: str) -> list[type[Splitter]]:
-    "Return the splitter classes that set `attribute` themselves: built-in first, then the newest."
+    "Return the splitter classes that set `attribute` themselves, with the built-in ones first."
     _import_built_in()
     kinds = Splitter.__subclasses__()
     for kind in kinds:  # The list grows as it is read, so this reaches every descendant

@@ -109,7 +109,7 @@ class _Methods:
 
     @cached_property
     def cuts(self) -> Cuts | None:
-        "Where the engine may cut texts, or None unless it is exact and faster than the library."
+        "Where the engine may cut texts, or None if it would be inexact or no faster."
         if self.definition is None or self.affixes is None:
             return None
         cuts = cuts_for(self.definition)

@@ -186,7 +186,7 @@ class SentencePieceSplitter(SubwordSplitter):
 
     @cached_property
     def rounding_check(self) -> RoundingCheck | None:
-        "The check for words that rounding may cut differently, if a unigram model allows it."
+        "The check for near ties, or None unless this is a unigram model that can be checked."
         return rounding_check_for(self.processor, self.vocab) if self.is_unigram else None
 
     @classmethod

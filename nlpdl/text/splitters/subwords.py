@@ -27,7 +27,7 @@ from ..vocab import Vocab, id_type
 
 # %% ../../../nbs/text/splitters/05_subwords.ipynb #028de315
 GLUE = b"\x7f"  # DEL, the only ASCII character above the space that isn't solid
-_NOT_SOLID = "▁\ufffd\u1cf2\u1cf3"  # SentencePiece takes two as spaces; tokenizers, two as accents
+_NOT_SOLID = "▁\ufffd\u1cf2\u1cf3"  # Symbols and letters that may count as spaces or accents
 _KINDS = np.zeros(sys.maxunicode + 1, np.uint8)  # A cache of `_kind_of`; 0 if not yet known
 
 
