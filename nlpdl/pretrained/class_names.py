@@ -53,7 +53,7 @@ def classes_in(config: "PretrainedConfig") -> list[ClassName]:
 
 
 def _known_outputs(own: list[ClassName], classes: Sequence[ClassName]) -> dict[str, int]:
-    "Map the name of each of `classes` that is among the model's (`own`) to its output's index."
+    "Return `{name: output index}` for those `classes` that occur in `own`, the model's classes."
     names = [str(name) for name in classes]
     found = {str(name): id for id, name in enumerate(own) if str(name) in names}
     others = {str(name).casefold(): id for id, name in enumerate(own) if str(name) not in names}

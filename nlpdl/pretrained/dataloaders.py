@@ -118,7 +118,7 @@ class _AnyTaskLoaders(DataLoaders):
         valid: Data = 0.2,  # A share of the rows, a column of flags, or separate data
         seed: int | None = None,  # For the split, the order of rows and any masks
         max_len: int | None = None,  # Most tokens that the model reads at a time
-        too_long: str | None = None,  # "split", "truncate", "skip" or "error"; None loses nothing
+        too_long: str | None = None,  # "split", "truncate", "skip" or "error", for long rows
         missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
         encoding: str = "utf-8-sig",  # This and the next three are for files, as in `read_texts`
         header: int | str | None = "infer",
@@ -172,7 +172,7 @@ class _LabellingLoaders(_AnyTaskLoaders):
         data: Data,
         tok: TokenizerSource,
         text_col: str | int = "text",
-        label_col: str | int | list[str] = "label",  # Whole numbers are class ids; floats, values
+        label_col: str | int | list[str] = "label",  # Classes or their ids; floats for regression
         *,
         pair_col: str | int | None = None,  # A second text, which makes each row a pair
         classes: Sequence[ClassName] | None = None,  # Class names, in the order of their ids
@@ -318,7 +318,7 @@ class TransformerDataLoaders(_GenerativeLoaders):
         missing: str = "error",  # Or "skip", which leaves out rows that lack a text or a label
         **kwargs: Any,  # For the loader; and options for files, such as `encoding`
     ) -> TaskLoader:
-        "Return a loader of new items. By default none is skipped, so predictions line up."
+        "Return a loader of new items. By default it skips none, so each item gets a prediction."
         options = {name: kwargs.pop(name) for name in FILE_OPTIONS if name in kwargs}
         examples = encode_new(self.train.task, test_items, with_labels, missing, **options)
         return self.valid.new(examples, **kwargs)

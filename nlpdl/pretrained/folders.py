@@ -149,7 +149,7 @@ def _task_of_head(name: str, kinds: Iterable[type[Task]]) -> Task:
 
 
 def open_task(name: str, kind: str | None = None) -> Task:
-    "Return the task and tokenizer of the model `name`. `kind` applies if it has no nlpdl.json."
+    "Return the task of the model `name`, with its `tokenizer` set. nlpdl.json overrides `kind`."
     find = import_transformers().utils.cached_file
     file = find(name, _FILE, _raise_exceptions_for_missing_entries=False)
     if file:

@@ -105,7 +105,7 @@ class _PredictingLearner(SteppingLearner):
     def predict(
         self, item: Data, rm_type_tfms: object = None, with_input: bool = False, **options: Any
     ) -> Any:
-        "Predict for one text, pair, list of words or chat. Any `options` go to `generate`."
+        "Predict for one text, pair, list of words or chat. Given `options`, call `generate`."
         if options:
             return self.generate([item], **options)[0]
         (prediction,) = self.for_each_row([item], lambda batch: self.task.predict(self, batch))

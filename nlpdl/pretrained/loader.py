@@ -191,7 +191,7 @@ class _WindowLoader(_TaskDisplay):
 class TaskLoader(_WindowLoader):
     "Yields `(inputs, targets)` batches of `Examples`, or `(inputs,)` if they have no labels."
 
-    # The factory sets this hook, so that a checkpoint of release 0.2 resumes on its own split.
+    # Set by the factory. It restores the validation split of a checkpoint from release 0.2.
     before_loading_state: Callable[["TaskLoader", Mapping[str, Any]], None] | None = None
 
     def __init__(self, dataset: Examples, *, task: Task, **kwargs: Any) -> None:

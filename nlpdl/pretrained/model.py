@@ -43,7 +43,7 @@ class Step:
 class TaskModel(nn.Module):
     "Wraps a model of transformers (`transformer`), to take a batch's inputs and return logits."
 
-    may_skip_weights = True  # Distributed training must allow for unused ones, as for images.
+    may_skip_weights = True  # Some weights may get no gradient in a step.
 
     def __init__(self, transformer: Model, task: Task) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ from .task_data import Data
 
 # %% ../../nbs/pretrained/11_preparation.ipynb #512fb336
 def complete_rows(task: Task, table: pd.DataFrame, labelled: bool, missing: str) -> np.ndarray:
-    'Return a mask of the rows with no missing value. Other rows raise unless `missing="skip"`.'
+    'Return a mask of the complete rows. A missing value is an error unless `missing="skip"`.'
     if missing not in ("error", "skip"):
         raise ValueError(f'missing must be "error" or "skip", not {missing!r}')
     is_complete = np.ones(len(table), bool)
@@ -106,7 +106,7 @@ def split_examples(
     seed: int,
     too_long: str | None,
 ) -> list[np.ndarray]:
-    "Return the training rows of the first source and the validation rows of the last source."
+    "Return the row numbers for training, in `sources[0]`, and for validation, in `sources[-1]`."
     rows = [usable_rows(task, examples, too_long) for examples in sources]
     if len(sources) == 1:
         is_valid = validation_mask(task, sources[0][rows[0]], valid, seed)

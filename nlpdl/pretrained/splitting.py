@@ -15,7 +15,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _rarest_classes(n_groups: int, groups: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    "Return the rank of each group's rarest class. Groups without a class share the last rank."
+    "Return each group's rarest class as a rank, 0 for the rarest. Groups with no class rank last."
     rarity = _ranks(np.bincount(ids))
     rarest = np.full(n_groups, len(rarity))
     np.minimum.at(rarest, groups, rarity[ids])
@@ -37,7 +37,7 @@ def hold_out(
     share: float,  # The fraction of the rows to hold out
     seed: int,
 ) -> np.ndarray:
-    "Return a mask of the validation rows. Duplicates and rare classes may change their share."
+    "Return a mask of the validation rows. They make up about `share` of all rows."
     _, firsts, group_of = np.unique(copies, return_index=True, return_inverse=True)
     draws = np.random.default_rng(seed).permutation(len(copies))
     group_of = _ranks(draws[firsts])[group_of]  # The groups are numbered in random order.

@@ -25,7 +25,7 @@ from ..training.metrics import TokenPerplexity
 
 # %% ../../nbs/pretrained/17_steps.ipynb #abf004b9
 def weigh_rows(logits: torch.Tensor, weights: torch.Tensor) -> None:
-    "Multiply the gradient of each row of `logits` by its weight. Any further rows get 0."
+    "Multiply the gradient of each row of `logits` by its weight. Filler rows get 0."
     scales = torch.zeros(len(logits), *[1] * (logits.ndim - 1), device=logits.device)
     scales.view(-1)[: len(weights)] = weights
     logits.register_hook(lambda gradient: gradient * scales)

@@ -252,5 +252,5 @@ class Task(_TaskAnswers):
 
     @classmethod
     def for_model(cls, config: "PretrainedConfig", tokenizer: ModelTokenizer) -> Self | None:
-        "Return a task for a model that nlpdl didn't save, or None if it has another head."
+        "Return a task for a model that nlpdl didn't save, or None if its head doesn't suit."
         return None

@@ -193,7 +193,7 @@ class _TaskWindows(_TaskEncoding):
     def check_lengths(
         self, examples: Examples, lengths: np.ndarray, skip: bool
     ) -> dict[str, np.ndarray]:
-        'Return `{"too long": mask}` for rows over `max_len`. Such a row raises unless `skip`.'
+        'Return `{"too long": mask}` for rows over `max_len`, which are an error unless `skip`.'
         is_long = lengths > (max_len := self.tokenizer.max_len)
         if is_long.any() and not skip:
             cause = f"{lengths[is_long][0]:,} tokens are more than {max_len=}"
@@ -227,7 +227,7 @@ class TaskData(_TaskWindows):
         return {}
 
     def weights(self, windows: RowWindows) -> np.ndarray | None:
-        "Return each window's weight in training, or None for equal ones. A row's add up to 1."
+        "Return each window's share of its row's weight in training, or None if all are equal."
         return 1 / np.bincount(windows.rows)[windows.rows] if windows.is_split else None
 
     def inputs(self, examples: Examples, windows: RowWindows) -> Arrays:
@@ -246,5 +246,5 @@ class TaskData(_TaskWindows):
         return examples.targets[windows.rows]
 
     def __str__(self) -> str:
-        "Describe the settings that affect batches. A saved loader state must have the same."
+        "Describe the settings that affect batches. A loader resumes only if this text matches."
         return f"{type(self).__name__} of up to {self.tokenizer.max_len} tokens"

@@ -22,7 +22,7 @@ def is_uneven(counts: np.ndarray) -> bool:
 
 
 def log_shares(counts: np.ndarray) -> np.ndarray:
-    "Return the logarithm of each count divided by the largest. A count of 0 is treated as 1."
+    "Return `log(count / largest count)` for each class. A count of 0 is treated as 1."
     return np.log(counts.clip(min=1) / counts.max(initial=1))
 
 
@@ -43,7 +43,7 @@ _CLEAR_GAIN = 0.02
 
 def best_prior_weight(probabilities: np.ndarray, true: np.ndarray, counts: np.ndarray) -> float:
     """Return the fraction of `log_shares`, from 0 to 1, whose addition to the logits gives the best
-    macro F1. Return 0 unless the gain is clear."""
+    macro F1. Return 0 unless it gains more than 0.02."""
     scores = {}
     for weight in (0.0, 0.25, 0.5, 0.75, 1.0):
         chosen = (probabilities * np.exp(weight * log_shares(counts))).argmax(1)

@@ -42,8 +42,8 @@ _MANY_STEPS = 20_000
 
 
 def usual_epochs(n_batches: int, steps: int, fewest: int, most: int) -> int:
-    """Return the epochs that reach `steps` steps, between `fewest` and `most`. Very large data may
-    get fewer than `fewest`."""
+    """Return how many epochs of `n_batches` batches it takes to reach `steps` steps, limited to the
+    range from `fewest` to `most`. Very large data may get fewer than `fewest`."""
     n_batches = max(n_batches, 1)
     epochs = min(max(math.ceil(steps / n_batches), fewest), most)
     return min(epochs, math.ceil(_MANY_STEPS / n_batches))

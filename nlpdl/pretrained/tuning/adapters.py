@@ -171,7 +171,7 @@ def _adapter_config(name: str) -> "PeftConfig | None":
 
 
 def _is_saved(name: str, file: str) -> bool:
-    "Return whether the adapters in `name` were saved with this file of the model's configuration."
+    "Return whether the folder or repository `name` has `file` in its `base_config` subfolder."
     from transformers.utils import cached_file
 
     optional: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
@@ -179,7 +179,7 @@ def _is_saved(name: str, file: str) -> bool:
 
 
 def open_config(name: str | os.PathLike) -> "PretrainedConfig":
-    "Load the configuration of a model, given its name or folder, also if that holds adapters."
+    "Load the configuration of the model `name`, which may be a whole model or only adapters."
     from transformers import AutoConfig
 
     if (adapters := _adapter_config(name := os.fspath(name))) is None:
