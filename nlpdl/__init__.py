@@ -59,6 +59,7 @@ _keep_old_paths()
 
 # %% ../nbs/90_api.ipynb #883c35c5
 def __getattr__(name: str) -> Any:
+    "Return the public object `name`, importing its module if necessary, or the package's version."
     if name == "__version__":
         return import_module("importlib.metadata").version("nlpdl")
     if name not in _HOMES:

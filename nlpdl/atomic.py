@@ -28,8 +28,8 @@ def sync_names(folder: Path) -> None:
 def atomic_write(
     path: str | os.PathLike,
     *,
-    sole_writer: bool = False,  # Set if nobody else writes `path`, to reuse a leftover temp file
-    syncs: bool = True,  # Wait for the disk. A file with its own checksum needn't
+    sole_writer: bool = False,  # Use the fixed name `path.partial`; unsafe with other writers
+    syncs: bool = True,  # Call fsync; False suits a file whose checksum reveals lost data
 ) -> Iterator[BinaryIO]:
     "Yield a binary stream whose content replaces `path` if the block ends without an error."
     path = Path(path).resolve()

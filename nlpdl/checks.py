@@ -15,7 +15,7 @@ def whole_number(
     value: Any,
     least: int = 1,  # The smallest value allowed
 ) -> int:
-    "Return `value` as an int. Raise an error that names the setting if it is none, or too small."
+    "Return `value` as an int. Raise an error if it isn't an integer, or is less than `least`."
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < least:

@@ -34,6 +34,7 @@ class Parcel:
 
 
 def _load_parcel(pickled: bytes) -> Parcel:
+    "Unpickle a parcel's content, and wrap it in a `Parcel` again."
     return Parcel(pickle.loads(pickled))
 
 # %% ../nbs/07_jobs.ipynb #42bdde1f
@@ -74,6 +75,7 @@ class Job:
 
 @lru_cache(maxsize=4)
 def _load_job(pickled: bytes) -> Job:
+    "Unpickle a job. The cache gives later chunks the same `Job`, so `setup` doesn't run again."
     return Job(*pickle.loads(pickled)[:2])
 
 # %% ../nbs/07_jobs.ipynb #d92c911b

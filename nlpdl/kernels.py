@@ -15,7 +15,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 # %% ../nbs/03_kernels.ipynb #05f57a05
-_COMPILE_FROM = 300_000  # Items. Python gets through fewer before numba has loaded
+_COMPILE_FROM = 300_000  # With fewer items, Python finishes before numba would have loaded
 
 
 @cache

@@ -99,7 +99,7 @@ def _process_pool(concurrency: int) -> Iterator[Executor]:
 
 
 def _watch_for_dead_workers(pool: Any, finished: threading.Event) -> None:
-    "Close the result pipe if a worker dies while writing to it, or loky would wait forever."
+    "If a worker dies, end the others and close the result pipe, on which loky could hang."
     processes, results = pool._processes, pool._result_queue
     while not finished.wait(1):
         sentinels = [process.sentinel for process in list(processes.values())]
@@ -129,7 +129,7 @@ def _submit_in_order(
     chunks: Iterator[tuple[range, list]],
     concurrency: int,  # The number of chunks that the executor runs at once
     max_pending: float,  # The most chunks that are submitted but not yet yielded
-    cleanup: ExitStack | None,  # Cancels the remaining chunks, for an executor that is not ours
+    cleanup: ExitStack | None,  # If given, closing it cancels the chunks that haven't started
 ) -> Iterator[tuple[range, Iterable]]:
     "Run the chunks on `executor`, and yield each one's positions and results in input order."
     pending: deque[tuple[range, Future]] = deque()

@@ -78,7 +78,7 @@ def announce(result: str) -> None:
 
 
 def quieten_transformers() -> None:
-    "Turn off transformers' warnings, such as that a head is new, and its bars in a log file."
+    "Turn off transformers' warnings, and its progress bars too unless stderr is a terminal."
     from nlpdl.pretrained.tokenizer import import_transformers
 
     logging = import_transformers().logging

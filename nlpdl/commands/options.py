@@ -58,7 +58,7 @@ def device(value: str) -> str:
 
 # %% ../../nbs/commands/02_options.ipynb #ec6f542c
 def _header(value: str) -> str | int | None:
-    "Convert the value of `--header` to the library's `header` argument."
+    "Convert the value of `--header`: none gives None, a number an int, and other text stays."
     return None if value.lower() == "none" else column(value)
 
 

@@ -53,7 +53,7 @@ def _predictions(args: argparse.Namespace) -> Iterator["pd.DataFrame"]:
 
 
 def _is_among(out: Path, data: str) -> bool:
-    "Return whether `out` exists, and is a local file that `data` names or is in such a folder."
+    "Return whether `out` exists, and `data` (a path or a glob) matches it or a folder above it."
     named = {Path(name).resolve() for name in (data, *glob(data, recursive=True))}
     return out.exists() and not named.isdisjoint([out, *out.parents])
 

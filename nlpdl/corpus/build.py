@@ -183,7 +183,7 @@ def _draining(items: list[Any]) -> Iterator[Any]:
 
 # %% ../../nbs/corpus/05_build.ipynb #2ec8377c
 def _join_runs(runs: Iterable[Run], dtype: np.dtype, n_bytes: int) -> Run:
-    "Concatenate the ids and the lengths of `runs`. `n_bytes` of text gives a first size."
+    "Concatenate the ids and the lengths of `runs`. The text's `n_bytes` sets the initial size."
     ids, n_ids, lengths = np.empty(min(n_bytes // 2, 2**28), dtype), 0, [np.empty(0, np.int64)]
     for some_ids, some_lengths in runs:
         stop = n_ids + len(some_ids)
@@ -233,7 +233,7 @@ class Build:
 
     @cached_property
     def settings_digest(self) -> str:
-        "A digest of everything but the texts that decides the content of a shard."
+        "A digest of the tokenizer and, if the vocab is fixed, of the vocab and `eos`."
         fixed = self.vocab is not None and [self.vocab, vocab_fields(self.vocab), self.eos]
         return data_fingerprint(self.tok.fingerprint(self.cache_key), json.dumps(fixed))
 
@@ -247,7 +247,7 @@ class Build:
     def count_and_translate(
         self, first: Iterable[Block], again: Iterable[Block], spool: BinaryIO
     ) -> tuple[Vocab, Iterator[Run]]:
-        "Return the vocab of the blocks in `first`, and the same blocks `again` with final ids."
+        "Return the vocab and the final runs. `first` and `again` must yield the same blocks."
         vocab, final = _count(first, spool, self.min_freq, self.max_vocab)
         pa.default_memory_pool().release_unused()  # Frees the tokenizer's memory for the ids
         return vocab, _translated(again, spool, final, self.end_id(vocab), self.n_threads)

@@ -52,7 +52,7 @@ def array_digest(array: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
 
 # %% ../../nbs/corpus/01_contents.ipynb #3759381e
-_LONG_SLICE = 100  # Tokens that numpy indexes in the time that Python takes for one slice
+_LONG_SLICE = 100  # Above this mean length, copying slice by slice is faster than indexing
 
 
 def join_slices(array: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -104,6 +104,7 @@ class Decoder:
 
 # %% ../../nbs/corpus/01_contents.ipynb #54347b57
 def _bad_offsets(name: str, row: int) -> ValueError:
+    "Return the error for the corpus `name`, in which document `row` has damaged offsets."
     return ValueError(f"{name} is damaged: document {row:,} has impossible offsets")
 
 
@@ -145,7 +146,7 @@ class Contents:
         return {None: self.ids.dtype} | {name: array.dtype for name, array in self.fields.items()}
 
     def take(self, firsts: np.ndarray, lengths: np.ndarray, field: str | None) -> np.ndarray:
-        "Return these slices of `field`, or of the ids if it is None, end to end."
+        "Join the slices `first : first + length` of `field`, or of the ids if `field` is None."
         return join_slices(self.ids if field is None else self.fields[field], firsts, lengths)
 
     def document(self, row: int) -> np.ndarray:
@@ -240,7 +241,7 @@ def flat_contents(
     tokenizer: Tokenize | None,
     fields: Mapping[str, Integers],
 ) -> Contents:
-    "Return `Contents` with narrow copies of these arrays. Refuse ids outside the vocab."
+    "Copy these arrays into a `Contents`, in their smallest dtypes. Refuse ids outside the vocab."
     offsets = offsets_of(as_lengths(lengths))
     ids = _flat_integers(ids, "ids", offsets[-1])
     n_ids = int(ids.max(initial=0)) + 1 if vocab is None else len(vocab)

@@ -43,12 +43,12 @@ class _FromTexts(View):
         *,
         vocab: Iterable[str] | None = None,  # By default fastai's, or the tokenizer's own
         min_freq: int = 3,  # Least count of a token in a new vocab
-        max_vocab: int | None = 60000,  # Most tokens in a new vocab, before the `xxfake` padding
+        max_vocab: int | None = 60000,  # Most tokens in a new vocab, not counting `xxfake` fillers
         path: str | os.PathLike | None = None,  # A store to write, or to reuse if it is up to date
         eos: bool = False,  # End each document with the tokenizer's end token, unless it has it
         cache_key: str | None = None,  # Your name for this version of your own rules or tokenizer
         n_workers: int | None = None,  # None for the usable cores, 0 for this thread alone
-        executor: Executor | None = None,  # Other workers, which must see the files and `path`
+        executor: Executor | None = None,  # Your own pool; its workers need the files and `path`
         progress: bool = True,  # Show a progress bar for long work
     ) -> Self:
         "Tokenize `texts` into a corpus. The result is the same with any workers and any `path`."
@@ -101,7 +101,7 @@ class _Decoding(View):
 
     @property
     def lacks_tokenizer(self) -> bool:
-        "Whether the corpus is from a store that couldn't keep its tokenizer, a user's own code."
+        "Whether the corpus's store couldn't save the tokenizer, which contained a user's code."
         return self.tokenizer is None and self._contents.settings is not None
 
     def decode(self, i: int) -> str:
@@ -181,7 +181,7 @@ class _FromIds(View):
 class _Sampling(View):
     "The methods of `TokenCorpus` that choose documents from one or several corpora."
 
-    _sources: Sequence[tuple[int, int]] = ()  # For each corpus of a mixture: tokens used, and held
+    _sources: Sequence[tuple[int, int]] = ()  # For each mixed corpus: tokens drawn, and its size
 
     def unique(self) -> Self:
         "Return a view without the documents whose ids equal those of an earlier document."
@@ -193,8 +193,8 @@ class _Sampling(View):
         *,
         seed: int = 0,  # Another seed holds out other documents
     ) -> tuple[Self, Self]:  # Training and validation
-        """Return a training view and a validation view. A hash of a document's tokens decides its
-        side, so the document stays on that side when the corpus grows."""
+        """Return a training view and a validation view. A hash of a document's tokens decides
+        which view gets it, so the document stays in that view when the corpus grows."""
         is_valid = is_held_out(self, valid, seed)
         return self[~is_valid], self[is_valid]
 
@@ -300,8 +300,8 @@ class TokenCorpus(_FromTexts, _Decoding, _FromIds, _Sampling, _Files):
     "A read-only sequence of documents. Make one with `from_texts`, `from_ids` or `open`."
 
     def windows(self, seq_len: int) -> Windows:
-        """Return a dataset with `input_ids` and equal `labels` for each window of `seq_len` tokens
-        of the joined documents. The tokens after the last whole window are left out."""
+        """Join the documents, and return a dataset of their consecutive `seq_len`-token windows.
+        An item has `input_ids`, and the same ids as `labels`. A last, shorter window is dropped."""
         return Windows(self, seq_len)
 
     def summary(self) -> Table:

@@ -37,7 +37,7 @@ def file_names(manifest: Manifest) -> dict[str, str]:
 
 
 def damaged(file: Path, fault: str) -> ValueError:
-    "Return the error for a store whose `file` has this `fault`."
+    "Return, without raising it, the error for a damaged store. `fault` describes its `file`."
     return ValueError(f"the store is damaged: {file} {fault}; copy it or build it again")
 
 # %% ../../nbs/corpus/02_manifest.ipynb #b8ea2ec9

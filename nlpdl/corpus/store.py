@@ -252,6 +252,7 @@ Head = tuple[np.ndarray, "HASH"]  # The offsets and the running hash of ids that
 def _write_and_hash(
     stream: BinaryIO, digest: "HASH", array: np.ndarray, threads: Executor | None
 ) -> None:
+    "Write `array` to `stream` and add it to `digest`. `threads`, if given, hashes a large array."
     if threads is None or array.nbytes < 2**20:
         digest.update(array.data)
         stream.write(array.data)
@@ -342,7 +343,7 @@ def write_store(
     runs: Iterable[Run],
     dtype: np.dtype,
     vocab: Vocab | None,
-    settings: dict[str, Any] | None,  # The tokenizer's
+    settings: dict[str, Any] | None,  # From `Tokenize.settings()`
     fields: Mapping[str, np.dtype] | None = None,
     eos: bool = False,
 ) -> None:

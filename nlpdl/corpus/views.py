@@ -120,7 +120,7 @@ class View(_Documents):
     "Some documents of a corpus, whose lengths and ids can be read as flat arrays."
 
     def _at_rows(self, values: np.ndarray) -> np.ndarray:
-        "Return this view's entries of an array that has one for each document of the contents."
+        "Given a value for each document of the whole corpus, return those of this view's rows."
         return read_only(values if self._is_whole else values.take(row_array(self._rows)))
 
     @cached_property
@@ -161,7 +161,7 @@ class View(_Documents):
         starts: Integers | int = 0,  # Where in its document each slice begins
         lengths: Integers | int | None = None,  # Of the slices; by default up to the end
         field: str | None = None,  # The field to read; by default the ids
-    ) -> np.ndarray:  # A new flat array, in the corpus's own narrow dtype
+    ) -> np.ndarray:  # A new flat array, in the stored dtype, such as uint16
         "Return one slice from each of these documents, end to end."
         if field not in self._contents.types:
             raise KeyError(f"the corpus has no field {field!r}; it has {list(self.fields)}")

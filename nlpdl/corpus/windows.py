@@ -17,7 +17,7 @@ from ..ragged import offsets_of
 
 # %% ../../nbs/corpus/11_windows.ipynb #86b5f1a6
 class Windows:
-    "A dataset of consecutive windows of tokens. Those after the last whole window are left out."
+    "A dataset of consecutive windows of `seq_len` tokens. A last, shorter window is dropped."
 
     def __init__(self, corpus: View, seq_len: int) -> None:
         self.corpus, self.seq_len = corpus, whole_number("seq_len", seq_len)

@@ -22,7 +22,7 @@ def upgrade_stamp(saved: str, ids_digest: str, stamp: str) -> str:
 
 # %% ../../nbs/legacy/02_formats.ipynb #82fd3139
 def upgrade_state_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    "Return `saved`, with the loader's `own` fingerprint if `saved` has the short form of it."
+    "Return the `saved` settings, with a short fingerprint completed from the loader's `own`."
     if "data" in own and saved.get("data") == re.sub(r"-[0-9a-f]+", "", str(own["data"])):
         return {**saved, "data": own["data"]}
     return saved

@@ -17,7 +17,7 @@ import pandas as pd
 
 # %% ../../nbs/legacy/08_splits.ipynb #d775f55f
 def _split_as_in_0_2(n_rows: int, kept: np.ndarray, share: float, seed: int) -> list[np.ndarray]:
-    "Divide the rows `kept`, out of `n_rows`, into training and validation as release 0.2 did."
+    "Split `n_rows` rows as release 0.2 did. Return the training and validation rows in `kept`."
     is_valid = np.random.default_rng(seed).permutation(n_rows)[kept] < int(share * n_rows)
     return [kept[~is_valid], kept[is_valid]]
 
@@ -25,13 +25,13 @@ def _split_as_in_0_2(n_rows: int, kept: np.ndarray, share: float, seed: int) -> 
 def resume_on_released_split(
     train: Any,  # The training `TaskLoader`
     valid: Any,  # The validation `TaskLoader`
-    sources: list,  # The `Examples` before splitting, then the validation set's if it is separate
+    sources: list,  # One `Examples` before splitting, or two if validation has its own data
     sides: list[np.ndarray],  # The rows of `sources` in the training and the validation loader
     drawn: tuple[float, int] | None,  # The share and the seed, if the split was random
     loader: Any,  # The loader that is about to load `state`: `train` or a copy of it
     state: Mapping[str, Any],
 ) -> None:
-    "If release 0.2 saved `state` for this data, give the loaders its split and its truncation."
+    "If release 0.2 saved `state` for this data, give the loaders 0.2's split and truncation."
     settings = state.get("settings") if isinstance(state, Mapping) else None
     saved = settings.get("data") if isinstance(settings, Mapping) else None
     if saved == loader.fingerprint():

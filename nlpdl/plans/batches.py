@@ -20,8 +20,8 @@ IGNORED = -100  # The target that PyTorch's losses leave out
 
 # %% ../../nbs/plans/03_batches.ipynb #605eac43
 def longest_first(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices from longest to shortest, and the offsets of the runs of equal length.
-    Items of equal length keep their order."""
+    """Return the items' indices from longest to shortest, and the offsets in that order of the
+    runs of equal length. Items of equal length keep their order."""
     # Flipping the bits of unsigned keys reverses their order.
     keys = ~lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
     order = np.argsort(keys, kind="stable")
@@ -39,7 +39,7 @@ class Batches(Sequence[np.ndarray]):
         order: np.ndarray,  # Dataset indices, batch after batch
         offsets: np.ndarray,  # Batch `i` is `order[offsets[i] : offsets[i + 1]]`
         widths: np.ndarray,  # The length that each batch is padded to
-        rows: np.ndarray | None = None,  # Of each batch, filler included; by default one per item
+        rows: np.ndarray | None = None,  # Rows in each batch, with filler; by default one per item
     ) -> None:
         self.order, self.offsets, self.widths = order, offsets, widths
         self.rows = np.diff(offsets) if rows is None else rows

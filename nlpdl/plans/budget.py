@@ -23,7 +23,7 @@ def _cut_by_budget(
     max_rows: int,
     multiple: int,
     offsets: np.ndarray,  # Output: where each batch ends, from the second entry on
-    widths: np.ndarray,  # Output: the longest item of each batch
+    widths: np.ndarray,  # Output: the length of each batch's longest item
 ) -> int:  # The number of batches. Cutting stops at the first item that no batch can hold.
     "Fill each batch with the next items of `order`, up to the limits on tokens and rows."
     start = n_batches = 0

@@ -82,7 +82,7 @@ def _check_state(state: Any, settings: Mapping[str, Any]) -> None:
 
 # %% ../../nbs/plans/01_cursor.ipynb #aa0398d9
 class _Rank:
-    "The number of this process among all processes, and its share of a plan's batches."
+    "The rank of this process, the number of processes, and which batches this rank takes."
 
     def __init__(self, rank: int | None, world_size: int | None, split: bool) -> None:
         self.fixed_rank = None if rank is None else whole_number("rank", rank, 0)
@@ -95,7 +95,7 @@ class _Rank:
 
     @property
     def world_size(self) -> int:
-        "The number of processes. It can change, as fastai joins a group after making loaders."
+        "The number of processes. It isn't cached, since a loader may be made before the group."
         group = process_group()
         return self.fixed_size or (group.get_world_size() if group else 1)
 
@@ -133,7 +133,7 @@ class _Rank:
 
 # %% ../../nbs/plans/01_cursor.ipynb #81519aa5
 class _Seeded(_Rank):
-    "A rank, with the seed that all ranks share and the number of the epoch."
+    "Adds the seed that all ranks share, the epoch's number, and generators made from both."
 
     def __init__(
         self, seed: int | None, rank: int | None, world_size: int | None, split: bool

@@ -27,7 +27,7 @@ class Budget:
 
     max_tokens: int | None = None  # Most tokens, padding included
     bs: int | None = None  # Most items
-    bsz_mult: int = 1  # A batch of more rows than this has a multiple of it
+    bsz_mult: int = 1  # Row counts above this are rounded down to a multiple of it
     shapes: list[Shape] | None = None  # The only shapes allowed, narrowest first
     segment: int | None = None  # For fastai's classifier: widths are a multiple of this
 
@@ -178,7 +178,7 @@ def _shuffle_pools(
     order: np.ndarray,  # The items, longest first
     lengths: np.ndarray,
     pools: np.ndarray,  # Offsets of the pools in `order`
-    offsets: np.ndarray,  # Of the batches, which may hold fewer items than there are
+    offsets: np.ndarray,  # Offsets of the batches; with `drop_last` they omit some items
     rng: np.random.Generator,
 ) -> np.ndarray:
     "Return `order` with each pool shuffled. If the batches have too few rows, drop random items."
@@ -198,7 +198,7 @@ def _shuffle_pools(
 
 # %% ../../nbs/plans/06_epochs.ipynb #63b3b3d2
 def _costliest_first(batches: Batches, rng: np.random.Generator) -> Batches:
-    "Return `batches` in random order, but starting with one that has the most padded tokens."
+    "Return `batches` in random order, but starting with the largest by rows times width."
     order = rng.permutation(len(batches))
     padded = batches.rows * batches.widths
     # Of batches with equally many tokens, attention costs the most in the widest.
@@ -266,7 +266,7 @@ class BudgetPlanner:
         return _costliest_first(batches, rng) if self._shuffle and batches else batches
 
     def plan_in_order(self, order: np.ndarray) -> Batches:
-        "Return batches of the items in `order`. Only a classifier's batch may be sorted within."
+        "Cut `order` into batches. With segments and no single rows, sort each batch by width."
         if self._n_skipped:
             order = order[self.lengths[order] <= self.budget.longest]
         widths = self.budget.widths(self.lengths[order])

@@ -102,7 +102,7 @@ class _OpenRows:
             self.groups.setdefault(room, []).append(rows)
 
     def take_fullest(self, length: int) -> tuple[np.ndarray, int]:
-        "Remove a group with the least room for a piece of `length`. Return it and its room."
+        "Remove the fullest group that still fits `length` tokens. Return its rows and its room."
         place = bisect_left(self.rooms, length)
         room = self.rooms[place]
         rows = self.groups[room].pop()

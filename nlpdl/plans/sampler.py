@@ -18,7 +18,7 @@ from ..ragged import Integers
 
 # %% ../../nbs/plans/08_sampler.ipynb #9d1fc350
 class _UnderAccelerate(Resumable):
-    "Detects that accelerate has prepared the loader, and then refuses to resume wrongly."
+    "Detects `accelerator.prepare`, and then raises errors where resuming would be inexact."
 
     _prepared = False  # Whether accelerate has prepared the loader
     _loaded = False  # Whether a state was loaded, and no pass has begun since
@@ -26,7 +26,7 @@ class _UnderAccelerate(Resumable):
 
     @property
     def sampler(self) -> Self:
-        "This object. accelerate reads it when it prepares a loader, and to call `set_epoch`."
+        "This object. Reading it while accelerate is running marks the loader as prepared."
         accelerate = sys.modules.get("accelerate.state")
         self._prepared = accelerate is not None and accelerate.is_initialized()
         if self._prepared and self._cursor.fixed_size is None:
@@ -69,7 +69,7 @@ class TokenBudgetSampler(_UnderAccelerate):
         max_tokens: int | None = None,  # Most tokens in a batch, padding included
         *,
         bs: int | None = None,  # Most rows in a batch
-        bsz_mult: int = 1,  # A batch of more rows than this has a multiple of it
+        bsz_mult: int = 1,  # Row counts above this are rounded down to a multiple of it
         shapes: Iterable[Sequence[int]] | None = None,  # Each batch fits one of these (rows, width)
         too_long: str = "error",  # Or "skip", which warns with the number of such items
         shuffle: bool = False,  # Form new batches in each epoch, in a new order

@@ -83,10 +83,10 @@ def batch_fixed_shapes(
 
 # %% ../../nbs/plans/05_shapes.ipynb #0ceb2f72
 def _add_width(
-    costs: np.ndarray,  # For the first 0, 1, 2... distinct lengths, with one width fewer
+    costs: np.ndarray,  # `costs[end]` from the previous step
     values: np.ndarray,  # The distinct lengths, ascending
-    below: np.ndarray,  # The number of items with one of the first 0, 1, 2... distinct lengths
-) -> tuple[np.ndarray, np.ndarray]:  # The new `costs`, and where each widest group starts
+    below: np.ndarray,  # `below[i]` is the number of items with a length in `values[:i]`
+) -> tuple[np.ndarray, np.ndarray]:  # The new `costs`, and the best `start` for each `end`
     "Return the least costs that are possible with one more width than `costs` has."
     best, starts = np.zeros_like(costs), np.zeros(len(costs), np.int64)
     pending = [(1, len(values), 0, len(values) - 1)]
@@ -106,7 +106,7 @@ def _add_width(
 def best_shapes(
     lengths: Integers,  # Tokens in each item
     max_tokens: int,  # Most tokens in a shape, which is rows × width
-    n_shapes: int,  # Most shapes; there are never more than distinct lengths
+    n_shapes: int,  # Most shapes; fewer are returned if there are fewer distinct lengths
 ) -> list[Shape]:  # `(rows, width)` pairs, narrowest first
     "Return the shapes that pad `lengths` the least, each with as many rows as the budget allows."
     max_tokens = whole_number("max_tokens", max_tokens)

@@ -27,7 +27,7 @@ def _avoid_single_token(lengths: np.ndarray, longest: int) -> np.ndarray:
 
 
 def _cut_at(lengths: np.ndarray, row_length: int) -> np.ndarray:
-    "Return the first `lengths` that fit in `row_length`, and a last one for the remainder."
+    "Return the leading `lengths`, with the last one cut or added so they sum to `row_length`."
     ends = lengths.cumsum()
     return np.diff(ends[ends < row_length], prepend=0, append=row_length)
 
