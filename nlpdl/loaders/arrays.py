@@ -42,7 +42,7 @@ def are_token_labels(rows: Any, texts: TokenCorpus) -> bool:
 
 
 def _is_ids(entry: Any) -> bool:
-    "Return whether `entry` is a sequence of token ids, and not a label."
+    "Return whether `entry` is a row of integers, and not one of fastai's tensors of classes."
     if isinstance(entry, TensorText):
         return True
     if isinstance(entry, TensorCategory | TensorMultiCategory) or np.ndim(entry) != 1:
@@ -118,7 +118,7 @@ def as_corpus(dataset: Datasets | TfmdLists) -> TokenCorpus:
 
 
 def as_targets(dataset: Datasets | TfmdLists) -> Column | None:
-    "Return the column of every item's second element, or None if the items have only one."
+    "Return the column of targets, or None if the items have none. Several targets are an error."
     _, *targets = as_columns(dataset)
     if len(targets) > 1:
         raise ValueError(f"each item has {len(targets)} targets, but the loader takes one")

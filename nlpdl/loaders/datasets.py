@@ -49,7 +49,7 @@ class BareIds(Transform):
         return TensorText(np.asarray(ids, np.int64))
 
     def decodes(self, ids: Any) -> Any:
-        "Return the ids as a text of numbers."
+        "Return the ids as a string of numbers, separated by spaces."
         return TitledStr(" ".join(map(str, ids.tolist())))
 
 
@@ -98,7 +98,7 @@ class OptionalCategorize(Categorize):
 
 
 def _check_present(labels: Any) -> None:
-    "Raise a `ValueError` that names the first item without a target."
+    "Raise a `ValueError` that names the first item whose target is None or NaN, if any is."
     missing = np.nonzero(pd.isna(labels))[0]
     if len(missing):
         raise ValueError(f"the target of item {missing[0]} is missing")
@@ -206,7 +206,7 @@ def _target_lists(corpora: list[TokenCorpus], targets: list) -> list[TfmdLists]:
 
 
 def _datasets(texts: list[BulkLists], columns: list[list]) -> list[Datasets]:
-    "Return a dataset for each split of `texts`. Each of `columns` lists the targets by split."
+    "Return a dataset for each split. `columns[c][s]` holds target column `c` of split `s`."
     corpora = [lists.items for lists in texts]
     targets = [_target_lists(corpora, column) for column in columns]
     if not columns and all("labels" in corpus.fields for corpus in corpora):

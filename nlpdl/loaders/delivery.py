@@ -25,10 +25,10 @@ from torch.utils.data import DataLoader, Dataset
 # %% ../../nbs/loaders/07_delivery.ipynb #5818a6f3
 def users_order(
     get_idxs: Callable[[], Iterable[int]],
-    n_items: int,  # In the dataset; also the most indices that are read from an iterator
+    n_items: int,  # The dataset's size, and the most indices to read from an iterator
     rng: np.random.Generator,  # Seeded for this epoch
 ) -> np.ndarray:
-    "Call `get_idxs` with seeded global generators, restore those, and return the indices."
+    "Return the indices from `get_idxs`. The global generators are seeded only while it runs."
     seed = int(rng.integers(2**32))
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -53,7 +53,7 @@ def _has_effect(step: Transform) -> bool:
 
 
 def user_transforms(transforms: Any) -> Pipeline:
-    "Return a pipeline of the `transforms` that have an effect. Its `fs` is empty if none has."
+    "Return a pipeline of the `transforms` that have an effect. The pipeline may be empty."
     pipeline = transforms if isinstance(transforms, Pipeline) else Pipeline(transforms)
     active = Pipeline(split_idx=pipeline.split_idx)
     active.fs = pipeline.fs.filter(_has_effect)
@@ -81,7 +81,7 @@ class _WorkerBatches(Dataset):
 
     load: Callable[[Sequence[int]], Iterator[Any]]  # Yields the batches at some indices
     entropy: tuple[int, ...]  # The seed, the epoch and the rank
-    on_start: Callable[[], object]  # fastai's `wif` hook
+    on_start: Callable[[], object]  # fastai's `wif` hook, the worker's init function
 
     def start(self, worker: int) -> None:
         "Run the user's hook when a worker starts."

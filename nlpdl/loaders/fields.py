@@ -18,7 +18,7 @@ from ..ragged import divide_up
 # %% ../../nbs/loaders/01_fields.ipynb #9ec6e60e
 @lru_cache(4096)
 def _prefix_masks(width: int) -> np.ndarray:
-    "Return a table of masks of `width` values, in which the first `n` of row `n` are true."
+    "Return a boolean table of `width` columns, whose row `n` starts with `n` true values."
     return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 # %% ../../nbs/loaders/01_fields.ipynb #2b045ab1
@@ -84,5 +84,5 @@ class TokenLabels:
 
 # %% ../../nbs/loaders/01_fields.ipynb #fe885fed
 def pad_idx_of(corpus: TokenCorpus) -> int | None:
-    "Return the padding id of the corpus's vocab, None if it has none, or 1 without a vocab."
+    "Return the vocab's padding id, or None if the vocab has none. Return 1 if there is no vocab."
     return 1 if corpus.vocab is None else corpus.special_ids.pad

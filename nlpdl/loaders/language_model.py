@@ -210,7 +210,7 @@ class _StreamLoader(_ShownStreamLoader):
         return as_tensor(x, LMTensorText), as_tensor(y, TensorText)
 
     def fingerprint(self) -> str:
-        "Return the fingerprint of the corpus."
+        "Return a string that identifies the data of the corpus."
         return self._corpus.fingerprint()
 
     def _transform_items(self, transform: Callable, batch: tuple, plan: Any, index: int) -> tuple:
@@ -257,7 +257,7 @@ class LanguageModelLoader(_StreamLoader):
 
     @property
     def items(self) -> Sequence[TensorText]:
-        "The ids of each document. fastai's `LMLearner.predict` reads its prompt from these."
+        "Each document's ids without an added end token, as prompts for `LMLearner.predict`."
         return as_prompts(self.dataset)
 
     def create_batch(self, b: Any) -> Any:

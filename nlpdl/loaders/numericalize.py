@@ -140,7 +140,7 @@ class _VocabTransform(Transform):
         self.o2i[FAKE] = self.o2i.vocab.unk_idx or 0
 
     def _ids(self, tokens: Iterable[str]) -> np.ndarray:
-        "Return the id of each token, followed by the id of `end_token` if the text lacks it."
+        "Return the id of each token, and that of `end_token` unless the text ends with it."
         if isinstance(tokens, str) or not isinstance(tokens, Iterable):
             raise TypeError(f"Numericalize takes a list of tokens, but got {tokens!r:.60}")
         if self.end_token and (tokens := list(tokens))[-1:] != [self.end_token]:
@@ -220,7 +220,7 @@ class Numericalize(_VocabTransform):
 
     input_types = (list, L)
     # A `TextBlock` sets these three, and `setup` reads them.
-    _marks_ends = False
+    _marks_ends = False  # Whether to append an end token if the tokenizer adds none
     _n_workers: int | None = None
     _folder_texts: Callable[[TfmdLists, np.ndarray | None], Texts] | None = None
 

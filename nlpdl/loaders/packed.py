@@ -151,7 +151,7 @@ class PackedLoader(_PackingLoader):
         return "+".join(corpus.fingerprint() for corpus in corpora)
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
-        "Decode an `(input, target)` for each of the first `max_n` documents, not for each row."
+        "Return a decoded `(input, target)` pair for each of the first `max_n` documents."
         return L(line[1:] for line in _decode_documents(batch, self.dataset, self.pad_idx, max_n))
 
     def table(self, batch: Any, predicted: Any, max_n: int, trunc_at: int | None = 150) -> Table:

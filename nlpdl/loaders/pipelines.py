@@ -265,7 +265,7 @@ class BulkLists(TfmdLists):
 
     @property
     def vocab(self) -> Any:
-        "The vocab of the pipeline. fastai would list a tokenizer's vocab beside that one."
+        "The vocab of the pipeline's `Numericalize` if it has one, or else that of its labels."
         return (self.tfms.numericalize if hasattr(self.tfms, "numericalize") else self.tfms).vocab
 
     def infer_idx(self, x: Any) -> int:

@@ -96,7 +96,7 @@ class _ResumableLoader(_PlannedLoader):
         return self._planned[2]
 
     def set_epoch(self, epoch: int) -> None:
-        "Make the next pass start `epoch`. If a loaded state is in that epoch, it still applies."
+        "Make the next pass start `epoch`, or resume it if a state from that epoch was just loaded."
         self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class CopyableLoader(_ResumableLoader):
     "The base of `Loader` that copies and pickles it."
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        "Return a loader at an epoch's start, with the same settings and seed apart from `kwargs`."
+        "Return a loader with the same seed and settings, except for those given in `kwargs`."
         same_data = dataset is None or dataset is self.dataset
         dataset = self.dataset if same_data else dataset
         kept = self._setting_values() | {"seed": self._cursor.fixed_seed}

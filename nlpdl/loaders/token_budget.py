@@ -45,7 +45,7 @@ def _fingerprint(column: Column) -> str:
 
 
 def _longest_texts(columns: list[Column], *, shapes: bool, segments: bool) -> np.ndarray:
-    "Check that the columns suit the layout, and return the length of each item's longest text."
+    "Return the length of each item's longest text. Raise if the columns can't be padded as asked."
     texts = [column.lengths for column in columns if isinstance(column, TokenCorpus)]
     if not texts:
         raise TypeError("the dataset's items hold no text; end a pipeline with Numericalize")
@@ -85,7 +85,7 @@ def _input_pad(columns: list[Column], pad_idx: int | None) -> int | None:
 def _target_pad(
     targets: list[Column], target_pad_idx: int | None, pad_idx: int | None
 ) -> int | None:
-    "Return the padding id of the `targets`, given the user's ids, or None if they need no padding."
+    "Return the padding id of the `targets`, or None if they need no padding."
     if all(map(torch.is_tensor, targets)):
         return None
     if target_pad_idx is not None:
@@ -187,7 +187,7 @@ def _as_items(
 
 
 def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None) -> Any:
-    "Pad and stack one element of the transformed items, to `shape` if that is given."
+    "Pad and stack one element, such as the input, of all items, to `shape` if that is given."
     first = entries[0]
     if isinstance(first, dict):
         fields = [field, *[replace(field, pad=0)] * (len(first) - 1)]
@@ -204,7 +204,7 @@ def _stacked(entries: Sequence[Any], field: Field, shape: tuple[int, int] | None
 def _as_batch(
     items: list[tuple], fields: Sequence[Field], shape: tuple[int, int] | None, n_inputs: int
 ) -> tuple:
-    "Pad and stack transformed items, which may have more elements than there are `fields`."
+    "Return a padded batch of transformed `items`. Elements beyond `fields` are extra targets."
     batch = []
     for position, entries in enumerate(zip(*items, strict=True)):
         field = fields[position] if position < len(fields) else Field("target")
@@ -299,7 +299,7 @@ class TokenBudgetLoader(_ColumnLoader):
         *,
         max_tokens: int | None = None,  # Most tokens in a tensor of a batch, padding included
         bs: int | None = None,  # Most items in a batch
-        bsz_mult: int = 1,  # The rows of any larger batch are a multiple of this
+        bsz_mult: int = 1,  # A batch with more rows than this has a multiple of this many
         shapes: Iterable[Sequence[int]] | None = None,  # The allowed `(rows, width)` of a batch
         too_long: str = "error",  # Or "truncate" or "skip", which warn with a count of the texts
         padding: str = "right",  # Or "left", or "chunks" for fastai's classifier

@@ -41,7 +41,7 @@ _KEYS = ("run", "follows", *_COMPARED, "epoch", "loader", "shared", "processes")
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    "Save `content` to `path` atomically. If that fails, name the system's reason."
+    "Save `content` to `path` atomically. If that fails, raise the `OSError` that caused it."
     try:
         with atomic_write(path, sole_writer=True) as file:
             torch.save({"format": _FORMAT, "version": _VERSION, **content}, file)
@@ -63,7 +63,7 @@ def _check_archive(file: BinaryIO) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    "Return the content of a file that `Checkpoint` wrote. Raise for a damaged or other file."
+    "Return the content of a file that `Checkpoint` wrote. Raise for any other or damaged file."
     advice = "delete it to train from the start"
     with path.open("rb") as file:
         try:
@@ -135,12 +135,13 @@ def _run_id(path: Path, saved: dict[str, Any] | None, train: Loader) -> str:
 
 
 def _first_file(path: str | os.PathLike) -> Path:
+    "Return the first fit's file: `path` itself, or `checkpoint.pth` in it if it is a folder."
     is_folder = Path(path).is_dir() or str(path).endswith(("/", os.sep))
     return Path(path, "checkpoint.pth") if is_folder else Path(path)
 
 
 def _earlier_fits(learn: Learner, file: Path) -> list[str]:
-    "Return the learner's own list of the ids and steps of its earlier fits with this `file`."
+    "Return the list in which `learn` keeps the id and step count of each earlier fit with `file`."
     return vars(learn).setdefault("_checkpointed_fits", {}).setdefault(str(file), [])
 
 # %% ../../nbs/training/04_checkpoint.ipynb #dfcb8c1b
@@ -216,6 +217,7 @@ def _restore(learn: Learner, path: Path | None, saved: dict[str, Any]) -> None:
 
 # %% ../../nbs/training/04_checkpoint.ipynb #91e76022
 def _switch_callbacks(callbacks: tuple[Callback, ...], on: bool) -> None:
+    "Switch each of `callbacks` on or off. fastai sends no events to one that is off."
     for callback in callbacks:
         callback.run = on
 
@@ -225,9 +227,9 @@ class Checkpoint(Callback):
 
     order = 90  # After the callbacks whose work it saves or replaces
     _target: Path | None = None  # This fit's file, once it trains
-    _saved: dict[str, Any] | None = None  # A checkpoint whose epoch is still to come
+    _saved: dict[str, Any] | None = None  # A checkpoint to restore once the fit reaches its epoch
     _result: dict[str, Any] | None = None  # The final state of a fit that had finished already
-    _muted: tuple[Callback, ...] = ()
+    _muted: tuple[Callback, ...] = ()  # Switched off while the finished epochs are skipped
 
     def __init__(
         self,

@@ -60,6 +60,7 @@ class _TokenMetric(Metric):
         return logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)
 
     def _score(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        "Return a score for each target token."
         raise NotImplementedError
 
     @property

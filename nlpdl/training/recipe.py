@@ -27,12 +27,12 @@ from .callbacks import WindowLR
 
 # %% ../../nbs/training/05_recipe.ipynb #d8900b1a
 def _rounded(values: Any) -> str:
-    "Format numbers as a string, rounded to five digits so that two runs can be compared."
+    "Format numbers as a string, with five significant digits so that runs can be compared."
     return ", ".join(f"{value:.5g}" for value in np.ravel(values))
 
 
 def fit_settings(learn: Learner) -> dict[str, Any]:
-    "Return the epochs, the optimizer's settings and schedules, and the shapes of the weights."
+    "Return the number of epochs, the optimizer's settings and schedules, and the weight shapes."
     settings: dict[str, Any] = {"n_epoch": int(learn.n_epoch)}
     for name, value in learn.opt.hypers[0].items():
         if isinstance(value, Real):

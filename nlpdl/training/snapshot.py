@@ -65,6 +65,7 @@ def _recurrent_state(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 # %% ../../nbs/training/03_snapshot.ipynb #d0e3622b
 def _device(learn: Learner) -> torch.device:
+    "Return the device of the model's first parameter."
     return next(learn.model.parameters()).device
 
 
@@ -84,7 +85,7 @@ def restore_process_state(
     learn: Learner,
     state: Mapping[str, Any],
     *,
-    recurrent: bool,  # Restore the hidden state too; wrong if the process now reads other rows
+    recurrent: bool,  # Restore the hidden state too; only right with the same number of ranks
 ) -> None:
     "Restore the state that `process_state` returned."
     generators, device = state["generators"], _device(learn)
@@ -139,6 +140,7 @@ def _callback_state(callback: Any) -> dict[str, Any]:
 
 
 def _restore_callback(callback: Any, state: Mapping[str, Any]) -> None:
+    "Load into `callback` the state that `_callback_state` returned."
     vars(callback).update(state["attributes"])
     if "own" in state and (stateful := _stateful(callback)) is not None:
         stateful.load_state_dict(state["own"])

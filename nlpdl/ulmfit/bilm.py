@@ -51,7 +51,7 @@ class _BiLM(nn.Module):
 
 
 def _split_both(split: Callable, model: _BiLM) -> list[list[nn.Parameter]]:
-    "Return the parameter groups from `split`, each merged with that of the other direction."
+    "Apply the splitter `split` to each direction, and return the matching groups merged."
     pairs = zip(*map(split, model.directions), strict=True)
     return [list(dict.fromkeys([*forward, *backward])) for forward, backward in pairs]
 
@@ -76,6 +76,7 @@ class BiLMLearner(LMLearner):
     "The learner of a bidirectional language model. It saves, loads and predicts by direction."
 
     def _encoder(self, backwards: bool) -> nn.Module:
+        "Return the encoder of one direction."
         return get_model(self.model).directions[int(backwards)][0]
 
     def save_encoder(self, file: str, backwards: bool = False) -> None:
@@ -85,7 +86,7 @@ class BiLMLearner(LMLearner):
             torch.save(self._encoder(backwards).state_dict(), path)
 
     def load_encoder(self, file: str, device: Any = None, backwards: bool = False) -> "BiLMLearner":
-        "Load one direction's encoder, with the shared embedding, and freeze as fastai does."
+        "Load one direction's encoder and the shared embedding, and then `freeze` the model."
         distrib_barrier()
         path = join_path_file(file, self.path / self.model_dir, ext=".pth")
         weights = torch.load(path, map_location=device or self.dls.device)
@@ -94,7 +95,7 @@ class BiLMLearner(LMLearner):
         return self
 
     def predict(self, text: str, n_words: int = 1, **kwargs: Any) -> str:
-        "Return `generate(self, text, n_words, **kwargs)`. `backwards=True` adds words in front."
+        "Return `text` with sampled words after it, or before it if `backwards`. See `generate`."
         return generate(self, text, n_words, **kwargs)
 
 # %% ../../nbs/ulmfit/06_bilm.ipynb #e0dd2e21

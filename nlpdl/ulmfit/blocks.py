@@ -53,7 +53,7 @@ def _is_item_transform(tok: Any) -> bool:
 # %% ../../nbs/ulmfit/03_blocks.ipynb #92a82007
 @dataclass
 class _Folder:
-    "The folder of `TextBlock.from_folder`, which decides what is tokenized and what is counted."
+    "Chooses which files `TextBlock.from_folder` tokenizes, and which count towards the vocab."
 
     path: Path
     extensions: Sequence[str]
@@ -68,6 +68,7 @@ class _Folder:
         numericalize._folder_texts = self.texts
 
     def _files(self) -> list[str]:
+        "Return the paths of the folder's text files."
         names = list_files(self.path, self.extensions, folders=self.folders)
         return [name.removeprefix(os.curdir + os.sep) for name in names]  # As `Path` spells them
 
@@ -76,7 +77,7 @@ class _Folder:
         lists: TfmdLists,  # The items, with a pipeline that ends in `Tokenize`
         counted: np.ndarray | None,  # The items that the vocab counts; None if there is a vocab
     ) -> Texts:
-        "Return the texts to tokenize: the items', and other files that the vocab or store needs."
+        "Return the items' texts, and those of any other files that the vocab or the store needs."
         column, (*before, _) = cached_column(lists)
         before = before[:-1] if before[-1:] == [self.reader] else before
         inputs, encoding = list(entries(apply_to_all(before, column))), self.reader.encoding
@@ -122,7 +123,7 @@ def choose_loader(
         budget = {} if max_tokens is None else {"max_tokens": max_tokens, "bs": None}
         if pad_idx is None:
             return TokenBudgetLoader, {"padding": "chunks", "seq_len": seq_len, **budget}
-        # Our loader reads this as padding="chunks"; `DataBlock.summary` and fastai's loaders run it
+        # nlpdl's loader only reads `Pad_Chunk`; `DataBlock.summary` and fastai's loaders run it.
         return TokenBudgetLoader, {"before_batch": Pad_Chunk(pad_idx, seq_len=seq_len), **budget}
     if max_tokens is not None:
         raise ValueError("max_tokens= is not for language models, whose batches hold bs windows")
@@ -153,7 +154,7 @@ class _TextBlockConstructor(TransformBlock):
 
     def __init__(
         self,
-        tok_tfm: Any,  # A `Tokenize`, what it takes, or a transform or function for one item
+        tok_tfm: Any,  # A `Tokenize`, a tokenizer for one, or a function that splits one item
         vocab: Sequence[str] | None = None,  # By default built from the texts
         is_lm: bool = False,  # Whether the loaders are for a language model
         seq_len: int = 72,  # A language model's window, or a classifier's chunk, in tokens
@@ -166,7 +167,7 @@ class _TextBlockConstructor(TransformBlock):
         lm_type: LanguageModelType | None = None,  # Direction of a language model's stream
         bptt: int | None = None,  # Usual length of variable windows, in place of `seq_len`
         max_tokens: int | None = None,  # Most tokens in a classifier's batch, padding included
-        eos: bool = True,  # For a language model, add an end token if the tokenizer adds no marks
+        eos: bool = True,  # For a language model, add an end token if nothing separates the texts
         encoding: str = "utf-8-sig",  # The encoding of items that are paths
         n_workers: int | None = None,  # For tokenizing; by default the usable cores
     ) -> None:
@@ -198,12 +199,12 @@ class TextBlock(_TextBlockConstructor):
         min_freq: int = 3,  # Rarer tokens are unknown
         max_vocab: int = 60000,  # Most tokens in the vocab
         *,
-        tok: Any = None,  # By default spaCy; else a `Tokenize`, or what it takes
+        tok: Any = None,  # A `Tokenize`, or a tokenizer for one; by default spaCy
         rules: Sequence[Callable] | None = None,  # Applied to each text; fastai's by default
         lang: str = "en",  # spaCy's code for the language
         sep: str | None = None,  # Between decoded tokens; by default what suits `tok`
-        mark_fields: bool | None = None,  # Put `xxfld n` before each; by default if several
-        tok_text_col: str = "text",  # The field that `get_x` has to read
+        mark_fields: bool | None = None,  # Put `xxfld n` before column n; by default if several
+        tok_text_col: str = "text",  # The column name that `get_x` has to read
         vocab_from: str = "all",  # Or "train", to count the training split alone
         **kwargs: Any,  # As for `TextBlock`
     ) -> "TextBlock":
@@ -225,7 +226,7 @@ class TextBlock(_TextBlockConstructor):
         min_freq: int = 3,  # Rarer tokens are unknown
         max_vocab: int = 60000,  # Most tokens in the vocab
         *,
-        tok: Any = None,  # By default spaCy; else a `Tokenize`, or what it takes
+        tok: Any = None,  # A `Tokenize`, or a tokenizer for one; by default spaCy
         rules: Sequence[Callable] | None = None,  # Applied to each text; fastai's by default
         lang: str = "en",  # spaCy's code for the language
         extensions: Sequence[str] | None = None,  # Count the files with these; `.txt` by default

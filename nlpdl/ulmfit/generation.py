@@ -75,7 +75,7 @@ def _sample(
     model: torch.nn.Module,
     prompt: list[int],  # In the order in which the model reads
     n_words: int,
-    banned: list[int],
+    banned: list[int],  # Ids that are never drawn
     stops: set[int | None],  # Nothing is sampled after one of these
     temperature: float,
     min_p: float,
@@ -101,7 +101,7 @@ def _sample(
 def _open_prompt(
     tokens: list[str], vocab: list[str], special: SpecialIds, backwards: bool
 ) -> list[str]:  # In the order in which the model reads
-    "Return the prompt's tokens in the model's order, without a token that would end the text."
+    "Return the prompt's tokens in the model's order, without a last token that ends the text."
     tokens, closing = (tokens[::-1], special.bos) if backwards else (tokens, special.eos)
     is_closed = closing is not None and len(tokens) > 1 and tokens[-1] == vocab[closing]
     return tokens[:-1] if is_closed else tokens

@@ -45,14 +45,14 @@ class JoinFields(Transform):
         self,
         text_cols: Any,  # A column's name or position, or a list of them
         name: str = "text",
-        mark_fields: bool | None = None,  # Put `xxfld n` before each; by default if several
+        mark_fields: bool | None = None,  # Put `xxfld n` before column n; by default if several
     ) -> None:
         self.text_cols, self.field = list(L(text_cols)), name
         self.mark_fields = len(self.text_cols) > 1 if mark_fields is None else mark_fields
         self.labels: list | None = None
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        "Record the columns' names, since new data may order them differently, and join all rows."
+        "Record the text columns' names for use on new data, and cache every row's joined text."
         frame = getattr(items, "items", None)
         if isinstance(frame, pd.DataFrame):
             self.labels = [find_column(frame.columns, column) for column in self.text_cols]
@@ -87,7 +87,7 @@ class ReadFile(Transform):
         self.encoding = encoding
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        "Keep the items for the next transform if none is a path. Files are read when tokenized."
+        "Cache the items if none is a path. Files are read later, when they are tokenized."
         if serves_all_splits(items):
             inputs = list(entries(column_of(items)))
             if not any(isinstance(entry, Path) for entry in inputs):
@@ -97,4 +97,5 @@ class ReadFile(Transform):
         return read_text(path, self.encoding)
 
     def _encode_all(self, column: Any) -> list:
+        "Return the entries of `column`, with each `Path` replaced by its file's text."
         return read_entries(column, self.encoding)

@@ -88,7 +88,7 @@ def label_blocks(
     keys: list,  # The label columns, as `ColReader` takes them
     label_delim: str | None,
     y_block: Block | list[Block] | None,  # The user's block, or one for each column
-    has_classes: bool = False,  # Whether a categorical column's order gives the class ids
+    has_classes: bool = False,  # Take the class names and ids that the table declares, if any
 ) -> tuple[list[Block], list[list[Transform]]]:
     "Return the blocks for the label columns, and a getter for each block."
     if not keys:

@@ -117,7 +117,7 @@ def _finish_predictions(gatherer: GatherPredsCallback, dl: AdaptedLoader) -> Non
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #2c0d1c87
 def _reserve_memory(learn: Learner, largest: float) -> float:
-    "Check that the predictions will fit and allocate them. Return the most bytes in a row so far."
+    "Check that the predictions will fit, and allocate them. Return the new value of `largest`."
     for gatherer in find_callbacks(learn, GatherPredsCallback):
         if gatherer.with_preds and (outputs := tensors_in(vars(learn).get("pred"))):
             row_bytes = sum(output.nbytes for output in outputs) / find_bs(learn.xb)
@@ -150,7 +150,7 @@ def _skip_recording(learn: Learner) -> None:
 
 # %% ../../../nbs/loaders/adapter/06_callback.ipynb #2922f4e7
 def _row_losses(loss: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    "Average a loss for each target over the `counts` of each row. Return any other loss as it is."
+    "Return each row's mean loss if `loss` has a value for each target, and otherwise `loss`."
     if loss.ndim and loss.numel() == targets.numel() and targets.dtype == torch.int64:
         return loss.view(len(counts), -1).sum(1) / counts.clamp(min=1)
     return loss
@@ -225,7 +225,7 @@ class _PassEvents(_BatchEvents):
     _valid_epoch = 0  # The validation loader's epoch
 
     def before_train(self) -> None:
-        "Check that the ranks agree, and restore the fit's progress after a resume."
+        "Check that the ranks' loaders match, and restore the fit's progress after a resume."
         if isinstance(dl := self.learn.dl, AdaptedLoader):
             dl.training = True
             _set_model_padding(self.learn.model, dl)

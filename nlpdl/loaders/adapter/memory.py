@@ -112,7 +112,7 @@ class JoinedBatches(list):
 
 
 def collector(output: object, dl: AdaptedLoader) -> list:
-    "Return an empty list or `JoinedBatches` for the outputs of a pass whose first is `output`."
+    "Return an empty list in which to collect the outputs of `dl`, given its first `output`."
     if not isinstance(output, torch.Tensor) or output.ndim < 3 or is_shared(dl):
         return []
     if dl.shares == "rows":

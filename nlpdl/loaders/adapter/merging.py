@@ -95,7 +95,7 @@ def merge_predictions(
 
 # %% ../../../nbs/loaders/adapter/02_merging.ipynb #27efdfdc
 def _in_rows(targets: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
-    "Return `targets` with one row for each row of a batch of this `shape`, if they were flattened."
+    "Return `targets` with the rows of a batch of this `shape`, undoing any flattening."
     return targets if targets.shape[:2] == shape else targets.unflatten(0, (shape[0], -1))
 
 

@@ -62,7 +62,7 @@ def check_ranks_agree(dl: AdaptedLoader) -> None:
 
 # %% ../../../nbs/loaders/adapter/04_ranks.ipynb #caa450f4
 def share_buffers(model: torch.nn.Module) -> None:
-    "Copy the model's buffers from rank 0 to every rank, if training has changed them."
+    "Copy the model's buffers from rank 0 to every rank, if it has trained since the last copy."
     if isinstance(model, DistributedDataParallel) and model.require_forward_param_sync:
         if model.broadcast_buffers:
             for buffer in model.buffers():
