@@ -33,7 +33,7 @@ def _brief(value: object) -> str:
 
 
 def _parsed(value: object, kind: type, name: str) -> Any:
-    "Return `value` as a `kind`, list or dict, parsing it if it is a string. Errors call it `name`."
+    "Parse `value` if it is a string, check that the result is of type `kind`, and return it."
     decoded = parse_literal(value)
     if isinstance(decoded, np.ndarray | tuple):
         decoded = list(decoded)

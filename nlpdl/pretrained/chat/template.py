@@ -114,7 +114,7 @@ def _answer_spans(
 
 # %% ../../../nbs/pretrained/chat/03_template.ipynb #840c11d9
 class WrittenChat(NamedTuple):
-    "A rendered chat, with the character offsets of its questions and its answers."
+    "A rendered chat, with the character offsets of the user's messages and of the answers."
 
     text: str
     questions: list[int]  # Where each of the user's messages starts
@@ -133,7 +133,7 @@ def write_chat(
     chat: Chat,
     as_prompt: bool = False,  # Render a prompt for the model to answer, with no `answers`
 ) -> WrittenChat:
-    "Render `chat`, and locate its questions and answers. Raise if the template drops any part."
+    "Render `chat`, and locate the user's messages and the answers in the text."
     write = writer.prompt if as_prompt else writer.write
     roles = [message["role"] for message in chat.messages]
     marked = [_with_markers(message, turn) for turn, message in enumerate(chat.messages)]

@@ -18,7 +18,7 @@ from ..texts import Texts
 from ...ragged import divide_up
 
 # %% ../../../nbs/pretrained/chat/04_windows.ipynb #34f44013
-_Window = tuple[int, int, int, int]  # Head size; the second part's start, first target and end
+_Window = tuple[int, int, int, int]  # `(head size, start, first target, end)`
 
 
 def _head_size(questions: np.ndarray, max_len: int) -> int:
@@ -37,7 +37,7 @@ def _window_ending_at(questions: np.ndarray, max_len: int, first_target: int, en
 
 
 def _answer_pieces(counted: np.ndarray, room: int) -> Iterator[tuple[int, int]]:
-    "Yield the start and the end of each answer, or of each piece of one that is long for `room`."
+    "Yield the start and the end of each answer, splitting one that fills over 3/4 of `room`."
     edges = np.flatnonzero(np.diff(counted, prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
         size = end - start
@@ -46,7 +46,7 @@ def _answer_pieces(counted: np.ndarray, room: int) -> Iterator[tuple[int, int]]:
 
 
 def _answer_windows(questions: np.ndarray, counted: np.ndarray, max_len: int) -> list[_Window]:
-    "Return one window for the answers within `max_len`, and one for each later answer or piece."
+    "Return one window for the answers in the first `max_len` tokens, then one for each other."
     pieces = list(_answer_pieces(counted, max_len - _head_size(questions, max_len)))
     early = [end for _, end in pieces if end <= max_len]
     later = [

@@ -29,7 +29,7 @@ _RESULT = {"role": "tool", "content": _NEXT, "tool_call_id": "call12345", "name"
 
 # %% ../../../nbs/pretrained/chat/02_writer.ipynb #d03457fc
 def _in_dialect(message: Message, parts: bool, null_content: bool, quoted: bool) -> Message:
-    "Return a copy of `message` with any of: content in parts, null for no content, JSON arguments."
+    "Return a copy of `message`, converted to the dialect that the three flags describe."
     message = dict(message)
     if null_content and "tool_calls" in message and not message["content"]:
         message["content"] = None
@@ -64,7 +64,7 @@ def _render(
 
 
 def _find_dialect(tok: "PreTrainedTokenizerBase") -> Sequence[bool]:
-    "Return the first flags for `_in_dialect` with which the template writes a sample chat in full."
+    "Return the flags of the first dialect in which the template writes a whole sample chat."
     for sample in (_CALL, _ANSWER):
         for dialect in product((False, True), repeat=3):
             with suppress(ValueError):
@@ -92,7 +92,7 @@ def shared_length(special: re.Pattern[str], start: str, text: str, offset: int =
 
 
 def _answer_stops(special: re.Pattern[str], at_end: str, going_on: str) -> list[str]:
-    "Return the strings that end an answer, from the text after it in a finished and a longer chat."
+    "Return the stops of an answer, given the text after it in a chat that ends or goes on."
     closing = at_end.rstrip()
     if closing and going_on.startswith(closing):
         return special.findall(closing)[-1:] or [closing]
@@ -102,7 +102,7 @@ def _answer_stops(special: re.Pattern[str], at_end: str, going_on: str) -> list[
 
 
 def _call_stops(special: re.Pattern[str], at_end: str, going_on: str, closes: bool) -> list[str]:
-    "Return the string that ends a tool call, if any. `closes` is the writer's `closes_turns`."
+    "Return a list with a tool call's stop, if any. `closes` is `ChatWriter.closes_turns`."
     if closes and going_on.startswith(at_end.rstrip()):
         return special.findall(at_end)[-1:]
     return special.findall(going_on[shared_length(special, at_end, going_on) :])[:1]

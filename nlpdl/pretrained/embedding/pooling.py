@@ -32,7 +32,7 @@ class Pooling:
     lower_case: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str | None = None  # The name of the prompt that goes before each text
-    has_files: bool = False  # Whether a saved folder gets the files of sentence-transformers
+    has_files: bool = False  # Whether saving the model also writes the JSON files above
     refusal: str | None = None  # The error message, if the model's files are unsupported
 
     @property

@@ -32,7 +32,7 @@ _TOKENS_IN_A_PASS = 2048
 
 
 def _split_pass(order: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
-    "Yield the indices `order`, sorted longest first, in parts wherever that saves enough padding."
+    "Split `order`, the indices of windows from longest to shortest, where that saves padding."
     savings = (lengths[order[0]] - lengths[order]) * np.arange(len(order), 0, -1)
     if savings.max() <= _COST_OF_A_PASS:
         yield order
@@ -59,7 +59,7 @@ def _pooled(model: Model, pooling: Pooling, inputs: Inputs) -> torch.Tensor:
 
 
 def _pooled_in_step(model: Model, pooling: Pooling, inputs: Inputs) -> torch.Tensor:
-    "Call `_pooled` with the fast CPU layers, also when checkpointing repeats the forward pass."
+    "Call `_pooled` inside `fast_step`, so that checkpointing reruns the same faster CPU layers."
     with fast_step(model):  # The learner's own `fast_step` has ended before the backward pass.
         return _pooled(model, pooling, inputs)
 

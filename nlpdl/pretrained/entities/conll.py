@@ -74,8 +74,8 @@ def _is_header(first: list[str], others: list[list[str]], wanted: list[str | int
 def _find_column(
     wanted: str | int, header: list[str], usual: tuple[str, ...], default: int, source: str
 ) -> int:
-    """Return the index of the `wanted` column. A `usual` name that is not in the header stands for
-    any other usual name, or else for the index `default`."""
+    """Return the index of the `wanted` column. `usual` holds the common names for that column, and
+    `default` is its index if the header has none of them. `source` names the file in errors."""
     names = [plain_name(name) for name in header]
     if isinstance(wanted, int):
         return wanted

@@ -108,7 +108,7 @@ def _parse_span(given: object, text: str) -> tuple[int, int, str]:
 
 
 def _tag_name(value: object) -> str:
-    "Return a tag as a stripped NFC string. Both 3 and 3.0 give '3', and a missing value gives ''."
+    "Return a tag as a stripped string in Unicode NFC. 3.0 gives '3', and a missing value ''."
     if isinstance(value, Real) and float(value).is_integer():
         return str(int(float(value)))
     return "" if pd.isna(value) is True else unicodedata.normalize("NFC", str(value).strip())

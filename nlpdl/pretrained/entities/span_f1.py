@@ -51,7 +51,7 @@ class SpanF1(Metric):
 
 # %% ../../../nbs/pretrained/entities/09_span_f1.ipynb #f75f6b4c
 def _precision_recall_f1(counts: np.ndarray) -> np.ndarray:
-    "Return precision, recall and F1 for each row of true, predicted and correct counts."
+    "Convert rows of `(true, predicted, correct)` counts to rows of precision, recall and F1."
     true, predicted, correct = counts.T
     precision, recall = correct / np.maximum(predicted, 1), correct / np.maximum(true, 1)
     return np.column_stack([precision, recall, 2 * correct / np.maximum(true + predicted, 1)])

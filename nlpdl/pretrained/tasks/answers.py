@@ -71,7 +71,7 @@ class _AnswersReader(Task):
             self.may_abstain |= not all(self.spans_in(table))
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
-        "Tokenize the pairs. Targets are each answer's first and last token, padded with zeros."
+        "Tokenize the pairs. Targets are `[rows, answers, 2]` token positions, padded with zeros."
         self.tokenizer.check_offsets()
         questions, contexts = (texts_in(table, column) for column in self.input_cols)
         pairs = self.tokenizer.encode_pairs(questions, contexts, offsets=True)
@@ -143,7 +143,7 @@ _OVERLAP = 128  # In tokens
 
 
 class _AnswersWindows(_AnswersReader):
-    "The methods of `Answers` that split rows into windows, give those targets, and join them."
+    "The methods of `Answers` that make windows and their targets, and join the windows' logits."
 
     can_split = True
 

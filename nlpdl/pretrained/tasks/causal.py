@@ -191,7 +191,7 @@ class Causal(DocumentTask):
         return replace(examples.texts, keep_end=True).cut(max_len)
 
     def written_text(self, whole: list[int], read: list[int], new: list[int]) -> str:
-        "Decode the `whole` prompt, or the part that was `read` if truncating, and the `new` ids."
+        "Decode the prompt followed by the `new` ids. `read` is the part that the model read."
         start = read if self.too_long == "truncate" else whole
         return str(self.tokenizer.own.decode(start + new, skip_special_tokens=True))
 

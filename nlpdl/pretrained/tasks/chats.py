@@ -43,7 +43,7 @@ _NO_ANSWER = "the chat has no answer to learn: no assistant's message of weight 
 
 
 def _chat_columns(table: pd.DataFrame, messages_col: Hashable) -> dict[str, pd.Series]:
-    "Return the columns of the chats under the keys that `as_chat` reads, the main column first."
+    "Return the chat's columns by `as_chat`'s keys, with `messages` or `instruction` first."
     names = {plain_name(name): name for name in table.columns}
     usual = [name for name in _USUAL_COLUMNS if name in names]
     if usual and messages_col in _USUAL_COLUMNS and messages_col not in names:
@@ -66,7 +66,7 @@ def _is_empty_list(cell: object) -> bool:
 
 
 def _has_answer(row: dict[str, object]) -> bool:
-    "Return whether a row has an assistant's message whose weight is not 0."
+    "Return whether a row has an answer whose weight is not 0. A malformed row gives True."
     try:
         messages = as_chat(row).messages
     except (TypeError, ValueError):

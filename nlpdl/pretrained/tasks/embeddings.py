@@ -130,7 +130,7 @@ class _EmbeddingsReader(_EmbeddingsColumns):
         return texts
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
-        "Tokenize the texts, and put the second texts of pairs into `others`."
+        "Tokenize the texts. The second texts of pairs go into the result's `others`."
         labelled = labelled and bool(self.target_cols)
         reads_pairs = self.has_scores or (labelled and self.has_pairs)
         texts = self._tokenized(table, self.input_cols[0])
@@ -147,7 +147,7 @@ class _EmbeddingsReader(_EmbeddingsColumns):
         return Examples(table, texts, targets, labelled, seconds)
 
     def copies(self, examples: Examples) -> np.ndarray:
-        "Return a group number for each row, equal for rows that shared texts connect."
+        "Return a group number for each row. Rows that share a text get the same number."
         if not self.has_pairs:
             return super().copies(examples)
         hashes = np.concatenate([_hashes(examples.texts), _hashes(_seconds_of(examples))])
@@ -231,7 +231,7 @@ def _check_preprocessing(pooling: Pooling, prefix: str, lower_case: bool) -> Non
 
 
 def _text_windows(tokenizer: ModelTokenizer, mask: torch.Tensor, cuts: bool) -> RowWindows:
-    "Return the windows of the texts that have this attention `mask`: only one each if `cuts`."
+    "Split the texts of an attention `mask` into windows, or with `cuts` truncate each to one."
     ends = tokenizer.texts_of(TokenCorpus.from_ids([]))  # Only for its counts of special tokens
     limits = mask.sum(1).cpu().numpy(), tokenizer.max_len, ends.n_first, ends.n_last
     return cut_rows(*limits, ends.keep_end) if cuts else split_rows(*limits)

@@ -85,7 +85,7 @@ TESTED_ARCHITECTURES = {
 
 
 def is_tested(model: Model) -> bool:
-    "Return whether `model` is a stock architecture for which the shortcuts are known to be exact."
+    "Return whether `model` is transformers' own class for one of the `TESTED_ARCHITECTURES`."
     return is_stock(model) and model.config.model_type in TESTED_ARCHITECTURES
 
 
@@ -101,8 +101,8 @@ def _projecting_only(model: Model, wanted: torch.Tensor) -> RemovableHandle:
 class LanguageTask(_CheckedTargets):
     "A task whose targets are tokens of the model's vocab."
 
-    scores_rows = False
-    has_score = False
+    scores_rows = False  # Validation needn't join the windows of a row
+    has_score = False  # A prediction has no probability
 
     def call(self, model: Model, inputs: Inputs, targets: torch.Tensor | None = None) -> Any:
         "Call the model and return its output, which includes its own loss if `targets` are given."

@@ -42,7 +42,7 @@ class _Seq2SeqBatches(LanguageTask):
     "The methods of `Seq2Seq` that tokenize pairs, check their lengths and make batches."
 
     can_split, max_len_cuts = False, True
-    cuts_targets = False
+    cuts_targets = False  # True only with `too_long="truncate"`
     longest_target = 0  # The number of tokens in the longest training target
 
     def __init__(

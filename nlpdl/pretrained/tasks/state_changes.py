@@ -34,6 +34,7 @@ class StateChanges(Seq2Seq):
         self.phrases = _slot_phrases(slots)
 
     def _format_state(self, state: State) -> str:
+        "Format `state` as `phrase = value; phrase = value`, leaving out unknown slots."
         known = [slot for slot in self.phrases if slot in state]
         return "; ".join(f"{self.phrases[slot]} = {state[slot]}" for slot in known)
 

@@ -62,15 +62,17 @@ def _left_out_mask(answers: Iterable[list[Answer]], seed: int) -> np.ndarray:
 
 
 def _n_entries(examples: Examples) -> np.ndarray:
+    "Return the number of entries in each row's frame."
     return np.array([len(frame.entries) for frame in examples.column("frame")], np.int64)
 
 
 def _frame_batch(examples: Examples, windows: RowWindows) -> FrameBatch:
+    "Return a `FrameBatch` of the rows that `windows` selects from `examples`."
     return FrameBatch(examples.column("frame", windows.rows), examples.pairs, windows)
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #5cc35820
 def _check_dialogs(dialogs: Dialogs, schema: Schema) -> None:
-    "Check the labels against the schema. If the dialogs have none, warn of unknown slots."
+    "Check the labels against `schema`. For dialogs without a schema, only warn of unknown slots."
     if dialogs.schema:
         for dialog in dialogs:
             check_labels(dialog, schema)
@@ -92,7 +94,7 @@ class _RowMethods(Task):
 
     @property
     def carries_within(self) -> bool:
-        "Whether a slot may copy a value from its own service, which is so if there is only one."
+        "Whether a slot may copy another slot of its service: only if the schema has one service."
         return len(self.schema) == 1
 
     def table(self, dialogs: Dialogs, sample_seed: int | None = None) -> pd.DataFrame:
@@ -109,7 +111,7 @@ class _RowMethods(Task):
         return table.assign(is_left_out=is_left_out)
 
     def read(self, data: Data, labelled: bool, **options: Any) -> pd.DataFrame:
-        "Return the table of frames for dialogs or their path. Such a table is returned as it is."
+        "Return the table of frames for dialogs or a path to them. Pass such a table through."
         if isinstance(data, pd.DataFrame) and "frame" in data:
             return data
         if not labelled:
@@ -117,7 +119,7 @@ class _RowMethods(Task):
         return self.table(dialogs_in(data, "validation"))
 
     def encode(self, table: pd.DataFrame, labelled: bool) -> Examples:
-        "Tokenize each frame's system and user text as a pair. Entries are tokenized by batch."
+        "Tokenize each frame's two utterances as a pair. `inputs` tokenizes the entries later."
         self.tokenizer.check_offsets()
         systems, users = [x.system for x in table.frame], [x.user for x in table.frame]
         pairs = self.tokenizer.encode_pairs(systems, users, offsets=True)
@@ -163,7 +165,7 @@ class _BatchMethods(_RowMethods):
     def targets(
         self, examples: Examples, windows: RowWindows, inputs: Arrays, rng: Any
     ) -> np.ndarray:
-        "Return the target positions. In training, also hide some cues in `inputs`, in place."
+        "Return the target positions. In training, also apply `hide_cues` to `inputs`, in place."
         batch = _frame_batch(examples, windows)
         if rng is not None:
             hide_cues(inputs, batch, self.tokenizer.pad_id, rng)
@@ -173,7 +175,7 @@ class _BatchMethods(_RowMethods):
         return self._text_of(ids[0])
 
     def show_row_targets(self, ids: np.ndarray, targets: np.ndarray) -> str:
-        "Format the slots that don't keep their value as `slot=value, slot=value`."
+        "Format the slots that the turn changes as `slot=value, slot=value`."
         changes = []
         for own, last, first, *_ in targets.tolist():
             if first != own:
@@ -182,6 +184,7 @@ class _BatchMethods(_RowMethods):
         return ", ".join(changes)
 
     def _text_of(self, ids: np.ndarray) -> str:
+        "Decode `ids` without their padding."
         return str(self.tokenizer.own.decode(ids[ids != self.tokenizer.pad_id])).strip()
 
 # %% ../../../nbs/pretrained/tasks/12_state_choices.ipynb #e4c9923b
@@ -214,10 +217,12 @@ class _TrackingMethods(_BatchMethods):
         return list(map(History.add_decisions, histories, turns, decided))
 
     def _logits(self, learn: Learner, batch: RowBatch) -> torch.Tensor:
+        "Run the model on a batch, and return the pointers' logits on the CPU."
         logits = self.forward(get_model(learn.model).transformer, batch.inputs)
         return logits[: len(batch.examples)].cpu()
 
     def _decide(self, learn: Learner, batch: RowBatch) -> Iterator[dict[str, Decision]]:
+        "Run the model on a batch, and yield each frame's value and confidence for each slot."
         frames = _frame_batch(batch.examples, batch.layout)
         confidences = batch.examples.column("confidence")
         return decide_frames(frames, self._logits(learn, batch), confidences)

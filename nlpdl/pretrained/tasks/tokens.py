@@ -27,7 +27,7 @@ class TokenTask(Task):
         return None
 
     def kept_logits(self, windows: RowWindows) -> np.ndarray:
-        "Return a mask of the logits that `join` copies. If two windows give one, the later wins."
+        "Return a mask of the logits that `join` copies. A later window overwrites an earlier one."
         return windows.counted()
 
     def join(

@@ -54,7 +54,7 @@ def _stack_tokens(
     tokenizer: ModelTokenizer,
     width: int,
 ) -> np.ndarray:
-    "Stack each phrase's ids at its entry's position in `[rows, layers, width]`, from layer 1."
+    "Return `[rows, layers, width]`, with each phrase's ids stacked at its entry's position."
     distinct = list(dict.fromkeys(phrase for row in phrases for phrase in row))
     # With a space before it, a word gets the tokens that it has inside a sentence.
     spaced = [phrase and f" {phrase}" for phrase in distinct]
@@ -84,7 +84,7 @@ def _choice_mask(batch: FrameBatch, width: int) -> np.ndarray:
 
 
 def frame_inputs(batch: FrameBatch, tokenizer: ModelTokenizer) -> Arrays:
-    "Build the model's input arrays for a batch of frames, by name."
+    "Return the model's inputs for a batch of frames: a dict of the arrays in the table above."
     lengths = batch.windows.lengths + [len(frame.entries) for frame in batch.frames]
     width, exchange = lengths.max(), batch.pairs.inputs(batch.windows)
     inputs = {"attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64)}
@@ -99,7 +99,7 @@ def frame_inputs(batch: FrameBatch, tokenizer: ModelTokenizer) -> Arrays:
     return inputs | {"choices": _choice_mask(batch, width)}
 
 # %% ../../../nbs/pretrained/tracking/01_batches.ipynb #918fdfcb
-N_RIGHT = 6  # The most right choices that count
+N_RIGHT = 6  # The maximum number of right choices in a slot's targets
 
 
 def _span_tokens(batch: FrameBatch, row: int, answer: Answer) -> np.ndarray:

@@ -64,7 +64,7 @@ def _best_spans(batch: FrameBatch, row: int, log_probs: torch.Tensor) -> Iterato
 def decide_frames(
     batch: FrameBatch,
     logits: torch.Tensor,  # From `pointer_logits`
-    confidences: Sequence[Mapping[str, float]],  # For each frame, by slot, before its turn
+    confidences: Sequence[Mapping[str, float]],  # Each frame's slot confidences before the turn
 ) -> Iterator[dict[str, Decision]]:
     "Yield, for each frame of the batch, a dict with the `Decision` for each of its slots."
     log_probs = logits.cpu().log_softmax(1)
