@@ -16,7 +16,7 @@ from ..progress import Progress
 
 # %% ../../nbs/dialog/14_conversation.ipynb #559917ed
 Memory = dict[Any, Any]  # What a tracker keeps from turn to turn; empty before the first
-Advance = Callable[[list[Turn], list[Memory]], list[TrackedState]]  # Steps several dialogs at once
+Advance = Callable[[list[Turn], list[Memory]], list[TrackedState]]  # Tracks a turn of each dialog
 
 
 def _without_labels(turn: Turn) -> Turn:
@@ -41,7 +41,7 @@ class Conversation:
         acts: Sequence[Sequence[str]] = (),  # The system's acts, such as `[("request", "area")]`
         services: Sequence[str] = (),  # The schema's services that the turn is about
     ) -> TrackedState:
-        "Add one turn and return the new state, the same one that `track` gives for this turn."
+        "Add one turn and return the new state, which equals the one from `learn.track`."
         if isinstance(user, Turn):
             turn = _without_labels(user)
         else:

@@ -50,7 +50,7 @@ def _parse_acts(records: list[Any]) -> list[Act]:
 
 # %% ../../nbs/dialog/06_dstc.ipynb #6a414977
 def _act_slots(records: list[Any]) -> list[tuple[str, str]]:
-    "Return the act's name and the slot for each slot in the dialog acts `records`."
+    "Return a pair of the act's name and the slot, for each slot that the dialog acts mention."
     return [(act.name, act.slot) for act in _parse_acts(records) if act.slot]
 
 
@@ -71,6 +71,7 @@ def _mentioned(before: Mentioned, system_acts: list[Any], interpretations: list[
 
 # %% ../../nbs/dialog/06_dstc.ipynb #bb5bf5e0
 def _hypothesis_pairs(entries: list[Any]) -> list[tuple[str, Any]]:
+    "Return the text and the stored score of each of the recognizer's hypotheses."
     return [(take(entry, "asr-hyp", str), take(entry, "score")) for entry in entries]
 
 
@@ -122,7 +123,7 @@ def read_call(
 
 # %% ../../nbs/dialog/06_dstc.ipynb #595721b9
 def _data_folder(flist: str, calls: list[str], root: Path | None) -> Path:
-    "Return the first candidate folder that contains one of the `calls` of a `.flist`."
+    "Return the folder that the paths in a `.flist` start from. Raise if none has its `calls`."
     above = Path(flist).absolute().parents[:3]
     folders = [root, root / "data"] if root else [above[0], *(path / "data" for path in above)]
     for folder in folders:

@@ -33,7 +33,7 @@ AnyVocab = Mapping[str, int] | Sequence[str]  # Ids by token, a `Vocab` or a lis
 
 
 def index_of(vocab: AnyVocab) -> tuple[Mapping[str, int], int]:
-    "Return the id of each token, and the length of a vector with one position for each id."
+    "Return a mapping from token to id, and the length of a bag of words for this vocab."
     if not isinstance(vocab, Mapping):
         return as_vocab(vocab).w2i, len(vocab)
     if min(vocab.values(), default=0) < 0:
@@ -101,7 +101,7 @@ def dialog_vocab(
     ngram: int = 1,  # Most words in an n-gram
     *,
     fold: bool = False,  # Whether to ignore case and punctuation
-    min_freq: int = 3,  # Least number of turns with a word; longer n-grams need twice as many
+    min_freq: int = 3,  # Fewest turns that a word must occur in; doubled for longer n-grams
 ) -> Vocab:  # Most frequent first
     "Build a vocab from the frequent n-grams of `dialogs` and all n-grams of their ontology."
     prepare = fold_text if fold else str
@@ -132,11 +132,11 @@ def _sparse_matrix(rows: Iterable[list[dict[int, float]]], n_words: int) -> csr_
 
 
 def _fill_batch(
-    indices: np.ndarray,  # Dialogs
-    bag_offsets: np.ndarray,
+    indices: np.ndarray,  # The indices of the batch's dialogs
+    bag_offsets: np.ndarray,  # This and the next two are the matrix's `indptr`, `indices`, `data`
     columns: np.ndarray,
     values: np.ndarray,
-    turn_offsets: np.ndarray,
+    turn_offsets: np.ndarray,  # The row of `labels` at which each dialog starts
     labels: np.ndarray,
     user: np.ndarray,  # [rows, width * words]; this and the next two are filled here
     system: np.ndarray,
@@ -186,7 +186,7 @@ class TurnFeatures:
 
     def batch(
         self,
-        indices: np.ndarray,  # Dialogs
+        indices: np.ndarray,  # The indices of the batch's dialogs
         rows: int,  # At least the number of dialogs
         width: int,  # At least the number of turns in the longest dialog
     ) -> tuple[np.ndarray, ...]:  # User, system and labels, each [rows, width, ...]

@@ -71,7 +71,7 @@ class _FeatureLoader(Loader):
 
     @property
     def tracked(self) -> Ontology:
-        "The ontology of the labelled slots only, in the order of the labels."
+        "The part of the ontology for the slots in `slots`, in the order of the labels' columns."
         return {slot: self.ontology[slot] for slot in self.slots}
 
     @cached_property
@@ -145,7 +145,7 @@ class _DisplayLoader(_FeatureLoader):
     "The part of `DialogLoader` that shows batches."
 
     def _dialogs_in(self, b: Any, max_n: int) -> list[Dialog]:
-        "Return the first `max_n` dialogs of batch `b`: the originals if it is the next batch."
+        "Return `max_n` dialogs of `b`: the originals for the next batch, or else rebuilt ones."
         batch = [tensor.cpu() for tensor in self.decode(b)]
         if len(plan := self._current_plan()):
             coming = self._cursor.share(len(plan), even=True, start=self._cursor.start)
@@ -155,6 +155,7 @@ class _DisplayLoader(_FeatureLoader):
         return _bags_to_dialogs([tensor[:max_n] for tensor in batch], self.vocab, self.tracked)
 
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
+        "Return each dialog as three lists: the user's words, the system's words, the states."
         decoded = L()
         first_rows = [tensor[:max_n] for tensor in batch]
         for dialog in _bags_to_dialogs(first_rows, self.vocab, self.tracked):
@@ -206,7 +207,7 @@ class DialogLoader(_DisplayLoader):
         buckets: Iterable[int] | None = None,  # Widths in turns; by default chosen for the data
         ngram: int = 1,  # Most words in an n-gram of the user's
         shuffle: bool = False,  # A new order in each epoch, within and across buckets
-        fold: bool = False,  # Ignore case and punctuation, as typed text needs
+        fold: bool = False,  # Ignore case and punctuation; use this for typed text
         ontology: Ontology | None = None,  # By default that of `dialogs`
         stress: bool = False,  # Give less weight to denied values, second choices and statements
         _features: TurnFeatures | None = None,

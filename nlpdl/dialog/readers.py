@@ -146,7 +146,7 @@ def _read_json_dialogs(
 
 # %% ../../nbs/dialog/08_readers.ipynb #09b62abd
 def _ontology_folders(place: str, first: str, root: Path | None, format: str | None) -> list[str]:
-    "List the folders that may hold the ontology of `place`. `first` is the first file read."
+    "List the folders to search for the ontology. `first` is the first file of dialogs."
     start = place if is_folder(place) else os.path.dirname(place)
     if format != "dstc":
         folders = [os.path.dirname(first), start]
@@ -176,6 +176,7 @@ def _find_ontology(folders: list[str], files: list[str], prefix: str, corpus: st
 
 # %% ../../nbs/dialog/08_readers.ipynb #d7f1a465
 def _select_split(dialogs: list[Dialog], split: str) -> list[Dialog]:
+    "Return the dialogs that belong to `split`. Raise if there are none."
     if split not in (splits := {dialog.split for dialog in dialogs}):
         known = sorted(filter(None, splits))
         raise ValueError(f"split is {split!r}, but the dialogs have {known or 'no splits'}")

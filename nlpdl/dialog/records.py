@@ -136,7 +136,7 @@ def _checked_dialogs(items: Iterable[Dialog]) -> list[Dialog]:
 
 
 def _score_known_services(dialogs: list[Dialog], schema: Schema) -> None:
-    "Limit each turn's `scored_services` to the schema's, since others have no known slots."
+    "Set each turn's `scored_services` to those of its `services` that the schema describes."
     for dialog in dialogs:
         for turn in dialog.turns:
             turn.scored_services = tuple(name for name in turn.services if name in schema)
@@ -269,7 +269,7 @@ class Dialogs(_SummarizedDialogs, Sequence[Dialog]):
         return Dialogs(dialogs, self.ontology, open_slots=self.open_slots, schema=dict(self.schema))
 
     def new_empty(self) -> "Dialogs":
-        "Return no dialogs with the same ontology. fastai calls this to export a learner."
+        "Return an empty `Dialogs` with this ontology. fastai calls this to export a learner."
         return Dialogs([], self.ontology, schema={})
 
 # %% ../../nbs/dialog/04_records.ipynb #87cdbecb
@@ -288,6 +288,6 @@ def warn_of_unknown_values(
 
 
 def require_labels(dialogs: Iterable[Dialog]) -> None:
-    "Check that some turn of the training dialogs has a state."
+    "Raise a `ValueError` unless at least one turn of `dialogs` has a labelled state."
     if all(turn.state is None for dialog in dialogs for turn in dialog.turns):
         raise ValueError("the training dialogs have no labels: no turn has a state")

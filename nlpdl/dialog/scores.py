@@ -21,6 +21,7 @@ Marks = Iterator[tuple[str, float]]  # Pairs of a score's name and a mark
 
 
 def _comparable(value: str) -> str:
+    "Return `value` in lower case and without any white space."
     return "".join(value.split()).casefold()
 
 
@@ -34,6 +35,7 @@ def _wrong_slots(turn: Turn, state: State) -> set[str]:
 
 
 def _f1(n_right: int, n_predicted: int, n_gold: int) -> float:
+    "Return the F1 score for these counts. It is 1 if nothing was predicted or expected."
     return 2 * n_right / (n_predicted + n_gold) if n_predicted + n_gold else 1.0
 
 # %% ../../nbs/dialog/13_scores.ipynb #878e5924

@@ -21,13 +21,13 @@ DialogSource = str | PathLike[str] | Iterable[Dialog]  # A path for `read_dialog
 
 
 def dialogs_in(source: DialogSource, split: str) -> Dialogs:
-    "Return `source` as `Dialogs`, reading it if it is a path. Of several splits, keep `split`."
+    "Return `source` as `Dialogs`. From a path that holds several splits, read only `split`."
     return read_split(source, split) if isinstance(source, str | PathLike) else as_dialogs(source)
 
 
 def split_dialogs(
     data: DialogSource,
-    valid: DialogSource | float | None,  # Other dialogs, or a share of `data`
+    valid: DialogSource | float | None,  # Other dialogs, the fraction to hold out, or None
     seed: int,
 ) -> tuple[Dialogs, Dialogs]:
     "Return the training dialogs and the validation dialogs. Training dialogs must have labels."

@@ -45,7 +45,7 @@ Spellings = dict[str, list[str]]  # For each slot, the spellings that count as i
 
 
 def choose_spellings(spellings: Spellings, before: State) -> State:
-    "Build a state that keeps each spelling of `before` if accepted, or else takes the first one."
+    "Pick a spelling for each slot: the one in `before` if still accepted, or else the first."
     return as_state(
         (slot, before[slot] if before.get(slot) in accepted else accepted[0])
         for slot, accepted in spellings.items()

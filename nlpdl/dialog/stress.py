@@ -38,7 +38,7 @@ class Stress:
         self.mention = re.compile(rf"(?<!\w)({_DENIAL})?({choices})(?!\w)")
 
     def user(self, text: str) -> WeightedTexts:
-        "Return the text minus denied values (weight 1), those values (-1), second choices (-0.5)."
+        "Return a user's text as `(text, weight)` pairs, which weaken denials and second choices."
         text, denied, wanted = _lower(text), list[str](), list[str]()
         for denial, value in self.mention.findall(text):
             (denied if denial else wanted).append(value)
@@ -48,7 +48,7 @@ class Stress:
         return [(text, 1.0), *((_GAP.join(values), weight) for values, weight in parts if values)]
 
     def _second_choices(self, values: Iterable[str]) -> list[str]:
-        "Return each value whose possible slots have all been given an earlier value in `values`."
+        "Return the second choices: values whose slots were all filled by earlier ones of `values`."
         taken: set[str] = set()
         later = []
         for value in dict.fromkeys(values):
@@ -60,7 +60,7 @@ class Stress:
         return later
 
     def system(self, text: str) -> WeightedTexts:
-        "Return the whole text and its questions, each with weight 0.5. Acts count as questions."
+        "Return the system's whole text and its questions as two texts, each with weight 0.5."
         sentences = re.split(r"(?<=[.!?])\s+", text.strip())
         questions = [sentence for sentence in sentences if not sentence.endswith((".", "!"))]
         return [(text, 0.5), (" ".join(questions), 0.5)]

@@ -119,7 +119,7 @@ _COLUMNS = {
 
 
 def _find_columns(frame: pd.DataFrame, given: dict[str, str]) -> dict[str, Any]:
-    "Map each standard column name to the column of `frame` that has that role, if there is one."
+    "Map standard names, such as `user`, to the columns of `frame`. Omit those that it lacks."
     keywords = [f"{kind}_col" for kind in _COLUMNS]
     if unknown := given.keys() - keywords:
         raise TypeError(f"from_df has no {min(unknown)}=; columns are named by {keywords}")

@@ -24,6 +24,7 @@ def _woz_acts(records: list[Any]) -> tuple[Act, ...]:
 
 
 def _act_text(act: Act) -> str:
+    "Write a system act as words, such as `request slot area`."
     return f"request slot {act.slot}" if act.name == "request" else " ".join(act)
 
 
@@ -117,6 +118,7 @@ def schema_guided_turns(records: list[Any]) -> list[Turn]:
 
 # %% ../../nbs/dialog/07_text_corpora.ipynb #24ce8dac
 def _convlab_acts(record: Any) -> Iterator[Act]:
+    "Yield an `Act` for each dialog act of an utterance, with slots named `domain-slot`."
     kinds = take(record, "dialogue_acts", dict, {})
     for act in (act for kind in kinds for act in take(kinds, kind, list, [])):
         slot = take(act, "slot", str, "")

@@ -30,6 +30,7 @@ def plain_name(name: object) -> str:
 
 
 def _list_columns(columns: list) -> str:
+    "Describe a table's first 30 columns, for an error message."
     names = ", ".join(shorten(repr(name), 60) for name in columns[:30])
     return f"the columns are {names}{', …' * (len(columns) > 30)}" if columns else "it is empty"
 
@@ -152,6 +153,7 @@ def is_blank(strings: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def _broken_row_error(value: object, place: Place) -> Exception:
+    "Return the error for an unparsed line, a lone surrogate, or a value that isn't a string."
     skip = _SKIP.format("on_error")
     if isinstance(value, ValueError):  # Left by a reader in place of a line
         return ValueError(f"{place._replace(row=None)} {value}, {skip}")
@@ -179,7 +181,7 @@ def checked_strings(
     path: str | None = None,
     offset: int = 0,  # The byte of the file at which the first run starts
 ) -> Iterator[pa.LargeStringArray]:  # With no nulls
-    "Yield each run as Arrow strings. Missing or broken values raise or are skipped, by `options`."
+    "Yield each run as Arrow strings. `options` says whether a bad value raises or is skipped."
     row = 0
     for values, lines in runs:
         if not isinstance(values, list | pa.LargeStringArray) and _is_string_type(values.type):

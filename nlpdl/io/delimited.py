@@ -32,7 +32,7 @@ _parser = module_from_spec(_SPEC)
 _SPEC.loader.exec_module(_parser)
 _parser.field_size_limit(100_000_000)  # Bounds the memory that an unclosed quote can take
 _ESCAPE = b"\x01"
-_CONTROL = "\x1f"  # Not found in text, so it can replace other delimiters, or split nothing
+_CONTROL = "\x1f"  # Stands in for other delimiters; texts are assumed not to contain it
 
 
 def _replace_delimiter(lines: list[str], pattern: str) -> list[str]:
@@ -66,7 +66,7 @@ _OPENING_ROWS = 200
 
 
 def _opening_rows(lines: Iterable[str], delimiters: str, is_quoted: bool, skip: int) -> Splits:
-    "Split the non-blank opening rows at each delimiter, after `skip` rows that aren't empty."
+    "Return the first rows split at each delimiter, without blank ones and the first `skip`."
     quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     taken: list[str] = []
 
@@ -167,6 +167,7 @@ def _line_numbers(rows: list[list[str]], first: int) -> list[int]:
 
 
 def _quote_error(error: Exception, line: int, path: str) -> ValueError:
+    "Convert the parser's error to one that names the line, the fault and the fix."
     fault = "opens a quote that is never closed"
     if "expected after" in str(error):
         fault = 'has a stray quote (inside a quoted cell, a quote is written "")'

@@ -63,7 +63,7 @@ def is_folder(path: str) -> bool:
 
 
 def _walk(folder: str, depth: int = -1, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
-    "Yield the files under `folder` in sorted order. Folders at `depth` are yielded, not entered."
+    "Yield the files under `folder`, sorted. After `depth` levels, yield subfolders unopened."
     entries: list[tuple[str, str, bool]]
     if isinstance(real := folder, Remote):
         entries = [(path.rpartition("/")[2], path, path.is_folder) for path in real.entries()]
@@ -86,7 +86,7 @@ def list_files(
     folder: PathLike,
     extensions: Iterable[str] | None = (".txt",),  # In any letter case; None for all files
     *,
-    folders: Iterable[str] | None = None,  # Look only in those of these subfolders that exist
+    folders: Iterable[str] | None = None,  # Search only these subfolders; some may be absent
 ) -> list[str]:  # Paths that start with `folder`
     "Return the paths of the files under `folder`, at any depth, sorted and without hidden ones."
     roots = [os.fspath(folder)]
@@ -181,7 +181,7 @@ def codec_name(encoding: str) -> str:
 
 
 def wrong_encoding(error: UnicodeError, encoding: str = "utf-8") -> str:
-    "Describe a decoding error and its fix, as the rest of a sentence that starts with a path."
+    "Return a message about a decoding error and its fix. The caller puts the path before it."
     symptom = str(error)
     if isinstance(error, UnicodeDecodeError):
         symptom = f"{error.reason} in {error.object[max(error.start - 20, 0) : error.start + 5]!r}"
@@ -267,7 +267,7 @@ def _check_not_utf16(start: bytes) -> None:
 
 
 def _rest_of_document(file: Any, unit: str) -> Any:
-    "Read `file` to the end of the current line, or of the paragraph if that is the `unit`."
+    "Read and return the rest of the current line, or of the paragraph if that is the `unit`."
     lines = [file.readline()]
     while unit == "paragraph" and lines[-1] and (len(lines) == 1 or lines[-1].strip()):
         lines.append(file.readline())

@@ -34,6 +34,7 @@ def _is_utf8(strings: pa.Array) -> bool:
 
 
 def _split_lines(block: bytes) -> pa.LargeStringArray:  # Not yet validated as UTF-8
+    "Split a block that ends with a line feed into its lines, without their line ends."
     ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
     buffers = map(pa.py_buffer, (np.append(0, ends + 1), block))
     return pc.ascii_rtrim(pa.LargeStringArray.from_buffers(len(ends), *buffers), "\r\n")
@@ -73,6 +74,7 @@ def json_record(line: str | ValueError) -> Any:
 
 
 def _first_lines(path: str, encoding: str, count: int) -> list[str | ValueError]:
+    "Return the first `count` non-blank lines, with a `ValueError` for any that can't be decoded."
     blocks = files.read_blocks(path, encoding, 2**16)
     lines = filter(bytes.strip, chain.from_iterable(block.split(b"\n") for block in blocks))
     return [_decode_line(line) for line in islice(lines, count)]
@@ -204,7 +206,7 @@ class TextFile:
     stop: int | None = None
 
     def cuts(self, size: int, step: int) -> Iterable[int]:
-        "Return offsets that cut the file's `size` bytes into spans of about `step`, if possible."
+        "Return offsets about `step` bytes apart at which to cut the file, or none if it can't be."
         has_lines = self.format in ("text", "jsonl") and self.options.unit != "file"
         is_packed = files.is_compressed(self.path) or isinstance(self.path, Remote)
         can_enter = has_lines and not is_packed and self.options.encoding == "utf-8"
@@ -216,7 +218,7 @@ class TextFile:
         return self.format == "jsonl" and is_json_document(self.path, self.options.encoding)
 
     def arrays(self, stamp: files.Stamp, skipped: columns.Skipped) -> Iterator[pa.Array]:
-        "Yield the checked texts. Raise at the end if the file no longer has this `stamp`."
+        "Yield the valid texts as Arrow arrays. Raise if the file has changed since `stamp`."
         with files.unchanged(self.path, stamp) as path:
             runs = replace(self, path=path).runs(skipped)
             yield from columns.checked_strings(runs, self.options, skipped, str(path), self.start)

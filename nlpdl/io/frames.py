@@ -33,7 +33,7 @@ Columns = Hashable | Iterable[Hashable]  # A name or a position, or several
 
 
 def present_columns(names: Iterable[Hashable], wanted: list) -> list:
-    "Return the items of `wanted` that match one of `names`. Positions are always returned."
+    "Return the names in `wanted` that match one of `names`, and all integer positions in it."
     plain = set(map(plain_name, names))
     return [col for col in wanted if not isinstance(col, str) or plain_name(col) in plain]
 
@@ -109,6 +109,7 @@ def json_objects(lines: Iterable[str], path: str, first_line: int = 1) -> list[d
 
 
 def _records_frame(records: Any) -> pd.DataFrame:
+    "Make a DataFrame from a list of records or a dict of columns."
     try:
         return pd.DataFrame(records)
     except UnicodeEncodeError:  # pandas' type for strings can't hold half of a surrogate pair.
@@ -201,7 +202,7 @@ _WHOLE_OR_EMPTY = re.compile(r"(-?\d+\.0)?")
 
 
 def _unnested(frame: pd.DataFrame, wanted: list) -> pd.DataFrame:
-    "Return `frame` with a column for each missing `wanted` name that one column has as a key."
+    "Return `frame` with new columns for the `wanted` names that are keys in a column of dicts."
     for name in set(wanted) - set(present_columns(frame.columns, wanted)):
         outer = [
             column
@@ -215,7 +216,7 @@ def _unnested(frame: pd.DataFrame, wanted: list) -> pd.DataFrame:
 
 
 def restore_integers(frame: pd.DataFrame, columns: list) -> pd.DataFrame:
-    "Return `frame` with `Int64` for those `columns` that mix floats such as 2.0 with gaps."
+    "Convert to `Int64` each of `columns` that has both missing cells and floats, all whole."
     for wanted in present_columns(frame.columns, columns):
         name = find_column(frame.columns, wanted)
         column = frame[name]

@@ -49,7 +49,7 @@ def _spelling(cell: object) -> str:
 
 
 def _label(delimiter: str | None, names: Sequence[str], *cells: object) -> Label:
-    "Convert one row's cells to a `Label`. `names` are the declared classes for ids in a list."
+    "Convert one row's cells to a `Label`. An id in a list is replaced by its name in `names`."
     if len(cells) > 1:
         return [_spelling(cell) for cell in cells]
     cell = parse_literal(cells[0])
@@ -109,7 +109,7 @@ def has_label(
     classes: Sequence[ClassName] | None = None,  # As for `read_labels`
     delimiter: str | None = None,  # As for `read_labels`
 ) -> np.ndarray:  # bool [rows]
-    "Return a mask of the rows that have a label with no flag or number missing."
+    "Return a mask that is true for each row whose label is present and has no missing part."
     found = np.logical_and.reduce([column_of(table, column).notna() for column in columns])
     filled = table
     if not found.all():
@@ -132,7 +132,7 @@ def has_label(
 
 # %% ../../nbs/io/13_labels.ipynb #f8915f6b
 _AMOUNT = re.compile(r"[-+−]?[$€£]?\s?\d[\d.,\s]*[%$€£]?")
-_MANY_CLASSES = 10  # To have only one row each
+_MANY_CLASSES = 10  # With this many labels, all different, the column is probably wrong
 _UNLABELLED = 'may stand for no label (missing="skip" leaves out empty cells)'
 _FIX = "mend it, or pass classes= with the names that are meant"
 
@@ -197,7 +197,7 @@ def _check_total(table: pd.DataFrame, labels: list[Label], counts: Counter[str])
 def _refuse(
     table: pd.DataFrame, labels: list[Label], doubt: tuple[str, str] | None, fix: str
 ) -> None:
-    "Raise for the first row that has the label in `doubt`, which is a label and a reason."
+    "If `doubt` is a pair of a label and a reason, raise for the first row with that label."
     if doubt:
         name, reason = doubt
         for row, label in enumerate(labels):
@@ -206,7 +206,7 @@ def _refuse(
 
 
 def check_names(table: pd.DataFrame, labels: list[Label], fix: str) -> None:
-    "Raise for a suspicious label, with the advice `fix`. Numbers count as names, as in fastai."
+    "Raise for a suspicious class name or a row of totals. `fix` is the advice for a name."
     counts = _counts(labels)
     _check_total(table, labels, counts)
     _refuse(table, labels, _doubt_about_names(counts), fix)

@@ -50,6 +50,7 @@ def is_word(cell: str) -> bool:
 
 
 def _is_sentence(cell: str) -> bool:
+    "Return whether a cell is too long for a column's name, or is punctuated like a sentence."
     if len(cell) > 60 or re.search("[。！？，]", cell):
         return True
     n_words = len(cell.split())
@@ -138,6 +139,7 @@ _FIX = "pass header=None if there is no header, or else its row, such as header=
 
 
 def _two_headers_error(upper: Row, lower: Row) -> ValueError:
+    "Return the error for a file in which either of two rows may be the header."
     doubt = f"line {upper.line} may be the header, or a title above line {lower.line}"
     return ValueError(f"{doubt}; {_FIX}")
 
@@ -168,6 +170,7 @@ def _check_first_row(rows: list[Row]) -> None:
 
 # %% ../../nbs/io/05_layout.ipynb #c2407b87
 def _is_comment(splits: Splits, i: int, names: Collection[str]) -> bool:
+    "Return whether row `i` starts with `# ` or `sep=`, and has no expected column name."
     start = next(iter(splits.values()))[i].cells[0]
     is_header = any(_has_name(rows[i], names) for rows in splits.values())
     return start.startswith(("# ", "sep=")) and not is_header

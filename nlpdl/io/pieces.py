@@ -51,6 +51,7 @@ def _json_pieces(path: str, encoding: str, texts: list) -> Iterator[pd.DataFrame
 
 
 def _table_pieces(file: TextFile, texts: list) -> Iterator[pd.DataFrame]:
+    "Yield the pieces of one table file. Raise if the file changes while it is being read."
     with files.unchanged(file.path, files.stamp_of(file.path)) as path:
         if file.format == "jsonl":
             yield from _json_pieces(path, file.options.encoding, texts)
@@ -70,7 +71,7 @@ def _text_pieces(found: list[TextFile], column: Hashable) -> Iterator[pd.DataFra
 # %% ../../nbs/io/14_pieces.ipynb #46d1e600
 def read_pieces(
     source: str | os.PathLike,  # A file, a folder, an archive, a glob or a URL
-    text_cols: Sequence[Hashable],  # Help to find a header; the first names plain text's column
+    text_cols: Sequence[Hashable],  # The names of the columns that hold texts
     **options: Any,  # `encoding`, `header`, `delimiter` and `quoting`, as for `read_texts`
 ) -> Iterator[pd.DataFrame]:
     "Yield the rows of `source` in order, as non-empty DataFrames. Raise if it has no rows."

@@ -73,12 +73,12 @@ def find_files(
 
 # %% ../../nbs/io/09_readers.ipynb #89c7708d
 def _as_paths(source: Any, kind: Any) -> tuple[list | None, Any]:
-    "Return the paths in `source`, or None if it holds texts, and a `source` that is unconsumed."
+    "Return `(paths, source)`, with None for `paths` if `source` holds texts."
     if isinstance(source, str | os.PathLike):
         return [source], source
     if isinstance(source, Iterator):
         first = list(islice(source, 1))
-        source = chain(first, source)
+        source = chain(first, source)  # Put back the item that was just taken
         is_paths = bool(first) and isinstance(first[0], os.PathLike)
     else:
         is_list = isinstance(source, list | tuple) or type(source).__name__ == "L"
@@ -132,12 +132,12 @@ def read_texts(
     header: int
     | str
     | None = "infer",  # The row of a CSV file's header, from 0; None if it has none
-    quoting: int = csv.QUOTE_MINIMAL,  # `csv.QUOTE_NONE`: quotes are text; `QUOTE_ALL`: syntax
-    keep_blank: bool | None = None,  # Keep blank lines as texts; None drops them, and builds warn
+    quoting: int = csv.QUOTE_MINIMAL,  # `csv.QUOTE_NONE` if quotes are ordinary characters
+    keep_blank: bool | None = None,  # Whether blank lines are texts; by default they aren't
     on_error: str = "error",  # Or "skip" broken JSON and text, with a warning that counts them
     storage_options: dict | None = None,  # For a URL's file system in fsspec, such as credentials
 ) -> TextSource:
-    "Return a stream of the texts at `path`, in order, that can be iterated any number of times."
+    "Return the texts at `path`, in order, as a lazy iterable of `str`."
     options = ReadOptions(
         text_col, unit, missing, encoding, format, delimiter, header, quoting, keep_blank, on_error
     )

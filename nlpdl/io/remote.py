@@ -65,7 +65,7 @@ class Remote(str):
                 time.sleep(waits.pop(0))
 
     def stamp(self) -> tuple[int, str | None]:
-        "Return the file's size and its version, or None for a server that gives no version."
+        "Return `(size, version)`. The version is None if the server gives none."
         info = self.request(self.fs.info)
         if info.get("mimetype") == "text/html" and not self.endswith((".html", ".htm")):
             raise ValueError(
@@ -114,7 +114,7 @@ def open_url(url: str, storage_options: dict | None = None) -> Remote:
 
 @contextmanager
 def fetched(path: str) -> Iterator[str]:
-    "Yield `path`. A remote file is first downloaded, to a temporary file named by `.local`."
+    "Yield a local path as it is, or a `Remote` whose `.local` names a temporary download of it."
     if not isinstance(path, Remote) or path.local:
         yield path
         return

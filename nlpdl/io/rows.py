@@ -38,7 +38,7 @@ def row_error(table: Sized, row: int | np.integer, cause: object) -> ValueError:
 
 
 def column_of(table: pd.DataFrame, column: Hashable) -> pd.Series:
-    "Return a column by its exact name, or else by a loosely matching name or its position."
+    "Return the column with exactly this name, or else the one that `find_column` matches."
     return table[column if column in table.columns else find_column(table.columns, column)]
 
 

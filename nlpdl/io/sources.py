@@ -39,7 +39,7 @@ def _offsets(strings: pa.LargeStringArray) -> np.ndarray:
 
 
 def _size_of(value: object) -> int:
-    "Return the size of a text or an array of texts, counting one more for each text."
+    "Return the size of a text or an array of texts, with one byte added for each text."
     if isinstance(value, pa.LargeStringArray):
         offsets = _offsets(value)
         return int(offsets[-1] - offsets[0]) + len(value)
@@ -86,6 +86,7 @@ def _files_key(files: _Stamped) -> str | None:
 
 # %% ../../nbs/io/08_sources.ipynb #47e7f10b
 def _read_whole_files(files: Iterable[tuple[TextFile, Stamp]], skipped: Skipped) -> Iterator[str]:
+    "Yield each file as one text. A file that can't be decoded raises, or is skipped and counted."
     for file, _ in files:
         try:
             yield read_text(file.path, file.options.encoding)

@@ -44,6 +44,7 @@ def _csv_cell(cell: object) -> str:
 
 # %% ../../nbs/io/15_writing.ipynb #9c245436
 def _rows(piece: pd.DataFrame) -> Iterator[tuple]:
+    "Return an iterator over the rows of `piece`, as tuples of Python objects."
     return zip(*(column.tolist() for _, column in piece.items()), strict=True)
 
 
@@ -67,6 +68,7 @@ def _write_jsonl(pieces: Iterable[pd.DataFrame], out: BinaryIO, spool: BinaryIO)
 
 
 def _csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
+    "Format `rows` as lines of CSV in UTF-8, with formulas escaped."
     csv.writer(text := io.StringIO()).writerows(map(_csv_cell, row) for row in rows)
     return _to_utf8(text.getvalue())
 

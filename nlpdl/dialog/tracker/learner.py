@@ -51,9 +51,11 @@ class BeliefLoss:
         return losses if self.reduction == "none" else losses.sum() / counted.sum().clamp(min=1)
 
     def activation(self, log_beliefs: Tensor) -> Tensor:
+        "Convert the model's log-probabilities to probabilities, for `get_preds`."
         return log_beliefs.softmax(-1)
 
     def decodes(self, beliefs: Tensor) -> Tensor:
+        "Return the most probable class of each slot."
         return beliefs.argmax(-1)
 
 # %% ../../../nbs/dialog/tracker/05_learner.ipynb #00514ed0
@@ -94,7 +96,7 @@ class SlotAccuracy(JointGoalAccuracy):
 
     @property
     def name(self) -> str:
-        # fastai writes a metric's name into its HTML table as it is.
+        # fastai doesn't escape a metric's name in its HTML table, so unsafe characters become `_`.
         safe = "".join(char if char.isalnum() or char == "-" else "_" for char in self.slot)
         return f"{safe}_accuracy"
 
@@ -143,7 +145,7 @@ class DialogLearner(OpensEarlierRuns):
 
     @torch.no_grad()
     def _track(self, dialogs: list[Dialog], memory: Memory) -> list[list[TrackedState]]:
-        "Predict the states of one batch of dialogs, whose turns follow those in `memory`."
+        "Predict each turn's state for a batch of dialogs. `memory` describes any earlier turns."
         dl, model, lengths = self.dls.train, get_model(self.model), list(map(len, dialogs))
         inputs = [bags.to(next(model.parameters()).device) for bags in dl.inputs_of(dialogs)]
         was_training = model.training

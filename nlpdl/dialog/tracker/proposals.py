@@ -50,7 +50,7 @@ class Proposals(Callback):
     order = 100  # Late, so that other callbacks see the batch that the loader gave
     run_valid = False
     share = 0.08  # The probability that a turn is chosen for replacement
-    refused = 0.25  # The probability that a chosen turn becomes a refusal, whatever it did
+    refused = 0.25  # The probability that a chosen turn that sets a value becomes a refusal
 
     def before_batch(self) -> None:
         dl = self.dl

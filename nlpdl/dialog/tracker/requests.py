@@ -67,7 +67,7 @@ class Requests(nn.Module):
         self.networks = nn.ModuleList(_RequestNetwork(*sizes) for _ in range(n_networks))
 
     def _logits(self, words: Words, memory: Memory) -> tuple[Tensor, ...]:
-        "Return request and method logits, each `[bs, turns, n, networks]`. No method is last."
+        "Return the request logits and the method logits, each `[bs, turns, outputs, networks]`."
         logits = torch.stack([network(words, memory) for network in self.networks], -1)
         return logits.tensor_split([len(self.slots)], -2)
 
