@@ -158,3 +158,11 @@ def test_bad_adapters_are_refused_in_words(tmp_path):
     save_model(model, tmp_path, merge=False)
     with pytest.raises(ValueError, match="don't name their base model"):
         open_model(auto("CausalLM"), tmp_path)
+
+
+def test_adapters_of_a_model_that_lacks_the_head_get_a_short_error(tmp_path):
+    small("llama", "CausalLM").save_pretrained(tmp_path / "base")
+    base = open_model(auto("CausalLM"), tmp_path / "base")
+    save_model(add_adapters(base, 2, "CAUSAL_LM"), tmp_path / "saved", merge=False)
+    with pytest.raises(ValueError, match="no AutoModelForMaskedLM for the architecture 'llama'"):
+        open_model(auto("MaskedLM"), tmp_path / "saved")

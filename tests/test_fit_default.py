@@ -26,6 +26,7 @@ from transformer_cases import (
 from nlpdl import Checkpoint, load_pretrained
 from nlpdl.pretrained.class_names import output_layer
 from nlpdl.pretrained.fitting import pooling
+from nlpdl.pretrained.fitting.fit import KeepBest
 from nlpdl.pretrained.fitting.linear import LinearProblem, fit_linear
 
 
@@ -332,3 +333,8 @@ def test_a_learner_without_data_says_so(tmp_path):
     classifier().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has no data"):
         load_pretrained(tmp_path).fit_default()
+
+
+def test_keep_best_refuses_a_metric_that_the_learner_lacks():
+    with pytest.raises(ValueError, match=r"no metric 'acuracy'.*\['accuracy'\]"):
+        make_learner("classes").fit(1, cbs=KeepBest("acuracy"))

@@ -171,3 +171,18 @@ def test_wnut17(data):
     assert (len(train), len(valid)) == (3394, 1009)
     assert [table.tokens.map(len).sum() for table in (train, valid)] == [62_730, 15_733]
     assert sum(len(find_spans(tags)) for tags in train.tags) == 1975
+
+
+def test_a_name_cannot_choose_among_columns_that_have_no_header(tmp_path):
+    (path := tmp_path / "a.txt").write_text("Cats cat NNS O\nran run VBD O\n")
+    for columns in ({"words": "lemma"}, {"tags": "pos"}):
+        with pytest.raises(ValueError, match=r"no header.*'(lemma|pos)'.*position"):
+            read_conll(path, **columns)
+    assert read_conll(path, "Word", "ner_tags").equals(read_conll(path, 0, 3))
+    path.write_text("Cats NNS\nran VBD\n")
+    assert read_conll(path, "wort", "pos").equals(read_conll(path, 0, 1))
+
+
+def test_an_io_tag_set_may_have_a_kind_of_one_letter():
+    assert find_spans(["O", "X", "X", "O"]) == [("X", 1, 2)]
+    assert TagScheme(["O", "X", "city"]).entity_kinds == ["X", "city"]

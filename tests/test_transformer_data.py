@@ -10,10 +10,12 @@ import polars
 import pyarrow
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 from transformer_cases import TASKS, make_dls, make_table, make_tokenizer, rows_of
 
 from nlpdl import TokenCorpus, Tokenize
 from nlpdl.pretrained.dataloaders import TransformerDataLoaders
+from nlpdl.pretrained.tokenizer import ModelTokenizer
 
 TABLE = make_table()
 
@@ -262,3 +264,15 @@ def test_transformers_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match="pip install transformers"):
         TransformerDataLoaders.for_lm(["a text"], "gpt2")
+
+
+def test_the_end_token_is_added_beside_token_types():
+    tok = make_tokenizer("bert", eos_token="<|im_end|>")
+    tok.backend_tokenizer.post_processor = TemplateProcessing("$A:1", "$A:1 $B:1")
+    table = pd.DataFrame({"text": ["a cat", "dog<|im_end|>"]})
+    first, second = (x for x, _ in rows_of(make_dls("causal", data=table, tok=tok, eos=True).valid))
+    assert first["input_ids"] == tok.convert_tokens_to_ids(["a", "cat", "<|im_end|>"])
+    assert second["input_ids"] == tok.convert_tokens_to_ids(["dog", "<|im_end|>"])
+    texts = ModelTokenizer(tok).encode(table.text.tolist(), eos=True)
+    assert texts.gather(texts.whole(), "token_type_ids", -1).tolist() == [[1, 1, 0], [1, 1, -1]]
+    assert len(ModelTokenizer(tok).encode([], eos=True)) == 0

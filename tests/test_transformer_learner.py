@@ -313,3 +313,12 @@ def test_two_processes_agree_with_one(tmp_path):
             assert found["record"] == pytest.approx(list(alone.validate()), rel=1e-4)
             assert torch.allclose(found["preds"], alone.get_preds()[0], atol=1e-5)
             assert len(found["predicted"]) == len(alone.predict("a [MASK] in Paris"))
+
+
+@pytest.mark.parametrize(
+    ("task", "options"), [("tags", {}), ("causal", {"max_new_tokens": 2}), ("masked", {})]
+)
+def test_with_input_puts_the_item_before_any_prediction(task, options):
+    learn = make_learner(task)
+    alone = learn.predict("a cat", **options)
+    assert learn.predict("a cat", with_input=True, **options) == ("a cat", alone)

@@ -172,3 +172,16 @@ def test_a_notebook_marks_entities_and_escapes_the_text():
     html = dl.table(batch, batch[1].clamp(min=0) * 0, max_n=1)._repr_html_()
     assert "&lt;i&gt; <mark>New &lt;York&gt; <small><b>&lt;a&gt;</b></small></mark>" in html
     assert html.count("<mark>") == 1 + 3 and not any(x in html for x in ("<i>", "<a>", "<York>"))
+
+
+def test_a_tagger_from_elsewhere_tokenizes_its_first_word_like_the_others(tmp_path):
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "Ġ", "Ġa"]
+    tok = tf.RobertaTokenizer({token: id for id, token in enumerate(tokens)}, [("Ġ", "a")])
+    tok.save_pretrained(tmp_path)
+    make_model("roberta", "TokenClassification").save_pretrained(tmp_path)
+    learn = load_pretrained(tmp_path)
+    assert learn.task.tokenizer.own.tokenize("a a") == ["Ġa", "Ġa"]
+    # A folder with nlpdl.json keeps the tokenizer that it was trained with.
+    learn.task.tokenizer.own = tok
+    learn.save_pretrained(tmp_path / "own")
+    assert load_pretrained(tmp_path / "own").task.tokenizer.own.tokenize("a a") == ["a", "Ġa"]

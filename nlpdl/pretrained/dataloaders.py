@@ -243,7 +243,7 @@ class _GenerativeLoaders(_LabellingLoaders):
         *,
         mask: float | None = None,  # The share of tokens to hide; by default the model is causal
         eos: bool | None = None,  # End each text with the end token; by default if it is causal
-        unknown: str = "error",  # As in `for_seq2seq`
+        unknown: str = "error",  # As in `for_seq2seq`; a masked model has no unknown targets
         **kwargs: Any,
     ) -> Self:
         "Make loaders for a causal language model, or for a masked one if `mask` is given."

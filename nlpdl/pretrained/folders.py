@@ -138,6 +138,8 @@ def _task_of_head(name: str, kinds: Iterable[type[Task]]) -> Task:
         config.architectures = None
     for kind in kinds:
         if "for_model" in vars(kind) and (task := kind.for_model(config, tokenizer)):
+            if task.tokenizer_options:
+                tokenizer = ModelTokenizer(name, None, **task.tokenizer_options)
             task.tokenizer = tokenizer
             tokenizer.max_len = min(tokenizer.max_len, USUAL_TOKENS)
             task.choose_rule(None)

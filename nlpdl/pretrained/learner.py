@@ -107,11 +107,12 @@ class _PredictingLearner(SteppingLearner):
     ) -> Any:
         "Predict for one text, pair, list of words or chat. Given `options`, call `generate`."
         if options:
-            return self.generate([item], **options)[0]
-        (prediction,) = self.for_each_row([item], lambda batch: self.task.predict(self, batch))
-        if not isinstance(prediction.details, tuple):
-            return prediction.details or prediction.value
-        return (item, *prediction.details) if with_input else prediction.details
+            result: object = self.generate([item], **options)[0]
+        else:
+            (prediction,) = self.for_each_row([item], lambda batch: self.task.predict(self, batch))
+            result = prediction.details or prediction.value
+        parts = result if isinstance(result, tuple) else (result,)
+        return (item, *parts) if with_input else result
 
     def generate(
         self,

@@ -108,6 +108,15 @@ def _as_pairs(texts: Texts, firsts: Iterable[Arrays], tok: "PreTrainedTokenizerB
     )
 
 # %% ../../nbs/pretrained/02_tokenizer.ipynb #6e4a8061
+def _with_token_types(corpus: TokenCorpus, rows: Iterable[Arrays]) -> TokenCorpus:
+    "Return `corpus` with the token types in `rows` as a field, padded to each document's length."
+    types = [
+        np.pad(row["token_type_ids"], (0, length - len(row["token_type_ids"])))
+        for row, length in zip(rows, corpus.lengths.tolist(), strict=True)
+    ]
+    return TokenCorpus.from_ids(list(corpus), fields={"token_type_ids": types})
+
+# %% ../../nbs/pretrained/02_tokenizer.ipynb #5c064b3b
 class ModelTokenizer:
     "Wraps a tokenizer of transformers (`own`), with the most tokens in a window (`max_len`)."
 
@@ -151,10 +160,11 @@ class ModelTokenizer:
 
     def encode(self, texts: Sequence[str], eos: bool = False) -> Texts:
         "Tokenize single texts without truncation. With `eos`, each ends with the end token."
-        if any(self._sample.get("token_type_ids", ())):
-            return self.texts_of(_corpus_of(list(self.encodings({"text": texts}))))
         column = pd.Series(texts, dtype=object)  # In a list, a text might be taken for a path.
-        return self.texts_of(TokenCorpus.from_texts(column, self.tokenize, eos=eos, progress=False))
+        corpus = TokenCorpus.from_texts(column, self.tokenize, eos=eos, progress=False)
+        if any(self._sample.get("token_type_ids", ())):
+            corpus = _with_token_types(corpus, self.encodings({"text": texts}))
+        return self.texts_of(corpus)
 
     def encode_pairs(
         self, firsts: Sequence[str], seconds: Sequence[str], *, offsets: bool = False

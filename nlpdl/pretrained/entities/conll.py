@@ -9,6 +9,7 @@ __all__ = ['read_conll']
 import csv
 import os
 import re
+from collections.abc import Sequence
 from itertools import groupby
 
 import pandas as pd
@@ -72,15 +73,22 @@ def _is_header(first: list[str], others: list[list[str]], wanted: list[str | int
 
 
 def _find_column(
-    wanted: str | int, header: list[str], usual: tuple[str, ...], default: int, source: str
+    wanted: str | int,
+    header: list[str],
+    width: int,
+    usual: Sequence[str],
+    default: int,
+    source: str,
 ) -> int:
-    """Return the index of the `wanted` column. `usual` holds the common names for that column, and
-    `default` is its index if the header has none of them. `source` names the file in errors."""
+    """Return the index of the `wanted` column, out of `width` columns in the file `source`.
+    `usual` holds its common names, and `default` is its index if the header has none of them."""
     names = [plain_name(name) for name in header]
     if isinstance(wanted, int):
         return wanted
     if header and (plain_name(wanted) in names or wanted not in usual):
         return column_position(header, wanted, source)
+    if width > 2 and plain_name(wanted) not in usual:
+        raise ValueError(f"{source} has no header to find {wanted!r} in; pass a column's position")
     return next((names.index(name) for name in usual if name in names), default)
 
 # %% ../../../nbs/pretrained/entities/03_conll.ipynb #d2704384
@@ -110,9 +118,9 @@ def read_conll(
             raise ValueError(f"line {number} of {source} has {counts}")
     is_named = _is_header(first, others, [words, tags]) if header == "infer" else header is not None
     names = first if is_named else []
-    chosen = {"tokens": _find_column(words, names, _WORD_NAMES, 0, source)}
+    chosen = {"tokens": _find_column(words, names, len(first), _WORD_NAMES, 0, source)}
     if len(first) > 1:
-        chosen["tags"] = _find_column(tags, names, _TAG_NAMES, -1, source)
+        chosen["tags"] = _find_column(tags, names, len(first), _TAG_NAMES, -1, source)
     if not all(-len(first) <= at < len(first) for at in chosen.values()):
         raise ValueError(f"{source} has {len(first)} columns, so it lacks column {words} or {tags}")
     rows = [cells for cells in lines.values() if not names or cells != names]

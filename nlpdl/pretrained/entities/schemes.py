@@ -36,8 +36,8 @@ class TagScheme:
     def __init__(self, tags: Sequence[object]) -> None:  # Every tag, in the order of the tag ids
         names = [str(tag) for tag in tags]
         pattern = _tag_pattern(names)
-        # A set of parts of speech may have an `O` too, among other single letters.
-        is_io = [name for name in names if len(name) == 1] == ["O"]
+        # A set of parts of speech may have an `O` too, among many other single letters.
+        is_io = "O" in names and sum(len(name) == 1 for name in names) <= 2
         self.marks_entities = pattern is not None or is_io
         matches = [pattern.fullmatch(name) if pattern else None for name in names]
         usual_place = "I" if self.marks_entities else "S"

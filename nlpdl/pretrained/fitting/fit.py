@@ -48,6 +48,12 @@ class KeepBest(Callback):
                 if weight.requires_grad
             }
 
+    def before_fit(self) -> None:
+        "Raise an error if the learner has no metric called `metric_name`."
+        names = [metric.name for metric in self.learn.metrics]
+        if self.metric_name and self.metric_name not in names:
+            raise ValueError(f"the learner has no metric {self.metric_name!r}; it has {names}")
+
     def after_epoch(self) -> None:
         self.record_if_best(self.learn, self.epoch + 1)
 

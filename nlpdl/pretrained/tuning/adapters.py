@@ -221,9 +221,8 @@ def open_model(
     config, may_differ = open_config(name), options.pop("ignore_mismatched_sizes", False)
     config.num_labels = options.pop("num_labels", config.num_labels)
     # The head of the base model may have another size, since the adapters bring their own.
-    base = auto.from_pretrained(
-        adapters.base_model_name_or_path, config=config, ignore_mismatched_sizes=True, **options
-    )
+    base_name = str(adapters.base_model_name_or_path)
+    base = _from_pretrained(auto, base_name, config=config, ignore_mismatched_sizes=True, **options)
     if _is_saved(name, "generation_config.json"):
         base.generation_config = GenerationConfig.from_pretrained(name, subfolder=_CONFIG_FOLDER)
     model = _import_peft().PeftModel.from_pretrained(
