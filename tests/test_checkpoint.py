@@ -428,3 +428,20 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [path] and read_checkpoint(path)["shared"]["steps"] == 2
+
+
+def test_the_bptt_of_window_lr_is_compared_if_the_checkpoint_has_it(tmp_path):
+    def run(bptt, *callbacks):
+        def script(learn):
+            learn.fit(1, 0.01, cbs=WindowLR(bptt))
+
+        return run_script(script, "language_model", *callbacks)
+
+    run(5, Checkpoint(path := tmp_path / "run.pth", every=1), StopAt(2))
+    for other in 9, None:
+        with pytest.raises(ValueError, match=f"bptt of WindowLR was 5 and is now {other}"):
+            run(other, Checkpoint(path))
+    content = torch.load(path)
+    del content["recipe"]["the bptt of WindowLR"]
+    torch.save(content, path)
+    assert weights(run(5, Checkpoint(path))) == weights(run(5))

@@ -379,3 +379,20 @@ def test_bad_input_gives_one_line_and_changes_nothing(
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert contents() == before
+
+
+def test_a_glob_may_match_plain_text_and_tables(tmp_path):
+    (tmp_path / "mixed_a.csv").write_text("id,text\n007,Warm\n")
+    (tmp_path / "mixed_b.txt").write_text('Dull, slow\n"Fine", I said\n')
+    table = pd.concat(pieces.read_pieces(tmp_path / "mixed_*", ["text"]))
+    assert table.text.tolist() == ["Warm", "Dull, slow", '"Fine", I said']
+
+
+def test_missing_times_and_infinity_are_written_as_valid_json():
+    inf = float("inf")
+    piece = pd.DataFrame({"at": [pd.NaT], "top": [inf], "all": [[-inf, inf - inf, pd.NaT, 1.5]]})
+    for path in "odd.jsonl", "odd.csv":
+        write_pieces([piece], path)
+    assert records("odd.jsonl") == [{"at": None, "top": "inf", "all": ["-inf", None, None, 1.5]}]
+    row = pd.read_csv("odd.csv", dtype=str, keep_default_na=False).values.tolist()
+    assert row == [["", "inf", '["-inf", null, null, 1.5]']]

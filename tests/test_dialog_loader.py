@@ -301,3 +301,10 @@ def test_turn_iter_shuffles_resets_resumes_and_splits(turn_file):
 
     ranks = [list(make(rank=rank, world_size=2)) for rank in range(2)]
     assert len(ranks[0]) == len(ranks[1]) and set(served(ranks[0] + ranks[1])) == set(range(9))
+
+
+def test_a_table_cuts_texts_to_trunc_at_words():
+    turn = Turn(["cheap thai food"], [0.5], "request slot food", {"food": "thai"})
+    dl = DialogLoader([Dialog("a", [turn])], ["thai"])
+    [row] = dl.table(dl.one_batch(), None, 1, trunc_at=2).rows
+    assert row[2:] == ["request slot", "cheap thai (0.50)", "food=thai"]

@@ -463,3 +463,15 @@ def test_the_written_corpora(data):
     services = {slot.partition("-")[0] for slot in guided[128].turns[-1].state}
     assert services == {"Events_1", "RideSharing_1"}
     assert multi.ontology["hotel-pricerange"] == ["expensive", "cheap", "moderate"]
+
+
+def test_a_glob_finds_the_ontology_near_any_match(tmp_path):
+    ontology = {"price range": ["dear", "cheap"], "area": ["north"]}
+    for folder in "abc":
+        write(tmp_path / folder / "woz.json", woz())
+    for folder in "ab":
+        write(tmp_path / folder / "ontology.json", ontology)
+        assert read_dialogs(tmp_path / "*/woz.json").ontology == ontology
+    write(tmp_path / "c/ontology.json", ontology | {"area": ["west"]})
+    with pytest.raises(ValueError, match="ontology.json and .*ontology.json differ.*ontology="):
+        read_dialogs(tmp_path / "*/woz.json")

@@ -372,3 +372,17 @@ def test_a_texts_probabilities_are_the_same_alone_and_in_a_batch(
     with pytest.warns(UserWarning, match="pickle"):
         loaded = load_learner(tmp_path / "export.pkl")
     assert (loaded.predict(texts[0])[2] - alone[0]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+def test_a_real_token_with_the_padding_id_is_shown(padding):
+    texts = [[1, 2, 1, 4, 1], [1, 5, 1], [6, 1], [7]]
+    dl = TokenBudgetLoader(texts, bs=2, pad_idx=1, padding=padding)
+
+    def shown(batch):
+        return [row[0] for row in dl.table(batch, None, 9).rows]
+
+    first, expected = shown(dl.one_batch()), ["1 2 1 4 1", "1 5 1", "6 1", "7"]
+    batches = [shown(batch) for batch in dl]
+    assert first == batches[0] and sorted(batches[0] + batches[1]) == expected
+    assert shown((TensorText([[8, 9], [8, 1]]),)) == ["8 9", "8"]

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -17,6 +18,8 @@ from hypothesis import strategies as st
 from nlpdl import Tokenize
 from nlpdl.text.engine import language
 from nlpdl.text.rules import SPECIAL_TOKENS
+from nlpdl.text.tokenize import stored_splitter
+from nlpdl.text.tokens import TokenBatch
 
 KINDS = pytest.mark.parametrize("kind", ["spacy", "space", "char"])
 TEXTS = st.lists(st.text(st.sampled_from("ab|é好 \n\t\xa0\u2028\0") | st.characters(codec="utf-8")))
@@ -221,3 +224,18 @@ assert not {"torch", "fastai", "spacy", "numba", "tokenizers", "sentencepiece"} 
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.strip() == Tokenize("space", rules=[str.lower]).fingerprint("v1")
+
+
+@pytest.mark.parametrize("name", ["space", "char", "spacy"])
+def test_a_function_with_a_splitters_name_is_not_restored_as_that_splitter(name):
+    def function(texts):
+        return [text.split("-") for text in texts]
+
+    function.__qualname__ = name
+    assert stored_splitter(Tokenize(function, rules=[str.lower]).settings()) is None
+    assert stored_splitter(Tokenize(name, rules=[str.lower]).settings()).name == name
+
+
+def test_a_batch_over_a_fixed_vocab_counts_the_tokens_that_occur():
+    batch = TokenBatch(np.array([3, 1, 3]), np.array([0, 3]), list("abcde"))
+    assert repr(batch) == "TokenBatch(1 texts, 3 tokens, 2 distinct)"

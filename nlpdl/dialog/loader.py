@@ -7,6 +7,7 @@ __all__ = ['as_dialogs', 'DialogLoader']
 
 # %% ../../nbs/dialog/15_loader.ipynb #85198df2
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -141,6 +142,12 @@ def _bags_to_dialogs(
     return dialogs
 
 # %% ../../nbs/dialog/15_loader.ipynb #0e9b3650
+def _truncated(turn: Turn, n_words: int | None) -> Turn:
+    "Return `turn` with each of its texts cut to `n_words` words, or whole for None."
+    system, *heard = (" ".join(x.split(" ")[:n_words]) for x in [turn.system, *turn.hypotheses])
+    return replace(turn, system=system, hypotheses=heard)
+
+
 class _DisplayLoader(_FeatureLoader):
     "The part of `DialogLoader` that shows batches."
 
@@ -169,7 +176,8 @@ class _DisplayLoader(_FeatureLoader):
         rows, headings = [], ["dialog", "turn", "system", "user", "state"]
         for row, dialog in enumerate(self._dialogs_in(batch, max_n)):
             for number, turn in enumerate(dialog.turns):
-                rows.append(["" if number else dialog.id, str(number), *describe_turn(turn)])
+                cells = describe_turn(_truncated(turn, trunc_at or None))
+                rows.append(["" if number else dialog.id, str(number), *cells])
                 if predicted is not None:
                     state = decode_state(predicted[row][number].tolist(), self.tracked)
                     rows[-1].append(describe_state(state))

@@ -7,7 +7,7 @@ __all__ = ['each_turn', 'parse_dialogs', 'read_dialogs', 'read_split']
 
 # %% ../../nbs/dialog/08_readers.ipynb #357e0a43
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -174,6 +174,30 @@ def _find_ontology(folders: list[str], files: list[str], prefix: str, corpus: st
             return found[0]
     return None
 
+# %% ../../nbs/dialog/08_readers.ipynb #bf3cc5b6
+def _shared_ontology(
+    matches: Iterable[tuple[str, list[str], str]],  # Each place, its files and its first of dialogs
+    root: Path | None,
+    format: str | None,
+    encoding: str,
+) -> SchemaFile | None:
+    "Read the ontology near the `matches` of a path, if there is one. Raise if several differ."
+    searches, prefix = {}, "schema." if format == "sgd" else "ontology"
+    for place, files, first in matches:
+        folders = _ontology_folders(place, first, root, format)
+        corpus = Path(_lower_name(place)).stem.split("_")[0]  # "dstc2" for dstc2_train.flist
+        key = (*folders, corpus if extension(place) == ".flist" else None)
+        searches[key] = (folders, files, prefix, corpus)
+    found = dict.fromkeys(filter(None, (_find_ontology(*search) for search in searches.values())))
+    known, previous = None, None
+    for file in found:
+        ontology = read_schema(file, encoding)
+        if known and known.schema != ontology.schema:
+            problem = f"the ontologies {previous} and {file} differ: choose with ontology="
+            raise ValueError(printable(problem))
+        known, previous = ontology, file
+    return known
+
 # %% ../../nbs/dialog/08_readers.ipynb #d7f1a465
 def _select_split(dialogs: list[Dialog], split: str) -> list[Dialog]:
     "Return the dialogs that belong to `split`. Raise if there are none."
@@ -206,6 +230,7 @@ def read_dialogs(
         raise ValueError(f"format is {format!r}, not one of {['dstc', *_KEYS]}")
     known = None if ontology is None else read_schema(ontology, encoding)
     found: list[Dialog] = []
+    matches = []
     for place in match_paths(path):
         files, lists = _find_files(place)
         may_be_calls = format in (None, "dstc")
@@ -218,12 +243,8 @@ def read_dialogs(
             hint = "; only JSON files directly in a folder are read" if is_folder(place) else ""
             raise ValueError(printable(f"{place} holds no dialogs{hint}"))
         found += dialogs
-    if known is None:
-        folders = _ontology_folders(place, lists[0], root, format)
-        prefix = "schema." if format == "sgd" else "ontology"
-        corpus = Path(_lower_name(place)).stem.split("_")[0]  # "dstc2" for dstc2_train.flist
-        if file := _find_ontology(folders, files, prefix, corpus):
-            known = read_schema(file, encoding)
+        matches.append((place, files, lists[0]))
+    known = known or _shared_ontology(matches, root, format, encoding)
     found = found if split is None else _select_split(found, split)
     if normalize:
         _normalize_scores(found)

@@ -8,7 +8,7 @@ __all__ = ['read_pieces']
 # %% ../../nbs/io/14_pieces.ipynb #1cb28355
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import pandas as pd
@@ -68,6 +68,15 @@ def _text_pieces(found: list[TextFile], column: Hashable) -> Iterator[pd.DataFra
     while some := list(islice(texts, _ROWS)):
         yield pd.DataFrame({column: some}, dtype=object)
 
+
+def _all_pieces(found: list[TextFile], texts: list) -> Iterator[pd.DataFrame]:
+    "Yield the pieces of all files in order. Consecutive plain text files share their pieces."
+    for is_text, group in groupby(found, lambda file: file.format == "text"):
+        if is_text:
+            yield from _text_pieces(list(group), texts[0])
+        else:
+            yield from (piece for file in group for piece in _table_pieces(file, texts))
+
 # %% ../../nbs/io/14_pieces.ipynb #46d1e600
 def read_pieces(
     source: str | os.PathLike,  # A file, a folder, an archive, a glob or a URL
@@ -76,11 +85,7 @@ def read_pieces(
 ) -> Iterator[pd.DataFrame]:
     "Yield the rows of `source` in order, as non-empty DataFrames. Raise if it has no rows."
     found, n_rows = list(find_files([source], ReadOptions(keep_blank=False, **options))), 0
-    if all(file.format == "text" for file in found):
-        pieces = _text_pieces(found, text_cols[0])
-    else:
-        pieces = (piece for file in found for piece in _table_pieces(file, list(text_cols)))
-    for piece in filter(len, pieces):
+    for piece in filter(len, _all_pieces(found, list(text_cols))):
         piece.attrs["rows"] = range(n_rows, n_rows + len(piece))
         n_rows += len(piece)
         yield piece

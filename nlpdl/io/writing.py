@@ -25,14 +25,26 @@ from ..atomic import atomic_write
 # %% ../../nbs/io/15_writing.ipynb #f2822e34
 _FORMULA = re.compile(r"\s*(?:=|[-+@].)", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+][.,]?\d[\d.,]*(?:[eE][-+]?\d+)?%?\s*")
+_NOT_FINITE = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 
 
 def _is_missing(cell: object) -> bool:
-    return cell is None or cell is pd.NA or (isinstance(cell, float) and cell != cell)
+    if isinstance(cell, float):
+        return cell != cell
+    return cell is None or cell is pd.NA or cell is pd.NaT
+
+
+def _text_or_none(value: object) -> str | None:
+    return None if _is_missing(value) else str(value)
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    "Return `value` as valid JSON, with a string for each object that JSON has no type for."
+    try:
+        return json.dumps(value, ensure_ascii=False, default=_text_or_none, allow_nan=False)
+    except ValueError:
+        lenient = json.dumps(value, default=_text_or_none)
+        return json.dumps(json.loads(lenient, parse_constant=_NOT_FINITE.get), ensure_ascii=False)
 
 
 def _csv_cell(cell: object) -> str:

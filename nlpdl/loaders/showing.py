@@ -7,7 +7,6 @@ __all__ = ['as_cell', 'ShownLoader']
 
 # %% ../../nbs/loaders/06_showing.ipynb #cf7d25cc
 from collections.abc import Sequence
-from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -24,13 +23,33 @@ from .fields import Field
 from ..plans.batches import IGNORED
 
 # %% ../../nbs/loaders/06_showing.ipynb #165a5f50
-def _without_padding(row: Sequence[torch.Tensor], fields: Sequence[Field]) -> tuple:
-    "Return the tensors of one row of a batch, with padding and -100 removed from the padded ones."
-    pads = chain((field.pad for field in fields), repeat(None))
-    return tuple(
-        entry if pad is None else entry[(entry != pad) & (entry != IGNORED)]
-        for entry, pad in zip(row, pads, strict=False)
-    )
+def _planned_lengths(loader: Any, position: int, ids: torch.Tensor) -> np.ndarray | None:
+    "Return the row lengths of `ids`, if it is at `position` in the loader's latest or next batch."
+    if loader.latest:
+        plan, index, _ = loader.latest
+    elif len(plan := loader._current_plan()):
+        coming = loader._cursor.share(len(plan), even=True, start=loader._cursor.start)
+        index = coming[0] if coming else 0
+    else:
+        return None
+    lengths = loader.row_lengths(plan, index, position)
+    if lengths is None or len(lengths) > len(ids):
+        return None
+    planned = item_find(loader.gather(plan, index, np.random.default_rng(0))[position])
+    return lengths if np.array_equal(planned, ids) else None
+
+
+def _without_padding(loader: Any, position: int, part: torch.Tensor, max_n: int) -> list:
+    "Return the first `max_n` rows of the batch's element at `position`, without padding or -100."
+    field = loader.fields[position] if position < len(loader.fields) else Field("")
+    if field.pad is None:
+        return list(part[:max_n])
+    ids = part.as_subclass(torch.Tensor).cpu()
+    real = ids != field.pad
+    lengths = None if real.all() or ids.ndim != 2 else _planned_lengths(loader, position, ids)
+    if lengths is not None:
+        real = torch.from_numpy(field.mask(lengths, ids.shape))
+    return [row[keep] for row, keep in zip(part[:max_n], real & (ids != IGNORED), strict=False)]
 
 
 def as_cell(entry: Any, trunc_at: int | None) -> Any:
@@ -61,8 +80,8 @@ class ShownLoader(AdaptedLoader):
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "Decode the first `max_n` items of a batch on the CPU, without padding or filler rows."
         items = L()
-        for row in zip(*[item_find(part)[:max_n] for part in batch], strict=True):
-            entries = _without_padding(row, self.fields)
+        parts = [_without_padding(self, i, item_find(part), max_n) for i, part in enumerate(batch)]
+        for entries in zip(*parts, strict=True):
             if items and getattr(self, "shapes", None) and not entries[0].numel():
                 break  # The remaining rows only fill the batch to a fixed shape.
             items.append(self.after_item.decode(user_transforms(self.before_batch).decode(entries)))

@@ -253,6 +253,8 @@ class _Describing(_SplitterAndRules):
         settings = describe(self.splitter) | {"sep": self.sep}
         for key in ("rules", "post_rules"):
             settings[key] = [_rule_name(rule) for rule in getattr(self, key)]
+        if self._has_own_rules and settings.get("custom") and is_splitter_name(settings["tok"]):
+            settings["tok"] = f"custom {settings['tok']}"
         return settings | {"custom": True} if self._has_own_rules else settings
 
     def fingerprint(

@@ -78,8 +78,8 @@ class TokenBatch(Sequence[list[str]]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        sizes = f"{len(self):,} texts, {len(self.ids):,} tokens, {len(self.tokens):,} distinct"
-        return f"TokenBatch({sizes})"
+        distinct = np.count_nonzero(self.counts)
+        return f"TokenBatch({len(self):,} texts, {len(self.ids):,} tokens, {distinct:,} distinct)"
 
 # %% ../../nbs/text/03_tokens.ipynb #a4ae69ac
 def batch_from_strings(

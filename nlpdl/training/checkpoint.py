@@ -26,7 +26,13 @@ from ..loaders.adapter.callback import NlpdlCallback, find_callbacks
 from ..loaders.adapter.merging import from_all_ranks
 from ..loaders.adapter.ranks import is_shared
 from ..loaders.base import Loader
-from .recipe import fit_settings, frozen_checksums, model_settings, recipe
+from nlpdl.training.recipe import (
+    WINDOW_BPTT,
+    fit_settings,
+    frozen_checksums,
+    model_settings,
+    recipe,
+)
 from nlpdl.training.snapshot import (
     process_state,
     restore_process_state,
@@ -98,6 +104,7 @@ def _differences(saved: dict[str, Any], own: dict[str, Any]) -> Iterator[str]:
             names = [name for name in then if name in now]
         else:
             names = list(then if part == "frozen" else now | then)
+            names = [name for name in names if name in then or name != WINDOW_BPTT]
         for name in names:
             if then.get(name) != now.get(name):
                 label = f"the checksum of the frozen weight {name}" if part == "frozen" else name
