@@ -32,7 +32,7 @@ class DialogDataLoaders(DataLoaders):
         *,
         ontology: SchemaSource | None = None,  # By default that of `train`
         bs: int = 32,  # Most dialogs in a batch
-        ngram: int = 2,  # Most words in an n-gram of the user's
+        ngram: int = 2,  # Most words in an n-gram of the user's text
         fold: bool = True,  # Ignore case and punctuation
         root: str | PathLike[str] | None = None,  # This and the next three go to `read_dialogs`
         format: str | None = None,

@@ -204,7 +204,7 @@ def featurize(
     vocab: AnyVocab,
     labels: np.ndarray,  # A row for each turn
     *,
-    ngram: int = 1,  # Most words in an n-gram of the user's
+    ngram: int = 1,  # Most words in an n-gram of the user's text
     fold: bool = False,  # Whether to ignore case and punctuation
     stress: Stress | None = None,  # Without it, all words of a text weigh the same
 ) -> TurnFeatures:

@@ -102,6 +102,7 @@ class _FeatureLoader(Loader):
         return self._features.fingerprint
 
     def _state_settings(self) -> dict[str, Any]:
+        "Return the settings that a saved state must match in order to be loaded."
         features = {"slots": self.slots, "ngram": self.ngram, "fold": self.fold}
         return super()._state_settings() | features | ({"stress": True} if self.stress else {})
 
@@ -213,7 +214,7 @@ class DialogLoader(_DisplayLoader):
         *,
         slots: Sequence[str] | None = None,  # Slots to label, in this order; by default all
         buckets: Iterable[int] | None = None,  # Widths in turns; by default chosen for the data
-        ngram: int = 1,  # Most words in an n-gram of the user's
+        ngram: int = 1,  # Most words in an n-gram of the user's text
         shuffle: bool = False,  # A new order in each epoch, within and across buckets
         fold: bool = False,  # Ignore case and punctuation; use this for typed text
         ontology: Ontology | None = None,  # By default that of `dialogs`
@@ -238,6 +239,7 @@ class DialogLoader(_DisplayLoader):
         self._widths()  # Raises now if a dialog is longer than every bucket
 
     def _widths(self) -> np.ndarray:
+        "Return the width of each dialog's bucket. Raise if no bucket holds a dialog."
         lengths, bs = np.maximum(self._features.lengths, 1), whole_number("bs", self.bs)
         buckets = best_buckets(lengths, bs) if self.buckets is None else as_buckets(self.buckets)
         return bucket_widths(lengths, buckets, lambda index: self.dataset[index].id)

@@ -98,6 +98,7 @@ class _TurnIterator(Resumable):
         return bucket_batches(self._widths, self.batch_size, self._cursor.rng())
 
     def _state_settings(self) -> dict[str, Any]:
+        "Return the settings that a saved state must match in order to be loaded."
         settings = {"batch_size": self.batch_size, "buckets": self.buckets}
         return {"loader": type(self).__name__, "data": self._features.fingerprint, **settings}
 

@@ -172,7 +172,7 @@ class Loader(_IterableLoader):
 
     @property
     def padding_share(self) -> float:
-        "The share of this epoch's input positions that are padding, from 0 to 1."
+        "The share of this epoch's input positions that lie beyond `row_lengths`, from 0 to 1."
         plan, n_padding, n_positions = self._current_plan(), 0, 0
         for index, (rows, width) in enumerate(plan.shapes):
             if (lengths := self.row_lengths(plan, index, 0)) is not None:

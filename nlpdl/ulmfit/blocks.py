@@ -76,7 +76,7 @@ class _Folder:
         self,
         lists: TfmdLists,  # The items, with a pipeline that ends in `Tokenize`
         counted: np.ndarray | None,  # The items that the vocab counts; None if there is a vocab
-    ) -> Texts:
+    ) -> Texts:  # With the position of each item among the texts, and of each text to count
         "Return the items' texts, and those of any other files that the vocab or the store needs."
         column, (*before, _) = cached_column(lists)
         before = before[:-1] if before[-1:] == [self.reader] else before

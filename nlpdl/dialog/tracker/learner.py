@@ -141,11 +141,12 @@ class DialogLearner(OpensEarlierRuns):
         return Conversation(self._advance)
 
     def _advance(self, turn: Turn, memory: Memory) -> TrackedState:
+        "Return the state after one more turn of a conversation, and update `memory`."
         return self._track([Dialog("", [turn])], memory)[0][0]
 
     @torch.no_grad()
     def _track(self, dialogs: list[Dialog], memory: Memory) -> list[list[TrackedState]]:
-        "Predict each turn's state for a batch of dialogs. `memory` describes any earlier turns."
+        "Predict each turn's state for a batch of dialogs, continuing from and updating `memory`."
         dl, model, lengths = self.dls.train, get_model(self.model), list(map(len, dialogs))
         inputs = [bags.to(next(model.parameters()).device) for bags in dl.inputs_of(dialogs)]
         was_training = model.training
