@@ -5,13 +5,14 @@ alternation, and each rate is the median of three turns of one to eight steps. T
 IMDB reviews cut at 256 tokens, WNUT 17's sentences, and 1,024 Schema-Guided dialogs. nlpdl has its
 default settings, except for LoRA, which has rank 8 and batches of 2,048 tokens.
 
-The tuned `Trainer` has the same mean batch size, groups rows by length, and uses a fused optimizer
-and bfloat16. It is timed on batches of typical size, between the quartiles of its epoch. With its
-defaults, `Trainer` reads 8 random rows at a time in float32, and is timed on fewer tokens. Memory
-is the peak growth of the process, including the model.
+The tuned `Trainer` has the same mean batch size, groups rows by length, and uses a fused optimizer,
+bfloat16 and nlpdl's small kernel caches. It is timed on batches of typical size, between the
+quartiles of its epoch. With its defaults, `Trainer` reads 8 random rows at a time in float32, and
+is timed on fewer tokens. Memory is the peak growth of the process, including the model.
 """
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -104,6 +105,7 @@ def train_theirs(is_tuned: bool, work: Work, dls: Any, pipe: Connection) -> None
     lengths = np.array([len(row["input_ids"]) for row in rows])
     bs, n_each = round(len(rows) / len(dls.train)), work.steps_in_turn
     if is_tuned:
+        os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="128", LRU_CACHE_CAPACITY="128")
         order = get_length_grouped_indices(lengths.tolist(), bs)
         options = {"bf16": has_bfloat16(torch.device("cpu")), "optim": "adamw_torch_fused"}
     else:

@@ -28,7 +28,7 @@ HEADLINES = {  # For each row of the README: its benchmark, its task and its pee
     "fastai's tokens, warm call": ("tokenize", "IMDB, warm call", "fastai"),
     "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time", "fastai"),
     "BERT's tokens, warm call": ("subwords", "BERT, IMDB", "tokenizers 1.0"),
-    "GPT-2's tokens, warm call": ("subwords", "GPT-2, IMDB", "gigatoken"),
+    "GPT-2's tokens, warm call": ("subwords", "GPT-2, IMDB", "tokenizers 1.0"),
     "Fine-tuning a classifier": ("transformers", "Classes, MiniLM", "tuned Trainer"),
     "Fine-tuning a chat model with LoRA": (
         "transformers",
@@ -42,7 +42,7 @@ MAIN_PAGE = """\
 
 > How fast nlpdl is beside its peers, with each method.
 
-![How many times faster nlpdl is than the fastest peer on each task.](speedups.png)
+![How many times faster nlpdl is than its peer on each task.](speedups.png)
 
 A benchmark first checks that nlpdl and its peer agree, and then times both on the same work or on a
 sample of it. Times on this shared machine vary by a fifth or more. To repeat one, get the
