@@ -308,7 +308,7 @@ def test_what_cannot_be_learned_is_refused():
             call()
     with pytest.raises(ValueError, match="must hold one class in each row"):
         loaders(label_col="stars")
-    with pytest.raises(ValueError, match="in row 0, the label 'bad' is no"):
+    with pytest.raises(ValueError, match="in row 0, the label 'bad' is neither"):
         loaders(pair_col="other", label_col="label")
     with pytest.raises(ValueError, match="in row 1, 'text' is missing"):
         embedder().embed(["a cat", None])

@@ -80,7 +80,7 @@ def test_every_task_trains_and_says_what_it_chose(task, capsys):
     before = learn.validate()[0]
     learn.fit_default(2)
     assert learn.validate()[0] < before and not learn.metrics
-    assert "which has the best validation" in capsys.readouterr().out
+    assert "which had the best validation" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
