@@ -16,12 +16,14 @@ import datasets
 import numpy as np
 import pandas as pd
 import sentence_transformers as st
+import torch
 import transformers as tf
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import nlpdl
 from benchmarks.harness import Result, best_time, require_equal
 from benchmarks.transformer_recipes import MINILM, banking77, fit_learner, multi30k, reviews
+from nlpdl.pretrained.tuning.precision import has_bfloat16
 
 PEER, LR, SEED = "sentence-transformers", 2e-4, 0
 Embed = Callable[[list[str]], np.ndarray]
@@ -79,7 +81,8 @@ def rate_and_score(train: Callable[[pd.DataFrame], Embed]) -> tuple[float, float
 def run() -> Iterator[Result]:
     tf.logging.set_verbosity_error()
     yield from embedding_speed()
-    for precision in ("bfloat16", "float32"):
+    precisions = ["bfloat16", "float32"] if has_bfloat16(torch.device("cpu")) else ["float32"]
+    for precision in precisions:
         their_rate, their_score = rate_and_score(partial(train_theirs, precision=precision))
         rate, score = rate_and_score(partial(train_ours, precision=precision))
         task = f"Multi30k in {precision}"

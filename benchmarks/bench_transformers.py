@@ -5,10 +5,11 @@ alternation, and each rate is the median of three turns of one to eight steps. T
 IMDB reviews cut at 256 tokens, WNUT 17's sentences, and 1,024 Schema-Guided dialogs. nlpdl has its
 default settings, except for LoRA, which has rank 8 and batches of 2,048 tokens.
 
-The tuned `Trainer` has the same mean batch size, groups rows by length, and uses a fused optimizer,
-bfloat16 and nlpdl's small kernel caches. It is timed on batches of typical size, between the
-quartiles of its epoch. With its defaults, `Trainer` reads 8 random rows at a time in float32, and
-is timed on fewer tokens. Memory is the peak growth of the process, including the model.
+The tuned `Trainer` has the same mean batch size, groups rows by length, and uses a fused optimizer
+and nlpdl's small kernel caches. Like nlpdl, it uses bfloat16 if the processor has it. It is timed
+on batches of typical size, between the quartiles of its epoch. With its defaults, `Trainer` reads 8
+random rows at a time in float32, and is timed on fewer tokens. Memory is the peak growth of the
+process, including the model.
 """
 
 import multiprocessing

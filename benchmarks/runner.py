@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import re
-import sys
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -21,13 +20,17 @@ NAMES = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.p
 
 def describe_machine() -> str:
     "The processor, memory, GPU if the benchmark used one, and library versions."
-    cuda = sys.modules.get("torch.cuda")
-    gpu = f", {cuda.get_device_name()}" if cuda and cuda.is_initialized() else ""
+    import torch  # Only after the benchmark, whose processes may be timed without it.
+
+    from nlpdl.pretrained.tuning.precision import has_bfloat16
+
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_initialized() else ""
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     versions = ", ".join(f"{name} {version(name)}" for name in ("fastai", "spacy", "torch"))
     return (
-        f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, "
+        f"{os.cpu_count()} cores of {model[1] if model else platform.machine()} "
+        f"{'with' if has_bfloat16(torch.device('cpu')) else 'without'} bfloat16 instructions, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB{gpu}; "
         f"Python {platform.python_version()}, {versions}"
     )
