@@ -2,8 +2,9 @@
 
 The text is 330 MB of reviews in 25 zstd shards of JSON Lines. Each build runs once, in a new
 process, and includes loading GPT-2's tokenizer. datatrove gives the same ids, and runs a task on
-each core. It is measured only if `NLPDL_DATATROVE_PYTHON` names a Python that has it. The last two
-rows mix three stores of short documents, and are the best of three runs.
+each core. It is measured only if `NLPDL_DATATROVE_PYTHON` names a Python that has it, with a
+version of tokenizers before 1.0, since it fails with that one. The last two rows mix three stores
+of short documents, and are the best of three runs.
 """
 
 import json

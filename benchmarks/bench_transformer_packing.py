@@ -42,7 +42,9 @@ def run() -> Iterator[Result]:
         wikitext_lines(), tok, valid=0, max_tokens=N_CELLS, **options
     ).train
     packed = [
-        nlpdl.PackedLoader(budget.dataset.texts, N_CELLS // width, width, shuffle=True, **options)
+        nlpdl.PackedLoader(
+            budget.dataset.texts.corpus, N_CELLS // width, width, shuffle=True, **options
+        )
         for width in WIDTHS
     ]
     n_targets = {sum(int((batch[-1] >= 0).sum()) for batch in dl) for dl in (budget, *packed)}
