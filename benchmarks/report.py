@@ -28,7 +28,7 @@ HEADLINES = {  # For each row of the README: its benchmark, its task and its pee
     "fastai's tokens, warm call": ("tokenize", "IMDB, warm call", "fastai"),
     "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time", "fastai"),
     "BERT's tokens, warm call": ("subwords", "BERT, IMDB", "tokenizers 1.0"),
-    "GPT-2's tokens, warm call": ("subwords", "GPT-2, IMDB", "tokenizers 1.0"),
+    "GPT-2's tokens, warm call": ("subwords", "GPT-2, IMDB", "gigatoken"),
     "Fine-tuning a classifier": ("transformers", "Classes, MiniLM", "tuned Trainer"),
     "Fine-tuning a chat model with LoRA": (
         "transformers",
