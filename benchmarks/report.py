@@ -3,6 +3,7 @@
 import json
 from itertools import cycle
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import nbformat
@@ -111,11 +112,13 @@ def _table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*filled, strict=True))
 
 
-def _section(report: Report, names_machine: bool) -> str:
+def _section(report: Report, usual_machine: str) -> str:
     "Return one benchmark's heading, table and method as Markdown."
     rows = [[row["task"], *_cells(row)] for row in report["results"]]
-    machine = f" Measured on {report['machine']}." if names_machine else ""
-    return "\n\n".join([f"## {report['title']}", _table(rows), report["method"] + machine])
+    parts = [f"## {report['title']}", _table(rows), report["method"]]
+    if report["machine"] != usual_machine:
+        parts.append(f"These figures are from another machine: {report['machine']}.")
+    return "\n\n".join(parts)
 
 
 def _plot(headlines: dict[str, Row], path: Path) -> None:
@@ -154,10 +157,9 @@ def _plot_calibration(curves: dict[str, dict[str, list[float]]], path: Path) -> 
 def _write_page(path: Path, opening: str, reports: list[Report]) -> None:
     "Write a notebook with the title, summary and text in `opening`, and a section for each report."
     title, summary, introduction = opening.split("\n\n", 2)
-    machines = {report["machine"] for report in reports}
-    if len(machines) == 1:
-        introduction += f"\n\nMeasured on {min(machines)}."
-    sections = [_section(report, names_machine=len(machines) > 1) for report in reports]
+    usual_machine = mode(report["machine"] for report in reports)
+    introduction += f"\n\nMeasured on {usual_machine}."
+    sections = [_section(report, usual_machine) for report in reports]
     texts = enumerate([f"{title}\n\n{summary}", introduction, *sections])
     cells = [nbformat.v4.new_markdown_cell(text, id=f"part-{index}") for index, text in texts]
     metadata = nbformat.read(NBS / "index.ipynb", as_version=4).metadata

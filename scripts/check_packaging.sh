@@ -33,7 +33,7 @@ install_read_only() {
   fi
 }
 
-urls=("file://$(echo "$scratch"/dist/*.whl)" "git+file://$root")
+urls=("file://$(echo "$scratch"/dist/*.whl)" "git+file://localhost$root")
 
 for url in "${urls[@]}"; do
   install_read_only "nlpdl @ $url"
