@@ -104,6 +104,28 @@ def _plain_rows(batch: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     parts = [part.view(batch[0].shape) if part.ndim < batch[0].ndim else part for part in batch]
     return tuple(part.transpose(1, 2).flatten(0, 1) if part.ndim == 3 else part for part in parts)
 
+# %% ../../nbs/loaders/10_language_model.ipynb #62b5001d
+def _table_of_rows(
+    texts: Any,  # The dataset's list of texts, whose transforms decode ids
+    columns: Sequence[torch.Tensor],  # The inputs, the targets and any predictions
+    is_backward: list[bool],  # The direction of the first rows, which the later rows repeat
+    max_n: int,
+    trunc_at: int | None,
+    reading_order: bool,
+) -> Table:
+    "Decode the first `max_n` rows of each column, and return them as a table."
+    rows, header = [], ["input", "target", "predicted"][: len(columns)]
+    for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
+        backward = is_backward[number % len(is_backward)]
+        parts = [ids[:trunc_at] for ids in sample]
+        parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
+        decoded = [texts.decode(ids, full=False) for ids in parts]
+        rows.append(["backward" if backward else "forward", *decoded])
+    if all(row[0] == "forward" for row in rows):
+        return Table([row[1:] for row in rows], header)
+    caption = "Backward rows are shown in reading order" if reading_order else ""
+    return Table(rows, ["direction", *header], caption)
+
 # %% ../../nbs/loaders/10_language_model.ipynb #60d71b75
 class _ShownStreamLoader(Loader):
     "The base of `LanguageModelLoader` that decodes and shows its batches."
@@ -129,17 +151,24 @@ class _ShownStreamLoader(Loader):
         # fastai's `backwards=True` adds this transform.
         reversed_documents = any(transform.name == "reverse_text" for transform in texts.tfms.fs)
         directions = {"FwdLM": [False], "BwdLM": [True], "BiLM": [False, True]}[self.lm_type.name]
-        rows, header = [], ["input", "target", "predicted"][: len(columns)]
-        for number, sample in enumerate(batch_to_samples(_plain_rows(columns), max_n)):
-            backward = directions[number % len(directions)] != reversed_documents
-            parts = [ids[:trunc_at] for ids in sample]
-            parts = [ids.flip(0) if backward and reading_order else ids for ids in parts]
-            decoded = [texts.decode(ids, full=False) for ids in parts]
-            rows.append(["backward" if backward else "forward", *decoded])
-        if all(row[0] == "forward" for row in rows):
-            return Table([row[1:] for row in rows], header)
-        caption = "Backward rows are shown in reading order" if reading_order else ""
-        return Table(rows, ["direction", *header], caption)
+        is_backward = [direction != reversed_documents for direction in directions]
+        return _table_of_rows(texts, columns, is_backward, max_n, trunc_at, reading_order)
+
+    def show_batch(  # type: ignore[override]
+        self,
+        b: Any = None,  # A batch; by default the one that the next pass starts with
+        max_n: int = 9,  # Most rows to show
+        ctxs: Any = None,  # Passed to fastai's own display
+        show: bool = True,  # If False, return the decoded batch, as fastai does
+        unique: bool = False,  # Show one row `max_n` times, to see what random transforms do
+        *,
+        trunc_at: int | None = 150,  # Most tokens to show of a row
+        reading_order: bool = True,  # Reverse backward rows again, so that they can be read
+    ) -> Any:
+        "Show the first rows of a batch in a table, with their targets."
+        return super().show_batch(
+            b, max_n, ctxs, show, unique, trunc_at, reading_order=reading_order
+        )
 
     def show_results(  # type: ignore[override]
         self,
