@@ -18,5 +18,6 @@ def import_seconds(statement: str) -> float:
 
 def run() -> Iterator[Result]:
     theirs = import_seconds("import fastai.text.all")
-    for statement in ("from nlpdl import TokenCorpus", "from nlpdl.all import *"):
-        yield Result(f"`{statement}`", import_seconds(statement), "s", "fastai.text.all", theirs)
+    everything, corpus = "from nlpdl.all import *", "from nlpdl import TokenCorpus"
+    yield Result(f"`{everything}`", import_seconds(everything), "s", "fastai.text.all", theirs)
+    yield Result(f"`{corpus}`, which needs no torch", import_seconds(corpus), "s")

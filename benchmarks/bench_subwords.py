@@ -4,8 +4,8 @@ These are warm calls: the tokenizers and kernels are loaded, but have seen none 
 figure is the best of three runs. IMDB and the Chinese reviews are read from a list, and the 330 MB
 from a file. Where nlpdl writes a store, gigatoken also writes its ids to disk, while tokenizers
 keeps them in memory. nlpdl calls the same version of tokenizers as its peer, and with 1.0 it runs
-without gigatoken. tokenizers 1.0 is timed on 25,000 texts. The slower peers are timed once on 2,500
-texts, and nlpdl twice.
+without gigatoken. tokenizers 1.0 is timed on 25,000 texts. The slower peers, tokenizers 0.23 and
+sentencepiece, are timed only once, on 2,500 texts, and nlpdl twice beside them.
 """
 
 import json

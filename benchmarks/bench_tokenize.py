@@ -122,7 +122,7 @@ def one_round(size: float, our_tokens: str, small: Path, path: Path) -> list[Res
         Result("IMDB, first call on a machine", uncached, "MB/s", "fastai", theirs),
         Result("IMDB, first call in a process", new, "MB/s", "fastai", theirs),
         Result("IMDB, warm call", warm, "MB/s", "fastai", theirs),
-        Result("330 MB file to a store, warm call", rate, "MB/s", "fastai", theirs),
+        Result("330 MB file to a store, warm call", rate, "MB/s"),
         Result("The same, on two threads", two.seconds, "s", "one thread", one.seconds),
         Result("The same, peak added memory", two.added_mb, "MB"),
         *vocab_rows(small, "33 MB", {", first call": False, ", warm call": True}),

@@ -27,7 +27,11 @@ HEADLINES = {  # For each row of the README: its benchmark, its task and its pee
         "fastai",
     ),
     "fastai's tokens, warm call": ("tokenize", "IMDB, warm call", "fastai"),
-    "A DataFrame to one epoch of batches": ("drop_in", "DataFrame, language model: time", "fastai"),
+    "A DataFrame to one epoch, first call": (
+        "drop_in",
+        "DataFrame, language model: time",
+        "fastai",
+    ),
     "BERT's tokens, warm call": ("subwords", "BERT, IMDB", "tokenizers 1.0"),
     "GPT-2's tokens, warm call": ("subwords", "GPT-2, IMDB", "gigatoken"),
     "Fine-tuning a classifier": ("transformers", "Classes, MiniLM", "tuned Trainer"),
