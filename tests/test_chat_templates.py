@@ -151,6 +151,36 @@ def test_a_second_call_that_the_template_drops_is_refused():
 
 
 @needs_trl
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("n_messages", [2, len(WITH_CALLS)])
+def test_text_beside_a_call_is_written_or_the_chat_is_refused(name, n_messages):
+    writer = real_writer(name)
+    messages = [PLAIN[0], WITH_CALLS[1] | {"content": "Say0\n"}, *WITH_CALLS[2:n_messages]]
+    try:
+        written = writer.write(Chat(messages))
+    except ValueError:
+        written = ""
+    if set(words_in(str(messages))) <= set(words_in(written)):
+        assert write_chat(writer, Chat(messages)).text.startswith(written)
+    else:
+        with pytest.raises(ValueError, match="template (refuses|leaves out)"):
+            write_chat(writer, Chat(messages))
+
+
+def test_text_beside_a_call_is_learned_and_only_reasoning_may_be_dropped():
+    calls = "{% for c in m.tool_calls %}[{{ c.function.name }}]{% endfor %}<|im_end|>"
+    both = CHATML.replace("<|im_end|>", calls)
+    calls_only = both.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+    speaking, thinking = (
+        [PLAIN[0], WITH_CALLS[1] | {"content": text}] for text in ("Wait.", "<think>Hm</think>\n")
+    )
+    assert learned(writer_of(both), speaking) == ["Wait.[gauge]<|im_end|>"]
+    assert learned(writer_of(calls_only), thinking) == ["[gauge]<|im_end|>"]
+    with pytest.raises(ValueError, match="leaves out the assistant's text in message 1; remove it"):
+        learned(writer_of(calls_only), speaking)
+
+
+@needs_trl
 def test_commands_and_thoughts_keep_their_effect():
     thinking = say("assistant", "<think>\nHm\n</think>\n\nSay1")
     result = say("user", "<tool_response>\n41\n</tool_response>")

@@ -39,7 +39,7 @@ def _planned_lengths(loader: Any, position: int, ids: torch.Tensor) -> np.ndarra
     return lengths if np.array_equal(planned, ids) else None
 
 
-def _without_padding(loader: Any, position: int, part: torch.Tensor, max_n: int) -> list:
+def _shown_rows(loader: Any, position: int, part: torch.Tensor, max_n: int) -> list:
     "Return the first `max_n` rows of the batch's element at `position`, without padding or -100."
     field = loader.fields[position] if position < len(loader.fields) else Field("")
     if field.pad is None:
@@ -80,7 +80,7 @@ class ShownLoader(AdaptedLoader):
     def _decode_batch(self, batch: Any, max_n: int, full: bool) -> L:
         "Decode the first `max_n` items of a batch on the CPU, without padding or filler rows."
         items = L()
-        parts = [_without_padding(self, i, item_find(part), max_n) for i, part in enumerate(batch)]
+        parts = [_shown_rows(self, i, item_find(part), max_n) for i, part in enumerate(batch)]
         for entries in zip(*parts, strict=True):
             if items and getattr(self, "shapes", None) and not entries[0].numel():
                 break  # The remaining rows only fill the batch to a fixed shape.
