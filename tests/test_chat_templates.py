@@ -167,17 +167,25 @@ def test_text_beside_a_call_is_written_or_the_chat_is_refused(name, n_messages):
             write_chat(writer, Chat(messages))
 
 
-def test_text_beside_a_call_is_learned_and_only_reasoning_may_be_dropped():
+def test_a_dropped_text_beside_a_call_is_refused_for_training_but_not_in_a_prompt():
     calls = "{% for c in m.tool_calls %}[{{ c.function.name }}]{% endfor %}<|im_end|>"
     both = CHATML.replace("<|im_end|>", calls)
-    calls_only = both.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
-    speaking, thinking = (
-        [PLAIN[0], WITH_CALLS[1] | {"content": text}] for text in ("Wait.", "<think>Hm</think>\n")
-    )
-    assert learned(writer_of(both), speaking) == ["Wait.[gauge]<|im_end|>"]
-    assert learned(writer_of(calls_only), thinking) == ["[gauge]<|im_end|>"]
-    with pytest.raises(ValueError, match="leaves out the assistant's text in message 1; remove it"):
-        learned(writer_of(calls_only), speaking)
+    messages = [PLAIN[0], WITH_CALLS[1] | {"content": "Wait."}, WITH_CALLS[2]]
+    assert learned(writer_of(both), messages) == ["Wait.[gauge]<|im_end|>"]
+    writer = writer_of(both.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"))
+    with pytest.raises(ValueError, match="leaves out the text beside the tool call in message 1"):
+        learned(writer, messages)
+    assert "Result1" in write_chat(writer, Chat(messages), as_prompt=True).text
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("name", "thought"),
+    [("qwen3", "<think>\nHm\n</think>\n\n"), ("gemma4", "<|channel>thought\nHm\n<channel|>")],
+)
+def test_a_template_may_drop_the_reasoning_before_a_call(name, thought):
+    thinking = [PLAIN[0], WITH_CALLS[1] | {"content": thought}, *WITH_CALLS[2:]]
+    assert learned(real_writer(name), thinking) == learned(real_writer(name), WITH_CALLS)
 
 
 @needs_trl

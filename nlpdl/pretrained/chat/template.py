@@ -27,24 +27,14 @@ def _marker(turn: int, call: int = 0) -> str:
     return f"{_MARKER_PREFIX}{turn:08}{call:04}"
 
 
-def _with_call_markers(message: Message, turn: int) -> Message:
-    "Return a message that calls tools, with a marker in each call and in any text beside them."
-    calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
-    for number, call in enumerate(calls, 1):
-        call["function"]["name"] += _marker(turn, number)
-    content = message["content"]
-    after_reasoning = content.rpartition("</think>")[2]
-    if after_reasoning.strip():
-        at = len(content.rstrip())
-        content = content[:at] + _marker(turn) + content[at:]
-    return message | {"content": content, "tool_calls": calls}
-
-
 def _with_markers(message: Message, turn: int) -> Message:
     "Return `message` with its markers inserted. A blank answer or system prompt gets none."
     role, content = message["role"], message["content"]
     if "tool_calls" in message:
-        return _with_call_markers(message, turn)
+        calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
+        for number, call in enumerate(calls):
+            call["function"]["name"] += _marker(turn, number)
+        return message | {"tool_calls": calls}
     text = content.rstrip()
     rest = _COMMANDS.sub("", text, count=1)
     if (role == "assistant" and not text) or (role == "system" and not rest):
@@ -54,7 +44,7 @@ def _with_markers(message: Message, turn: int) -> Message:
 
 
 def _markers(message: Message) -> list[str]:
-    "Return the markers in a message's tool calls or, if it has no calls, in its text."
+    "Return the markers that `_with_markers` inserted into a message."
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
     return _MARKER.findall(" ".join(names) or message["content"])
 
@@ -70,16 +60,32 @@ def _marker_offsets(marked_text: str, text: str) -> dict[str, int]:
 
 
 def _check_written(marked: list[Message], positions: dict[str, int]) -> None:
-    "Raise a `ValueError` if the template left out a tool call or a message's text."
+    "Raise a `ValueError` if the template left out a message or a tool call."
     for turn, message in enumerate(marked):
-        parts = [("a tool call", x["function"]["name"]) for x in message.get("tool_calls", ())]
-        parts.append((f"the {message['role']}'s text", message["content"]))
-        for what, part in parts:
-            if not all(marker in positions for marker in _MARKER.findall(part)):
-                raise ValueError(
-                    f"the chat template leaves out {what} in message {turn}; remove it, choose a "
-                    "model whose template writes it, or set the tokenizer's chat_template"
-                )
+        if not all(marker in positions for marker in _markers(message)):
+            lost = "a tool call" if "tool_calls" in message else f"the {message['role']}'s text"
+            raise ValueError(
+                f"the chat template leaves out {lost} in message {turn}; choose a model whose "
+                "template writes it, or set the tokenizer's chat_template"
+            )
+
+# %% ../../../nbs/pretrained/chat/03_template.ipynb #9b3d42c6
+def _check_texts_beside_calls(writer: ChatWriter, chat: Chat) -> None:
+    "Raise a `ValueError` if the template leaves out the text of a message that calls a tool."
+    marked = {
+        turn: message | {"content": message["content"] + _marker(turn)}
+        for turn, message in enumerate(chat.messages)
+        if "tool_calls" in message and message["content"].strip()
+    }
+    if not marked:
+        return
+    messages = [marked.get(turn, message) for turn, message in enumerate(chat.messages)]
+    written = set(_MARKER.findall(writer.write(Chat(messages, chat.tools))))
+    if lost := [turn for turn in marked if _marker(turn) not in written]:
+        raise ValueError(
+            f"the chat template leaves out the text beside the tool call in message {lost[0]}; "
+            "remove that text, or choose a model whose template writes it"
+        )
 
 # %% ../../../nbs/pretrained/chat/03_template.ipynb #ccae4915
 def _excerpts(messages: list[Message]) -> Iterator[tuple[int, list[Message]]]:
@@ -162,6 +168,7 @@ def write_chat(
     questions = [positions[_marker(turn)] for turn, role in enumerate(roles) if role == "user"]
     if as_prompt:
         return WrittenChat(text, questions, [])
+    _check_texts_beside_calls(writer, chat)
     if roles[-1] == "assistant" and not writer.closes_turns and writer.stops:
         text += writer.stops[-1 if "tool_calls" in marked[-1] else 0]
     return WrittenChat(text, questions, list(_answer_spans(writer, marked, text, positions)))
